@@ -1,0 +1,1 @@
+"""The bundle format: what export writes and the runtime reads."""

@@ -1,0 +1,66 @@
+"""Opening a bundle and proving that its files are whole."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from blockdraft.bundle.manifest import FORMAT_VERSION, File, Manifest
+from blockdraft.errors import BundleError
+
+MANIFEST = "manifest.json"
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: str | Path) -> "Bundle":
+        folder = Path(folder)
+        if not (folder / MANIFEST).is_file():
+            cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+            raise BundleError(
+                f"{folder} is not a bundle: {cause}. Make one with `blockdraft export CHECKPOINT -o BUNDLE`."
+            )
+        try:
+            content = (folder / MANIFEST).read_bytes()
+            version = msgspec.json.decode(content, type=_Version).format_version
+            if version > FORMAT_VERSION:
+                raise BundleError(
+                    f"{folder} has bundle format {version}, and this Blockdraft reads up to "
+                    f"{FORMAT_VERSION}. Upgrade Blockdraft, or export the checkpoint again."
+                )
+            return cls(folder, msgspec.json.decode(content, type=Manifest))
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise _damaged(folder, f"{MANIFEST} cannot be read ({error})") from error
+
+    def verified(self, file: File) -> Path:
+        """The file's path, once its content is known to be what export wrote."""
+        path = self.folder / file.name
+        try:
+            if (size := path.stat().st_size) != file.size:
+                raise _damaged(self.folder, f"{file.name} has {size:,} bytes instead of {file.size:,}")
+            if checksum(path) != file.xxh3:
+                raise _damaged(self.folder, f"{file.name} does not match its checksum")
+        except OSError as error:
+            raise _damaged(self.folder, f"{file.name} cannot be read ({error.strerror})") from error
+        return path
+
+
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as stream:
+        while chunk := stream.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _damaged(folder: Path, cause: str) -> BundleError:
+    return BundleError(f"The bundle {folder} is damaged: {cause}. Copy or export it again.")

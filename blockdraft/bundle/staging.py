@@ -1,0 +1,99 @@
+"""Writing a bundle so that, whenever the writer dies, readers find the old one or the new one.
+
+Files are named after their content, so a new bundle's files can sit beside an old one's. Replacing the
+manifest is then the single step that switches from one to the other.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from blockdraft.bundle.folder import MANIFEST, checksum
+from blockdraft.bundle.manifest import File, Manifest
+from blockdraft.errors import BundleError
+
+_CONTENT_NAME = re.compile(r"(encoder|decoder|weights|tokenizer|vocabulary|source|target)-[0-9a-f]{16}\.\w+")
+
+
+class Staging:
+    def __init__(self, folder: Path, destination: Path) -> None:
+        self.folder = folder
+        self.destination = destination
+
+    def write(self, name: str, content: bytes) -> File:
+        (self.folder / name).write_bytes(content)
+        return self.adopt(name)
+
+    def adopt(self, name: str) -> File:
+        """Name a finished file of the staging folder after its content."""
+        path = self.folder / name
+        _flush_to_disk(path)
+        digest = checksum(path)
+        path = path.replace(path.with_stem(f"{path.stem}-{digest}"))
+        return File(path.name, path.stat().st_size, digest)
+
+    def publish(self, manifest: Manifest) -> None:
+        (self.folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        _flush_to_disk(self.folder / MANIFEST)
+        if not self.destination.exists():
+            self.folder.rename(self.destination)
+            return
+        names = {file.name for file in manifest.files()}
+        for name in [*names, MANIFEST]:
+            (self.folder / name).replace(self.destination / name)
+        for path in self.destination.iterdir():
+            if is_bundle_file(path) and path.name not in names:
+                path.unlink()
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Staging]:
+    """A private folder on the destination's file system. Only `Staging.publish` changes the bundle."""
+    destination = destination.resolve()
+    # Inside a folder that exists, since it may be a mount point, which a rename cannot cross.
+    parent = destination if destination.is_dir() else destination.parent
+    scratch = parent / f".{destination.name}.partial"
+    try:
+        _refuse_foreign(destination, scratch)
+        scratch.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(scratch / "lock", timeout=0)
+        lock.acquire()
+        try:
+            shutil.rmtree(scratch / "files", ignore_errors=True)  # left by a writer that was killed
+            (scratch / "files").mkdir()
+            yield Staging(scratch / "files", destination)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            lock.release()
+    except Timeout as error:
+        raise BundleError(f"Another export is writing {destination}. Wait for it to end.") from error
+    except OSError as error:
+        raise BundleError(
+            f"Cannot write {destination}: {error.strerror}. Choose a writable folder with enough space."
+        ) from error
+
+
+def is_bundle_file(path: Path) -> bool:
+    return _CONTENT_NAME.fullmatch(path.name) is not None
+
+
+def _refuse_foreign(destination: Path, scratch: Path) -> None:
+    """Only nothing, an empty folder or a bundle, even a damaged one, may be written over."""
+    if not destination.exists():
+        return
+    if destination.is_dir():
+        entries = [path for path in destination.iterdir() if path != scratch and path.name != "lost+found"]
+        if not entries or any(map(is_bundle_file, entries)):
+            return
+    raise BundleError(f"{destination} exists and is not a bundle. Choose a new or empty folder.")
+
+
+def _flush_to_disk(path: Path) -> None:
+    with path.open("rb+") as stream:
+        os.fsync(stream.fileno())

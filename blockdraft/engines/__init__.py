@@ -1,0 +1,1 @@
+"""Backends that run a graph on buffers which the runtime owns."""

@@ -1,0 +1,43 @@
+"""Errors whose message is meant for the user: each names a cause and a remedy."""
+
+from importlib.util import find_spec
+
+_EXTRAS = {"cpu": ("onnxruntime",), "export": ("onnxruntime", "onnx", "torch", "transformers")}
+
+
+class BlockdraftError(Exception):
+    """The base of every error that Blockdraft raises on purpose."""
+
+
+class BundleError(BlockdraftError):
+    """A bundle is missing, damaged or cannot be written."""
+
+
+class CheckpointError(BlockdraftError):
+    """A checkpoint cannot be found, read or exported faithfully."""
+
+
+class OptionError(BlockdraftError, ValueError):
+    """An option is invalid, or does not apply to this model."""
+
+
+class InputError(BlockdraftError, ValueError):
+    """One input cannot be decoded. Other inputs are unaffected."""
+
+
+class EngineError(BlockdraftError):
+    """A backend is unavailable, or failed to load or run a graph."""
+
+
+def require_extra(extra: str) -> None:
+    missing = [module for module in _EXTRAS[extra] if find_spec(module) is None]
+    if missing:
+        raise BlockdraftError(
+            f"This needs {', '.join(missing)}. In Blockdraft's folder, run: pip install '.[{extra}]'"
+        )
+
+
+def summarise(error: BaseException) -> str:
+    """The first line of a library's message, fit for quoting inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(". ") if lines else type(error).__name__

@@ -1,0 +1,9 @@
+"""Checkpoints to bundles, and parity between the two. Needs the `export` extra."""
+
+from blockdraft.errors import require_extra
+
+require_extra("export")
+
+from blockdraft.export.pipeline import export_bundle  # noqa: E402
+
+__all__ = ["export_bundle"]

@@ -1,0 +1,119 @@
+"""A thin layer over `onnx.helper`: named nodes, and weights streamed to one file that graphs share."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+import xxhash
+from onnx import TensorProto, helper, numpy_helper
+
+from blockdraft.export.spec import Weight
+
+OPSET = 24  # the first with TensorScatter, and the last that TensorRT 11 parses
+_IR_VERSION = 11
+_ALIGNMENT = 256
+
+Shape = Sequence[int | str]
+
+
+class WeightFile:
+    """Stores each distinct array once, which is what keeps tied embeddings tied."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self._offsets: dict[bytes, int] = {}
+
+    def add(self, weight: Weight) -> int:
+        content = np.ascontiguousarray(weight).data.cast("B")
+        digest = xxhash.xxh3_128_digest(content)
+        if digest not in self._offsets:
+            self._stream.write(bytes(-self._stream.tell() % _ALIGNMENT))
+            self._offsets[digest] = self._stream.tell()
+            self._stream.write(content)
+        return self._offsets[digest]
+
+
+class Graph:
+    """Values are passed around by name. Generated names start with `scope`, so profiles can be read."""
+
+    def __init__(self, name: str, weights: WeightFile) -> None:
+        self.scope = name
+        self._graph = onnx.GraphProto(name=name)
+        self._weights = weights
+        self._uses: Counter[str] = Counter()
+        self._initializers: dict[object, str] = {}
+
+    def input(self, name: str, shape: Shape, element: int = TensorProto.INT64) -> str:
+        self._graph.input.append(helper.make_tensor_value_info(name, element, shape))
+        return name
+
+    def output(self, name: str, shape: Shape, element: int = TensorProto.FLOAT) -> str:
+        """Declare an output. The node that computes it must write to this name."""
+        self._graph.output.append(helper.make_tensor_value_info(name, element, shape))
+        return name
+
+    def op(self, kind: str, *inputs: str, into: str | None = None, **attributes: Any) -> str:
+        return self.multi_op(kind, inputs, [into or self._name(kind)], **attributes)[0]
+
+    def multi_op(self, kind: str, inputs: Sequence[str], outputs: list[str], **attributes: Any) -> list[str]:
+        self._graph.node.append(helper.make_node(kind, inputs, outputs, name=outputs[0], **attributes))
+        return outputs
+
+    def split(self, value: str, parts: int, axis: int) -> list[str]:
+        outputs = [self._name("Split") for _ in range(parts)]
+        return self.multi_op("Split", [value], outputs, axis=axis, num_outputs=parts)
+
+    def unsqueeze(self, value: str, *axes: int) -> str:
+        return self.op("Unsqueeze", value, self.ints(list(axes)))
+
+    def arange(self, value: str, axis: int) -> str:
+        """0, 1, ... along one axis of `value`."""
+        size = self.op("Gather", self.op("Shape", value), self.ints(axis))
+        return self.op("Range", self.ints(0), size, self.ints(1))
+
+    def ints(self, value: int | list[int]) -> str:
+        return self._constant(np.array(value, np.int64))
+
+    def real(self, value: float) -> str:
+        return self._constant(np.array(value, np.float32))
+
+    def weight(self, weight: Weight) -> str:
+        offset = self._weights.add(weight)
+        key = (offset, weight.shape)
+        if key not in self._initializers:
+            self._initializers[key] = self._name("weight")
+            tensor = self._graph.initializer.add(
+                name=self._initializers[key],
+                data_type=TensorProto.FLOAT,
+                dims=weight.shape,
+                data_location=TensorProto.EXTERNAL,
+            )
+            tensor.external_data.add(key="offset", value=str(offset))
+            tensor.external_data.add(key="length", value=str(weight.nbytes))
+        return self._initializers[key]
+
+    def serialise(self, weights_name: str) -> bytes:
+        model = helper.make_model(
+            self._graph,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            ir_version=_IR_VERSION,
+            producer_name="blockdraft",
+        )
+        for tensor in model.graph.initializer:
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensor.external_data.add(key="location", value=weights_name)
+        return bytes(model.SerializeToString())
+
+    def _constant(self, value: np.ndarray) -> str:
+        key = (value.dtype, value.shape, value.tobytes())
+        if key not in self._initializers:
+            self._initializers[key] = self._name("constant")
+            self._graph.initializer.append(numpy_helper.from_array(value, self._initializers[key]))
+        return self._initializers[key]
+
+    def _name(self, kind: str) -> str:
+        stem = f"{self.scope}/{kind}"
+        self._uses[stem] += 1
+        return f"{stem}.{self._uses[stem]}"

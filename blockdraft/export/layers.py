@@ -1,0 +1,143 @@
+"""Transformer layers as ONNX nodes.
+
+States are flat, [batch * length, width], so that every projection is one Gemm on the weight as stored.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from blockdraft.export.graph import Graph
+from blockdraft.export.spec import Attention, FeedForward, Linear, Norm, Stack
+
+MASKED = -1e9  # finite, so that no softmax row can become NaN
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What attention reads."""
+
+    keys: str  # [batch, heads, head_size, length]
+    values: str  # [batch, heads, length, head_size]
+    bias: str  # broadcasts to [batch, heads, queries, length]
+
+
+class Layers:
+    """Writes the layers of one stack over `tokens`, [batch, length]."""
+
+    def __init__(self, graph: Graph, stack: Stack, tokens: str) -> None:
+        self._graph = graph
+        self._stack = stack
+        self._tokens = tokens
+        self._token_shape = graph.op("Shape", tokens)
+        self._shapes: dict[tuple[int, ...], str] = {}
+
+    def embed(self, positions: str) -> str:
+        graph, stack = self._graph, self._stack
+        states = graph.op("Gather", graph.weight(stack.embedding), self._tokens)
+        states = self.scale(states, stack.embedding_scale)
+        if stack.positions is not None:
+            # Only the filler that pads a row to the block's width can lie past the table.
+            rows = graph.op("Min", positions, graph.ints(len(stack.positions) - 1))
+            vectors = graph.op("Gather", graph.weight(stack.positions), rows)
+            if stack.positionless_token is not None:
+                skipped = graph.op("Equal", self._tokens, graph.ints(stack.positionless_token))
+                vectors = graph.op("Where", graph.unsqueeze(skipped, 2), graph.real(0), vectors)
+            states = graph.op("Add", states, vectors)
+        states = graph.op("Reshape", states, graph.ints([-1, stack.width]))
+        return self.norm(states, stack.embedding_norm)
+
+    def mask(self, visible: str) -> str:
+        return self._graph.op("Where", visible, self._graph.real(0), self._graph.real(MASKED))
+
+    def with_relative_bias(self, mask: str, queries: str, keys: str) -> str:
+        """Add T5's bias for positions `queries`, [batch or 1, queries], and `keys`, [length]."""
+        graph, table = self._graph, self._stack.relative_bias
+        if table is None:
+            return mask
+        reach = table.shape[1] // 2
+        distance = graph.op("Sub", keys, graph.unsqueeze(queries, 2))
+        column = graph.op("Add", distance, graph.ints(reach))
+        column = graph.op("Min", graph.op("Max", column, graph.ints(0)), graph.ints(2 * reach))
+        bias = graph.op("Gather", graph.weight(table), column, axis=1)  # [heads, batch, queries, length]
+        return graph.op("Add", graph.op("Transpose", bias, perm=[1, 0, 2, 3]), mask)
+
+    def self_attention(self, states: str, spec: Attention, remember: Callable[[str, str], Memory]) -> str:
+        """`remember` turns the new keys and values, [batch, heads, length, head_size], into all of them."""
+        fused = self.linear(self._enter(states, spec.norm), _fuse(spec.query, spec.key, spec.value))
+        heads = self.to_heads(fused, 3 * self._stack.heads, self._stack.head_size)
+        queries, keys, values = self._graph.split(heads, 3, axis=1)
+        return self._leave(states, self._attend(queries, remember(keys, values), spec), spec.norm)
+
+    def cross_attention(self, states: str, spec: Attention, memory: Memory) -> str:
+        queries = self.linear(self._enter(states, spec.norm), spec.query)
+        queries = self.to_heads(queries, self._stack.heads, self._stack.head_size)
+        return self._leave(states, self._attend(queries, memory, spec), spec.norm)
+
+    def feed_forward(self, states: str, spec: FeedForward) -> str:
+        inputs = self._enter(states, spec.norm)
+        hidden = self._activate(self.linear(inputs, spec.gate or spec.up))
+        if spec.gate:
+            hidden = self._graph.op("Mul", hidden, self.linear(inputs, spec.up))
+        return self._leave(states, self.linear(hidden, spec.down), spec.norm)
+
+    def linear(self, states: str, spec: Linear) -> str:
+        weights = [self._graph.weight(it) for it in (spec.weight, spec.bias) if it is not None]
+        return self._graph.op("Gemm", states, *weights, transB=1)
+
+    def norm(self, states: str, spec: Norm | None) -> str:
+        if spec is None:
+            return states
+        kind = "RMSNormalization" if spec.bias is None else "LayerNormalization"
+        weights = [self._graph.weight(it) for it in (spec.weight, spec.bias) if it is not None]
+        return self._graph.op(kind, states, *weights, axis=-1, epsilon=spec.epsilon)
+
+    def scale(self, states: str, factor: float) -> str:
+        return states if factor == 1 else self._graph.op("Mul", states, self._graph.real(factor))
+
+    def unflatten(self, states: str, *sizes: int, into: str | None = None) -> str:
+        """[batch * length, n] to [batch, length, *sizes]."""
+        graph = self._graph
+        if sizes not in self._shapes:
+            self._shapes[sizes] = graph.op("Concat", self._token_shape, graph.ints(list(sizes)), axis=0)
+        return graph.op("Reshape", states, self._shapes[sizes], into=into)
+
+    def to_heads(
+        self, states: str, heads: int, size: int, *, length_last: bool = False, into: str | None = None
+    ) -> str:
+        order = [0, 2, 3, 1] if length_last else [0, 2, 1, 3]
+        return self._graph.op("Transpose", self.unflatten(states, heads, size), perm=order, into=into)
+
+    def _attend(self, queries: str, memory: Memory, spec: Attention) -> str:
+        graph, stack = self._graph, self._stack
+        if stack.scale_scores:
+            queries = self.scale(queries, stack.head_size**-0.5)
+        scores = graph.op("Add", graph.op("MatMul", queries, memory.keys), memory.bias)
+        mixed = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), memory.values)
+        mixed = graph.op("Transpose", mixed, perm=[0, 2, 1, 3])
+        mixed = graph.op("Reshape", mixed, graph.ints([-1, stack.heads * stack.head_size]))
+        return self.linear(mixed, spec.output)
+
+    def _activate(self, states: str) -> str:
+        match self._stack.activation:
+            case "relu":
+                return self._graph.op("Relu", states)
+            case "gelu":
+                return self._graph.op("Gelu", states)
+            case "gelu_tanh":
+                return self._graph.op("Gelu", states, approximate="tanh")
+            case "silu":
+                return self._graph.op("Mul", states, self._graph.op("Sigmoid", states))
+
+    def _enter(self, states: str, norm: Norm) -> str:
+        return self.norm(states, norm) if self._stack.pre_norm else states
+
+    def _leave(self, states: str, update: str, norm: Norm) -> str:
+        states = self._graph.op("Add", states, update)
+        return states if self._stack.pre_norm else self.norm(states, norm)
+
+
+def _fuse(*parts: Linear) -> Linear:
+    biases = [part.bias for part in parts if part.bias is not None]
+    return Linear(np.concatenate([part.weight for part in parts]), np.concatenate(biases) if biases else None)

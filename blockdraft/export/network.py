@@ -1,0 +1,120 @@
+"""The two graphs of a model: an encoder that fills the cross-attention cache, and a block decoder."""
+
+from functools import partial
+
+from onnx import TensorProto
+
+from blockdraft.bundle import tensors
+from blockdraft.export.graph import Graph, Shape, WeightFile
+from blockdraft.export.layers import MASKED, Layers, Memory
+from blockdraft.export.spec import Network, Stack
+
+
+def encoder_graph(network: Network, weights: WeightFile) -> Graph:
+    graph, stack, decoder = Graph("encoder", weights), network.encoder, network.decoder
+    tokens = graph.input(tensors.SOURCE_IDS, ["batch", "source"])
+    layers = Layers(graph, stack, tokens)
+    positions = graph.arange(tokens, 1)
+    bias = _source_mask(graph, layers, positions)
+    bias = layers.with_relative_bias(bias, graph.unsqueeze(positions, 0), positions)
+
+    def remember(keys: str, values: str) -> Memory:
+        return Memory(_length_last(graph, keys), values, bias)
+
+    states = layers.embed(positions)
+    for index, layer in enumerate(stack.layers):
+        graph.scope = f"encoder.{index}"
+        states = layers.self_attention(states, layer.self_attention, remember)
+        states = layers.feed_forward(states, layer.feed_forward)
+    graph.scope = "encoder.output"
+    states = layers.norm(states, stack.final_norm)
+    name = graph.output(tensors.ENCODER_STATES, ["batch", "source", stack.width])
+    layers.unflatten(states, stack.width, into=name)
+
+    to_heads = partial(layers.to_heads, heads=decoder.heads, size=decoder.head_size)
+    for index, layer in enumerate(decoder.layers):
+        assert layer.cross_attention is not None
+        graph.scope = f"cross.{index}"
+        keys, values = (graph.output(name, shape) for name, shape in _cross_cache(decoder, index))
+        to_heads(layers.linear(states, layer.cross_attention.key), length_last=True, into=keys)
+        to_heads(layers.linear(states, layer.cross_attention.value), into=values)
+    return graph
+
+
+def decoder_graph(network: Network, weights: WeightFile, candidates: int, repetition_penalty: float) -> Graph:
+    graph, stack = Graph("decoder", weights), network.decoder
+    tokens = graph.input(tensors.TOKENS, ["batch", "block"])
+    starts = graph.input(tensors.POSITIONS, ["batch"])
+    layers = Layers(graph, stack, tokens)
+    cache_shape: Shape = ["batch", stack.heads, "capacity", stack.head_size]
+
+    positions = graph.op("Add", graph.unsqueeze(starts, 1), graph.arange(tokens, 1))  # [batch, block]
+    slots = graph.arange(tensors.self_cache(0)[0], 2)
+    causal = layers.mask(graph.op("LessOrEqual", slots, graph.unsqueeze(positions, 1, 3)))
+    causal = layers.with_relative_bias(causal, positions, slots)
+    source_mask = _source_mask(graph, layers, graph.arange(tensors.cross_cache(0)[1], 2))
+
+    def write(name: str, update: str) -> str:
+        # TensorRT aliases the cache only if it is a graph input and the result is directly a graph output.
+        cache = graph.input(name, cache_shape, TensorProto.FLOAT)
+        result = graph.output(tensors.updated(name), cache_shape)
+        return graph.op("TensorScatter", cache, update, starts, into=result)
+
+    def remember(index: int, keys: str, values: str) -> Memory:
+        keys, values = map(write, tensors.self_cache(index), (keys, values))
+        return Memory(_length_last(graph, keys), values, causal)
+
+    states = layers.embed(positions)
+    for index, layer in enumerate(stack.layers):
+        assert layer.cross_attention is not None
+        graph.scope = f"decoder.{index}"
+        keys, values = (graph.input(*it, TensorProto.FLOAT) for it in _cross_cache(stack, index))
+        states = layers.self_attention(states, layer.self_attention, partial(remember, index))
+        states = layers.cross_attention(states, layer.cross_attention, Memory(keys, values, source_mask))
+        states = layers.feed_forward(states, layer.feed_forward)
+    graph.scope = "decoder.output"
+    states = layers.scale(layers.norm(states, stack.final_norm), network.output_scale)
+    logits = layers.linear(states, network.projection)
+    logits = layers.unflatten(logits, len(network.projection.weight), into="logits")
+    _select_best(graph, logits, candidates, repetition_penalty)
+    return graph
+
+
+def _select_best(graph: Graph, logits: str, candidates: int, penalty: float) -> None:
+    """Apply the host's rule lists and keep the best tokens, so that logits never leave the graph."""
+    # Lists are padded with the id of one spare column: ONNX would read -1 as the last real token.
+    scores = graph.op("Pad", logits, graph.ints([0, 0, 0, 0, 0, 1]), graph.real(MASKED))
+    if penalty != 1:
+        penalised = graph.input(tensors.PENALISED, ["batch", "block", "history"])
+        seen = graph.op("GatherElements", scores, penalised, axis=2)
+        lowered = graph.op(
+            "Where",
+            graph.op("Less", seen, graph.real(0)),
+            graph.op("Mul", seen, graph.real(penalty)),
+            graph.op("Div", seen, graph.real(penalty)),
+        )
+        scores = graph.op("ScatterElements", scores, penalised, lowered, axis=2)
+    banned = graph.input(tensors.BANNED, ["batch", "block", "bans"])
+    floor = graph.op("Expand", graph.real(MASKED), graph.op("Shape", banned))
+    scores = graph.op("ScatterElements", scores, banned, floor, axis=2)
+    shape: Shape = ["batch", "block", candidates]
+    best = [graph.output(tensors.BEST_SCORES, shape), graph.output(tensors.BEST_IDS, shape, TensorProto.INT64)]
+    graph.multi_op("TopK", [scores, graph.ints([candidates])], best, axis=2)
+
+
+def _cross_cache(decoder: Stack, layer: int) -> list[tuple[str, Shape]]:
+    """Keys are stored with the source axis last, as every pass multiplies by them."""
+    keys, values = tensors.cross_cache(layer)
+    return [
+        (keys, ["batch", decoder.heads, decoder.head_size, "source"]),
+        (values, ["batch", decoder.heads, "source", decoder.head_size]),
+    ]
+
+
+def _source_mask(graph: Graph, layers: Layers, positions: str) -> str:
+    lengths = graph.input(tensors.SOURCE_LENGTHS, ["batch"])
+    return layers.mask(graph.op("Less", positions, graph.unsqueeze(lengths, 1, 2, 3)))
+
+
+def _length_last(graph: Graph, keys: str) -> str:
+    return graph.op("Transpose", keys, perm=[0, 1, 3, 2])

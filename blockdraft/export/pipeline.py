@@ -1,0 +1,114 @@
+"""From a checkpoint to a published bundle."""
+
+import logging
+from importlib.metadata import version
+from pathlib import Path
+
+from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import FORMAT_VERSION, Graphs, Manifest, Model, Rules
+from blockdraft.bundle.staging import Staging, staged
+from blockdraft.errors import CheckpointError, OptionError
+from blockdraft.export.checkpoint import Checkpoint
+from blockdraft.export.families import READERS
+from blockdraft.export.graph import WeightFile
+from blockdraft.export.network import decoder_graph, encoder_graph
+from blockdraft.export.rules import read_rules
+from blockdraft.export.self_check import self_check
+from blockdraft.export.spec import Network
+from blockdraft.export.text import export_text
+
+logger = logging.getLogger(__name__)
+
+CANDIDATES = 16  # the highest beta that a bundle allows
+_RELATIVE_SOURCE_LIMIT = 512
+
+
+def export_bundle(
+    checkpoint: str | Path,
+    destination: str | Path,
+    *,
+    task: str | None = None,
+    prefix: str | None = None,
+    precision: str = "fp32",
+    max_source_tokens: int | None = None,
+) -> Bundle:
+    """Export a Hub id or a folder, check the result against it, and only then publish `destination`."""
+    if task is not None and prefix is not None:
+        raise OptionError("--task sets its own prefix. Give --task or --prefix, not both.")
+    if precision != "fp32":
+        raise OptionError(f"Export cannot write the precision {precision!r}. Use --precision fp32.")
+    with staged(Path(destination)) as staging:
+        logger.info("Loading %s", checkpoint)
+        loaded = Checkpoint.load(str(checkpoint), task=task)
+        prefix = _choose_prefix(loaded, prefix)
+        network = READERS[loaded.model.config.model_type](loaded.model)
+        model = _describe(loaded, network, max_source_tokens)
+        settings = loaded.generation_settings()
+        rules = read_rules(settings, model.target_vocabulary, model.decoder_positions)
+        text = export_text(loaded.tokenizer, prefix, settings, staging)
+        if rules.start_token is None and not (text.languages and text.languages.target_slot == "start_token"):
+            raise CheckpointError(f"{checkpoint} names no decoder_start_token_id. Add it to its config.json.")
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            origin=loaded.origin(staging.destination),
+            model=model,
+            rules=rules,
+            text=text,
+            precisions={precision: _write_graphs(network, model, rules, staging)},
+            versions={name: version(name) for name in ("blockdraft", "transformers")},
+        )
+        logger.info("Checking the graphs against the checkpoint")
+        self_check(Bundle(staging.folder, manifest), loaded)
+        staging.publish(manifest)
+    logger.info("Wrote %s", destination)
+    return Bundle(Path(destination), manifest)
+
+
+def _choose_prefix(checkpoint: Checkpoint, prefix: str | None) -> str:
+    tasks = getattr(checkpoint.model.config, "task_specific_params", None) or {}
+    if prefix is None and checkpoint.task is None and any(it.get("prefix") for it in tasks.values()):
+        logger.warning("Without --task, each input must hold its own instruction. Tasks: %s.", ", ".join(tasks))
+    return prefix or checkpoint.task_settings.get("prefix") or ""
+
+
+def _describe(checkpoint: Checkpoint, network: Network, max_source_tokens: int | None) -> Model:
+    config, decoder = checkpoint.model.config, network.decoder
+    return Model(
+        family=config.model_type,
+        parameters=sum(parameter.numel() for parameter in checkpoint.model.parameters()),
+        encoder_layers=len(network.encoder.layers),
+        decoder_layers=len(decoder.layers),
+        decoder_heads=decoder.heads,
+        head_size=decoder.head_size,
+        source_vocabulary=len(network.encoder.embedding),
+        target_vocabulary=len(network.projection.weight),
+        max_source_tokens=_source_limit(checkpoint, network, max_source_tokens),
+        decoder_positions=None if decoder.positions is None else len(decoder.positions),
+        candidates=min(CANDIDATES, len(network.projection.weight)),
+    )
+
+
+def _source_limit(checkpoint: Checkpoint, network: Network, wanted: int | None) -> int:
+    if wanted is not None and wanted < 1:
+        raise OptionError(f"--max-source-tokens is {wanted}. Give a positive number.")
+    if (table := network.encoder.positions) is not None:
+        if wanted is not None and wanted > len(table):
+            raise OptionError(f"This model has {len(table)} positions. Lower --max-source-tokens to that.")
+        return wanted or len(table)
+    # Relative positions set no hard limit, so take the length that the model was trained for.
+    stated = checkpoint.tokenizer.model_max_length  # astronomical when unset
+    trained = stated if stated < 1e6 else getattr(checkpoint.model.config, "n_positions", None)
+    return int(wanted or trained or _RELATIVE_SOURCE_LIMIT)
+
+
+def _write_graphs(network: Network, model: Model, rules: Rules, staging: Staging) -> Graphs:
+    with (staging.folder / "weights.bin").open("wb") as stream:
+        shared = WeightFile(stream)
+        encoder = encoder_graph(network, shared)
+        decoder = decoder_graph(network, shared, model.candidates, rules.repetition_penalty)
+    weights = staging.adopt("weights.bin")
+    return Graphs(
+        staging.write("encoder.onnx", encoder.serialise(weights.name)),
+        staging.write("decoder.onnx", decoder.serialise(weights.name)),
+        weights,
+    )

@@ -1,0 +1,182 @@
+"""The public face of the runtime."""
+
+import logging
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+from blockdraft.bundle.folder import Bundle
+from blockdraft.engines.backends import choose_backend, open_engine
+from blockdraft.engines.threads import available_threads
+from blockdraft.errors import BlockdraftError, InputError, OptionError
+from blockdraft.runtime.drafters import choose_drafter
+from blockdraft.runtime.models import find_bundle
+from blockdraft.runtime.options import Options, require_count
+from blockdraft.runtime.prompt import Prompter, language_choice
+from blockdraft.runtime.results import Chunk, Result
+from blockdraft.runtime.scheduler import Scheduler
+from blockdraft.runtime.sequence import Sequence
+from blockdraft.runtime.tokenizer import load_tokenizer
+from blockdraft.runtime.verifier import Verifier
+
+logger = logging.getLogger(__name__)
+
+WINDOW_BATCHES = 8  # batches' worth of inputs that are read ahead and sorted by length
+
+
+class Generator:
+    def __init__(
+        self, bundle: Bundle, *, backend: str = "auto", precision: str | None = None, threads: int | None = None
+    ) -> None:
+        self.bundle = bundle
+        self.backend = choose_backend(backend)
+        self.precision = precision or "fp32"
+        self.threads = available_threads() if threads is None else threads
+        require_count("threads", self.threads)
+        manifest = bundle.manifest
+        if (graphs := manifest.precisions.get(self.precision)) is None:
+            raise OptionError(
+                f"{bundle.folder} has no {self.precision} graphs. "
+                f"Choose --precision from: {', '.join(manifest.precisions)}."
+            )
+        bundle.verified(graphs.weights)
+        self.tokenizer = load_tokenizer(bundle)
+        self.prompter = Prompter(manifest, self.tokenizer)
+        encoder, decoder = (open_engine(bundle.verified(it), self.threads) for it in (graphs.encoder, graphs.decoder))
+        self.verifier = Verifier(manifest, encoder, decoder)
+        self._scheduler = Scheduler(self.verifier)
+        self._lock = threading.Lock()
+        self._closed = False
+        self._named_default_language = False
+
+    @classmethod
+    def load(
+        cls,
+        model: str | Path,
+        *,
+        backend: str = "auto",
+        precision: str | None = None,
+        threads: int | None = None,
+        task: str | None = None,
+        prefix: str | None = None,
+    ) -> Self:
+        """Open a bundle, or a checkpoint, which is exported with `task` or `prefix` on first use."""
+        choose_backend(backend)  # before an export that could not be used
+        bundle = find_bundle(model, task=task, prefix=prefix, precision=precision or "fp32")
+        return cls(bundle, backend=backend, precision=precision, threads=threads)
+
+    def generate(self, texts: str | Iterable[str], options: Options | None = None) -> list[Result]:
+        """One result for each text, in order. An input that fails has `error` set and harms no other."""
+        return list(self.generate_iter(texts, options))
+
+    def generate_iter(self, texts: str | Iterable[str], options: Options | None = None) -> Iterator[Result]:
+        """As `generate`, reading `texts` a window at a time and yielding results as they are ready."""
+        return self._generate(iter([texts] if isinstance(texts, str) else texts), self._checked(options))
+
+    def stream(self, text: str, options: Options | None = None) -> Iterator[Chunk]:
+        """Text as it is accepted. The chunks join to the result's text. A bad input raises `InputError`."""
+        return self._stream(self._prepare(text, self._checked(options)))
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                del self._scheduler, self.verifier
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _checked(self, options: Options | None) -> Options:
+        """Refuse options that do not suit this model before any input is read."""
+        options, manifest = options or Options(), self.bundle.manifest
+        choose_drafter(options.drafter)
+        if options.beta > manifest.model.candidates:
+            raise OptionError(f"--beta is {options.beta}. Give at most {manifest.model.candidates}.")
+        source, _ = language_choice(manifest.text.languages, options)
+        if source != options.source_lang and not self._named_default_language:
+            self._named_default_language = True
+            logger.warning("Taking the source language to be %s; set it with --source-lang.", source)
+        return options
+
+    def _prepare(self, text: str, options: Options) -> Sequence | Result:
+        if not isinstance(text, str):
+            raise InputError(f"The source is of type {type(text).__name__}. Give a string.")
+        if not text.strip():  # a model would invent something
+            return Result(finish_reason="stop")
+        prompt = self.prompter.build(text, options)
+        return Sequence(prompt, options, choose_drafter(options.drafter), self.bundle.manifest.model)
+
+    def _generate(self, texts: Iterator[str], options: Options) -> Iterator[Result]:
+        window = 1 if options.batch_size == 1 else options.batch_size * WINDOW_BATCHES
+        while group := list(islice(texts, window)):
+            rows: list[Sequence | Result] = []
+            for text in group:
+                try:
+                    rows.append(self._prepare(text, options))
+                except InputError as error:
+                    rows.append(Result(finish_reason="error", error=str(error)))
+            sequences = [row for row in rows if isinstance(row, Sequence)]
+            # Longest first: neighbours need little padding, and the cache never has to widen.
+            with self._submitted(sorted(sequences, key=lambda it: -len(it.source_ids))):
+                for row in rows:
+                    while isinstance(row, Sequence) and row.finish_reason is None:
+                        self._advance()
+                    yield self._result(row) if isinstance(row, Sequence) else row
+
+    def _stream(self, row: Sequence | Result) -> Iterator[Chunk]:
+        sent_text = sent_ids = 0
+        if isinstance(row, Sequence):
+            with self._submitted([row]):
+                while True:
+                    self._advance()
+                    ids = row.output_ids
+                    if row.finish_reason is not None:
+                        break
+                    if len(text := self.tokenizer.decode_settled(ids)) > sent_text:
+                        yield Chunk(text[sent_text:], ids[sent_ids:])
+                        sent_text, sent_ids = len(text), len(ids)
+            row = self._result(row)
+        yield Chunk(row.text[sent_text:], row.token_ids[sent_ids:], row)
+
+    @contextmanager
+    def _submitted(self, sequences: list[Sequence]) -> Iterator[None]:
+        with self._open_scheduler() as scheduler:
+            for sequence in sequences:
+                scheduler.submit(sequence)
+        try:
+            yield
+        finally:  # a caller that stops reading gives up its rows
+            for sequence in sequences:
+                if sequence.finish_reason is None:
+                    sequence.finish("error", "Cancelled.")
+
+    def _advance(self) -> None:
+        with self._open_scheduler() as scheduler:
+            scheduler.advance()
+
+    @contextmanager
+    def _open_scheduler(self) -> Iterator[Scheduler]:
+        with self._lock:
+            if self._closed:
+                raise BlockdraftError("This Generator is closed. Load a new one.")
+            yield self._scheduler
+
+    def _result(self, sequence: Sequence) -> Result:
+        assert sequence.finish_reason is not None
+        ids = [] if sequence.error else sequence.output_ids
+        return Result(
+            text=self.tokenizer.decode(ids),
+            token_ids=ids,
+            finish_reason=sequence.finish_reason,
+            verifier_passes=sequence.verifier_passes,
+            latency_ms=(sequence.finished_at - sequence.started_at) * 1000,
+            warnings=sequence.warnings,
+            error=sequence.error,
+            eos_token=sequence.eos_token,
+        )

@@ -1,0 +1,85 @@
+"""One input on its way through the loop."""
+
+import time
+from typing import TYPE_CHECKING
+
+from blockdraft.bundle.manifest import Model
+from blockdraft.runtime.options import Options
+from blockdraft.runtime.prompt import Prompt
+from blockdraft.runtime.results import FinishReason
+from blockdraft.runtime.rules import RuleBook, RuleLists
+from blockdraft.runtime.verification import SpecVerification, Verification
+
+if TYPE_CHECKING:
+    from blockdraft.runtime.drafters import Drafter
+
+
+class Sequence:
+    """`tokens` is the decoder's start token, then the output. All but the last are in the KV cache."""
+
+    def __init__(self, prompt: Prompt, options: Options, drafter: "Drafter | None", model: Model) -> None:
+        assert prompt.rules.start_token is not None
+        self.source_ids = prompt.source_ids
+        self.tokens = [prompt.rules.start_token]
+        self.options = options
+        self.drafter = drafter
+        self.verification: Verification = SpecVerification(options.beta, options.tau)
+        self.rules = RuleBook(prompt.rules, prompt.source_ids)
+        self.warnings = list(prompt.warnings)
+        self.finish_reason: FinishReason | None = None
+        self.error: str | None = None
+        self.verifier_passes = 0
+        self.started_at = self.finished_at = 0.0
+        self._eos_tokens = prompt.rules.eos_tokens
+        self._wanted = prompt.rules.max_new_tokens
+        self._limit = min(self._wanted, model.decoder_positions or self._wanted)
+        self._vocabulary = model.target_vocabulary
+
+    @property
+    def generated(self) -> int:
+        """Tokens so far, which is also the cache position that the next block starts at."""
+        return len(self.tokens) - 1
+
+    @property
+    def draft_room(self) -> int:
+        """The longest draft that leaves room for the verifier's own token."""
+        return self._limit - self.generated - 1
+
+    @property
+    def eos_token(self) -> int | None:
+        return self.tokens[-1] if self.generated and self.tokens[-1] in self._eos_tokens else None
+
+    @property
+    def output_ids(self) -> list[int]:
+        return self.tokens[1:] if self.eos_token is None else self.tokens[1:-1]
+
+    def screen(self, draft: list[int]) -> tuple[list[int], RuleLists]:
+        """The start of `draft` that the rules allow, and the rule lists for it and one more position."""
+        history, lists = list(self.tokens), RuleLists([], [])
+        for token in [*draft[: self.draft_room], None]:
+            lists.banned.append(self.rules.banned(history))
+            lists.penalised.append(self.rules.penalised(history))
+            if token is None or not self._allows(token, len(history) - 1, lists.banned[-1]):
+                break
+            history.append(token)
+        return history[len(self.tokens) :], lists
+
+    def extend(self, accepted: list[int]) -> None:
+        self.verifier_passes += 1
+        for token in accepted:
+            self.tokens.append(token)
+            if token in self._eos_tokens:
+                return self.finish("stop" if self.rules.forced(self.generated - 1) is None else "length")
+        if self.generated == self._limit:
+            if self._limit < self._wanted:
+                self.warnings.append(f"The output stopped at this model's last position, {self._limit}.")
+            self.finish("length")
+        return None
+
+    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+        self.finish_reason, self.error, self.finished_at = reason, error, time.perf_counter()
+
+    def _allows(self, token: int, generated: int, banned: list[int]) -> bool:
+        if (forced := self.rules.forced(generated)) is not None:
+            return token == forced
+        return 0 <= token < self._vocabulary and token not in banned

@@ -1,0 +1,91 @@
+"""Text to ids and back, as the checkpoint's own tokenizer does it."""
+
+import re
+from abc import ABC, abstractmethod
+
+import msgspec
+
+from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import PieceTables
+
+# With `clean_up_tokenization_spaces`, the spaces in these go, in this order.
+_CLEAN_UPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_UNFINISHED_CLEAN_UP = re.compile(r" [ 'nvr]*\Z")
+
+
+class Tokenizer(ABC):
+    def __init__(self, bundle: Bundle) -> None:
+        self._clean_up_spaces = bundle.manifest.text.clean_up_spaces
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Ids without the special tokens that surround a source."""
+
+    @abstractmethod
+    def _join(self, ids: list[int]) -> str:
+        """Text without special tokens."""
+
+    def decode(self, ids: list[int]) -> str:
+        return self._cleaned(self._join(ids)).strip()
+
+    def decode_settled(self, ids: list[int]) -> str:
+        """The start of `decode(ids)` that no further token can change."""
+        text = self._cleaned(self._join(ids)).rstrip("\ufffd")  # some bytes of a character are still to come
+        if self._clean_up_spaces:
+            text = _UNFINISHED_CLEAN_UP.sub("", text)
+        return text.strip()
+
+    def _cleaned(self, text: str) -> str:
+        for spaced in _CLEAN_UPS if self._clean_up_spaces else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+
+class NativeTokenizer(Tokenizer):
+    """A `tokenizer.json`: T5, BART, mBART, NLLB and Pegasus."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        import tokenizers
+
+        super().__init__(bundle)
+        path = bundle.verified(bundle.manifest.text.files["tokenizer"])
+        self._backend = tokenizers.Tokenizer.from_file(str(path))
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def _join(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=True))
+
+
+class PieceTokenizer(Tokenizer):
+    """SentencePiece with a separate vocabulary: Marian and M2M100."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        super().__init__(bundle)
+        files = {name: bundle.verified(file).read_bytes() for name, file in bundle.manifest.text.files.items()}
+        self._source = SentencePieceProcessor(model_proto=files["source"])
+        self._target = SentencePieceProcessor(model_proto=files["target"])
+        self._tables = msgspec.json.decode(files["vocabulary"], type=PieceTables)
+        longest_first = sorted(self._tables.added, key=len, reverse=True)
+        self._added = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+
+    def encode(self, text: str) -> list[int]:
+        tables, ids = self._tables, []
+        for part in self._added.split(text):
+            if part in tables.added:
+                ids.append(tables.added[part])
+            else:
+                ids += [tables.source.get(it, tables.unknown) for it in self._source.encode(part, out_type=str)]
+        return ids
+
+    def _join(self, ids: list[int]) -> str:
+        pieces = [self._tables.target[token] for token in ids if token in self._tables.target]
+        # A piece that the model does not know, such as Marian's target side, comes back with its marker.
+        return str(self._target.decode_pieces(pieces)).replace("\u2581", " ")
+
+
+def load_tokenizer(bundle: Bundle) -> Tokenizer:
+    return NativeTokenizer(bundle) if bundle.manifest.text.kind == "tokenizers" else PieceTokenizer(bundle)
