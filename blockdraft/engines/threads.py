@@ -8,7 +8,9 @@ from pathlib import Path
 def available_threads(root: Path = Path("/")) -> int:
     """Physical cores that this process may run on, capped by its cgroup's CPU quota."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = {_read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    cores = {
+        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus
+    }
     return max(1, int(min([len(cores), *_quotas(root)])))
 
 

@@ -63,7 +63,9 @@ class Checkpoint:
         if self.revision is not None:
             return Origin(self.name, revision=self.revision, task=self.task)
         folder = Path(self.name).resolve()
-        return Origin(folder.name, folder=Path(os.path.relpath(folder, bundle_folder)).as_posix(), task=self.task)
+        return Origin(
+            folder.name, folder=Path(os.path.relpath(folder, bundle_folder)).as_posix(), task=self.task
+        )
 
 
 def _find_config(name: str, revision: str | None) -> Path:
@@ -89,7 +91,9 @@ def _require_supported(name: str, config: dict[str, Any]) -> None:
             f"Use one of: {', '.join(READERS)} (Flan-T5 is t5, NLLB is m2m_100)."
         )
     classes = config.get("architectures") or []
-    if any(it.endswith(("Classification", "QuestionAnswering", "CausalLM", "EncoderModel")) for it in classes):
+    if any(
+        it.endswith(("Classification", "QuestionAnswering", "CausalLM", "EncoderModel")) for it in classes
+    ):
         raise CheckpointError(f"{name} is a {classes[0]}. Use a sequence-to-sequence checkpoint.")
     if config.get("quantization_config"):
         raise CheckpointError(f"{name} is quantised. Export the unquantised checkpoint.")

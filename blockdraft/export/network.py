@@ -98,7 +98,10 @@ def _select_best(graph: Graph, logits: str, candidates: int, penalty: float) -> 
     floor = graph.op("Expand", graph.real(MASKED), graph.op("Shape", banned))
     scores = graph.op("ScatterElements", scores, banned, floor, axis=2)
     shape: Shape = ["batch", "block", candidates]
-    best = [graph.output(tensors.BEST_SCORES, shape), graph.output(tensors.BEST_IDS, shape, TensorProto.INT64)]
+    best = [
+        graph.output(tensors.BEST_SCORES, shape),
+        graph.output(tensors.BEST_IDS, shape, TensorProto.INT64),
+    ]
     graph.multi_op("TopK", [scores, graph.ints([candidates])], best, axis=2)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import Manifest
 from blockdraft.errors import CheckpointError, InputError
 from blockdraft.export.checkpoint import Checkpoint
 from blockdraft.export.reference import Expected, Reference
@@ -23,6 +24,16 @@ class Finding:
     setting: str
     message: str
     is_tie: bool = False
+
+
+def sample_options(manifest: Manifest, options: Options) -> Options:
+    """Options under which any bundle can decode `SAMPLES`."""
+    if languages := manifest.text.languages:
+        target = options.target_lang or languages.default_target or next(iter(languages.tokens))
+        options = replace(
+            options, source_lang=options.source_lang or languages.default_source, target_lang=target
+        )
+    return replace(options, truncate=True)
 
 
 def load_origin(bundle: Bundle, checkpoint: str | None = None) -> Checkpoint:

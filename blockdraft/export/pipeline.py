@@ -67,7 +67,9 @@ def export_bundle(
 def _choose_prefix(checkpoint: Checkpoint, prefix: str | None) -> str:
     tasks = getattr(checkpoint.model.config, "task_specific_params", None) or {}
     if prefix is None and checkpoint.task is None and any(it.get("prefix") for it in tasks.values()):
-        logger.warning("Without --task, each input must hold its own instruction. Tasks: %s.", ", ".join(tasks))
+        logger.warning(
+            "Without --task, each input must hold its own instruction. Tasks: %s.", ", ".join(tasks)
+        )
     return prefix or checkpoint.task_settings.get("prefix") or ""
 
 

@@ -1,5 +1,6 @@
 """Greedy decoding by `transformers` itself: the truth that a bundle is compared with."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,9 +48,9 @@ class Reference:
         self.model, self.tokenizer = checkpoint.model, checkpoint.tokenizer
         self._manifest = manifest
         self._marker = ""
-        self._settings: dict[str, Any] = dict(checkpoint.task_settings)
-        self._settings.pop("prefix", None)
-        self._settings |= {"num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "do_sample": False}
+        self.settings: dict[str, Any] = dict(checkpoint.task_settings)
+        self.settings.pop("prefix", None)
+        self.settings |= {"num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "do_sample": False}
         self._set_lengths(checkpoint.generation_settings(), options)
         self._set_languages(options)
 
@@ -61,24 +62,25 @@ class Reference:
     def decode(self, text: str) -> Expected:
         source_ids = self.tokenise(text)
         source = torch.tensor([source_ids])
-        output = self.model.generate(
-            source,
-            attention_mask=torch.ones_like(source),
-            output_scores=True,
-            return_dict_in_generate=True,
-            **self._settings,
-        )
+        with warnings.catch_warnings(action="ignore"):  # advice on settings that the user did not choose
+            output = self.model.generate(
+                source,
+                attention_mask=torch.ones_like(source),
+                output_scores=True,
+                return_dict_in_generate=True,
+                **self.settings,
+            )
         return Expected(source_ids, output.sequences[0, 1:].tolist(), torch.cat(output.scores))
 
     def _set_lengths(self, settings: dict[str, Any], options: Options) -> None:
         limit = options.max_new_tokens or self._manifest.rules.max_new_tokens
         positions = self._manifest.model.decoder_positions
         if positions is not None and limit > positions:  # `transformers` would run off the table
-            self._settings |= {"max_new_tokens": positions, "forced_eos_token_id": None}
+            self.settings |= {"max_new_tokens": positions, "forced_eos_token_id": None}
         elif options.max_new_tokens or not settings.keys() & {"max_length", "max_new_tokens"}:
-            self._settings["max_new_tokens"] = limit
+            self.settings["max_new_tokens"] = limit
         if options.min_new_tokens is not None:
-            self._settings["min_new_tokens"] = options.min_new_tokens
+            self.settings["min_new_tokens"] = options.min_new_tokens
 
     def _set_languages(self, options: Options) -> None:
         languages = self._manifest.text.languages
@@ -91,4 +93,4 @@ class Reference:
             self._marker = f">>{target}<< "
         else:
             key = "forced_bos_token_id" if languages.target_slot == "forced_bos" else "decoder_start_token_id"
-            self._settings[key] = languages.tokens[target]
+            self.settings[key] = languages.tokens[target]

@@ -31,7 +31,9 @@ _UNSUPPORTED = {
 
 
 def read_rules(settings: dict[str, Any], vocabulary: int, positions: int | None) -> Rules:
-    if unsupported := [key for key, off in _UNSUPPORTED.items() if settings.get(key) and settings[key] != off]:
+    if unsupported := [
+        key for key, off in _UNSUPPORTED.items() if settings.get(key) and settings[key] != off
+    ]:
         raise CheckpointError(
             f"The checkpoint sets {', '.join(unsupported)}, which Blockdraft does not support. "
             "Remove that from its generation_config.json and export again."

@@ -8,7 +8,7 @@ import torch
 from blockdraft.bundle.folder import Bundle
 from blockdraft.errors import CheckpointError
 from blockdraft.export.checkpoint import Checkpoint
-from blockdraft.export.parity import SAMPLES, compare
+from blockdraft.export.parity import SAMPLES, compare, sample_options
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.rules import RuleLists
@@ -18,13 +18,7 @@ _TOLERANCE = 1e-3  # relative to the largest logit; rounding is a hundred times 
 
 
 def self_check(bundle: Bundle, checkpoint: Checkpoint) -> None:
-    languages = bundle.manifest.text.languages
-    options = Options(
-        max_new_tokens=_OUTPUT_TOKENS,
-        truncate=True,
-        source_lang=languages and languages.default_source,
-        target_lang=languages and (languages.default_target or next(iter(languages.tokens))),
-    )
+    options = sample_options(bundle.manifest, Options(max_new_tokens=_OUTPUT_TOKENS))
     settings = {
         "plain": replace(options, drafter="none", batch_size=1),
         "drafted": replace(options, drafter="copy", block_size=4),
@@ -45,7 +39,9 @@ def _logit_error(generator: Generator, checkpoint: Checkpoint, source_ids: list[
     generator.verifier.add([source_ids])
     ids, scores = generator.verifier.score([tokens], [0], [RuleLists([], [])])
     generator.verifier.remove(0)
-    logits = checkpoint.model(input_ids=torch.tensor([source_ids]), decoder_input_ids=torch.tensor([tokens])).logits
+    logits = checkpoint.model(
+        input_ids=torch.tensor([source_ids]), decoder_input_ids=torch.tensor([tokens])
+    ).logits
     expected = logits.topk(ids.shape[-1]).values.numpy()
     return float(np.abs(scores - expected).max() / np.abs(expected).max())
 

@@ -12,7 +12,8 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.backends import choose_backend, open_engine
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import BlockdraftError, InputError, OptionError
-from blockdraft.runtime.drafters import choose_drafter
+from blockdraft.runtime.copy_drafter import CopyDrafter
+from blockdraft.runtime.drafters import Drafter
 from blockdraft.runtime.models import find_bundle
 from blockdraft.runtime.options import Options, require_count
 from blockdraft.runtime.prompt import Prompter, language_choice
@@ -29,7 +30,12 @@ WINDOW_BATCHES = 8  # batches' worth of inputs that are read ahead and sorted by
 
 class Generator:
     def __init__(
-        self, bundle: Bundle, *, backend: str = "auto", precision: str | None = None, threads: int | None = None
+        self,
+        bundle: Bundle,
+        *,
+        backend: str = "auto",
+        precision: str | None = None,
+        threads: int | None = None,
     ) -> None:
         self.bundle = bundle
         self.backend = choose_backend(backend)
@@ -45,9 +51,13 @@ class Generator:
         bundle.verified(graphs.weights)
         self.tokenizer = load_tokenizer(bundle)
         self.prompter = Prompter(manifest, self.tokenizer)
-        encoder, decoder = (open_engine(bundle.verified(it), self.threads) for it in (graphs.encoder, graphs.decoder))
+        encoder, decoder = (
+            open_engine(bundle.verified(it), self.threads) for it in (graphs.encoder, graphs.decoder)
+        )
         self.verifier = Verifier(manifest, encoder, decoder)
         self._scheduler = Scheduler(self.verifier)
+        copy = CopyDrafter(self.tokenizer)
+        self._drafters: dict[str, Drafter | None] = {"auto": copy, "copy": copy, "none": None}
         self._lock = threading.Lock()
         self._closed = False
         self._named_default_language = False
@@ -95,7 +105,10 @@ class Generator:
     def _checked(self, options: Options | None) -> Options:
         """Refuse options that do not suit this model before any input is read."""
         options, manifest = options or Options(), self.bundle.manifest
-        choose_drafter(options.drafter)
+        if isinstance(options.drafter, str) and options.drafter not in self._drafters:
+            raise OptionError(
+                f"This bundle has no trained drafter. Choose from: {', '.join(self._drafters)}."
+            )
         if options.beta > manifest.model.candidates:
             raise OptionError(f"--beta is {options.beta}. Give at most {manifest.model.candidates}.")
         source, _ = language_choice(manifest.text.languages, options)
@@ -110,7 +123,8 @@ class Generator:
         if not text.strip():  # a model would invent something
             return Result(finish_reason="stop")
         prompt = self.prompter.build(text, options)
-        return Sequence(prompt, options, choose_drafter(options.drafter), self.bundle.manifest.model)
+        drafter = self._drafters[options.drafter] if isinstance(options.drafter, str) else options.drafter
+        return Sequence(prompt, options, drafter, self.bundle.manifest.model)
 
     def _generate(self, texts: Iterator[str], options: Options) -> Iterator[Result]:
         window = 1 if options.batch_size == 1 else options.batch_size * WINDOW_BATCHES

@@ -32,13 +32,19 @@ def find_bundle(model: str | Path, *, task: str | None, prefix: str | None, prec
     if not (is_folder or is_hub_id):
         bundle = Bundle.open(path)
         if task is not None or prefix is not None:
-            raise OptionError(f"{model} is a bundle, whose task is fixed. Give --task or --prefix to `export`.")
+            raise OptionError(
+                f"{model} is a bundle, whose task is fixed. Give --task or --prefix to `export`."
+            )
         return bundle
 
     name = str(path.resolve()) if is_folder else str(model)
     request = {"checkpoint": name, "task": task, "prefix": prefix, "precision": precision}
     # A folder's files are part of the key, so that a checkpoint saved again is exported again.
-    files = [(it.name, it.stat().st_size, it.stat().st_mtime_ns) for it in _model_files(path)] if is_folder else []
+    files = (
+        [(it.name, it.stat().st_size, it.stat().st_mtime_ns) for it in _model_files(path)]
+        if is_folder
+        else []
+    )
     key = xxhash.xxh3_64_hexdigest(json.dumps([request, files]).encode())
     destination = cache_folder() / f"{Path(name).name}-{key}"
     if not (destination / MANIFEST).is_file():
@@ -55,7 +61,9 @@ def find_bundle(model: str | Path, *, task: str | None, prefix: str | None, prec
 
 def _model_files(folder: Path) -> list[Path]:
     suffixes = (".json", ".safetensors", ".bin", ".model", ".spm")
-    return sorted(it for it in folder.iterdir() if it.is_file() and (it.suffix in suffixes or it.name == "merges.txt"))
+    return sorted(
+        it for it in folder.iterdir() if it.is_file() and (it.suffix in suffixes or it.name == "merges.txt")
+    )
 
 
 def _export_in_child(request: dict[str, str | None]) -> None:

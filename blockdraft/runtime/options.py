@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import TYPE_CHECKING
 
 from blockdraft.errors import OptionError
-
-if TYPE_CHECKING:
-    from blockdraft.runtime.drafters import Drafter
+from blockdraft.runtime.drafters import Drafter
 
 DRAFTERS = ("auto", "none", "copy", "model")
 MAX_BLOCK_SIZE = 256
@@ -17,7 +14,7 @@ MAX_BLOCK_SIZE = 256
 class Options:
     """`None` leaves a choice to the checkpoint, or for `block_size`, to the drafter."""
 
-    drafter: "str | Drafter" = "auto"
+    drafter: str | Drafter = "auto"
     block_size: int | None = None
     beta: int = 1
     tau: float = 1.0
@@ -54,4 +51,6 @@ class Options:
 
 def require_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise OptionError(f"--{name.replace('_', '-')} is {value!r}. Give a whole number of at least {least}.")
+        raise OptionError(
+            f"--{name.replace('_', '-')} is {value!r}. Give a whole number of at least {least}."
+        )

@@ -62,7 +62,9 @@ class Prompter:
             if written[1] not in tokens:
                 raise InputError(f"This model has no language {written[0]}. {_choices(spec.languages)}")
             if target not in (None, written[1]):
-                raise InputError(f"The source asks for {written[0]} and --target-lang for {target}. Drop one.")
+                raise InputError(
+                    f"The source asks for {written[0]} and --target-lang for {target}. Drop one."
+                )
             text, target = text[written.end() :], written[1]
         if target is None:
             warnings.append(f"No --target-lang was given, so the model picks one. {_choices(spec.languages)}")

@@ -24,7 +24,9 @@ class RuleBook:
         # For each length of context, the tokens that may not follow each context.
         self._phrases: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
         size = rules.no_source_ngram
-        ngrams = [tuple(source_ids[at : at + size]) for at in range(len(source_ids) - size + 1)] if size else []
+        ngrams = (
+            [tuple(source_ids[at : at + size]) for at in range(len(source_ids) - size + 1)] if size else []
+        )
         for phrase in (*rules.banned_phrases, *ngrams):
             self._phrases[len(phrase) - 1][phrase[:-1]].append(phrase[-1])
 

@@ -1,23 +1,20 @@
 """One input on its way through the loop."""
 
 import time
-from typing import TYPE_CHECKING
 
 from blockdraft.bundle.manifest import Model
+from blockdraft.runtime.drafters import Drafter
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.prompt import Prompt
 from blockdraft.runtime.results import FinishReason
 from blockdraft.runtime.rules import RuleBook, RuleLists
 from blockdraft.runtime.verification import SpecVerification, Verification
 
-if TYPE_CHECKING:
-    from blockdraft.runtime.drafters import Drafter
-
 
 class Sequence:
     """`tokens` is the decoder's start token, then the output. All but the last are in the KV cache."""
 
-    def __init__(self, prompt: Prompt, options: Options, drafter: "Drafter | None", model: Model) -> None:
+    def __init__(self, prompt: Prompt, options: Options, drafter: Drafter | None, model: Model) -> None:
         assert prompt.rules.start_token is not None
         self.source_ids = prompt.source_ids
         self.tokens = [prompt.rules.start_token]

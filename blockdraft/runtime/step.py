@@ -17,11 +17,15 @@ def step(verifier: Verifier, batch: list[Sequence]) -> None:
     blocks = [[it.tokens[-1], *draft] for it, draft in zip(batch, drafts, strict=True)]
     # [batch, block, candidates]. Cache entries of rejected tokens are overwritten by the next block.
     ids, scores = verifier.score(blocks, [it.generated for it in batch], list(rules))
-    for sequence, draft, row_ids, row_scores in zip(batch, drafts, ids.tolist(), scores.tolist(), strict=True):
+    for sequence, draft, row_ids, row_scores in zip(
+        batch, drafts, ids.tolist(), scores.tolist(), strict=True
+    ):
         if all(math.isfinite(sum(best)) for best in row_scores):
             sequence.extend(_accept(sequence, draft, row_ids, row_scores))
         else:
-            sequence.finish("error", "The model's scores are not finite. Run `blockdraft check` on this input.")
+            sequence.finish(
+                "error", "The model's scores are not finite. Run `blockdraft check` on this input."
+            )
 
 
 def _propose(batch: list[Sequence]) -> dict[Sequence, list[int]]:
@@ -38,7 +42,9 @@ def _propose(batch: list[Sequence]) -> dict[Sequence, list[int]]:
     return proposals
 
 
-def _accept(sequence: Sequence, draft: list[int], ids: list[list[int]], scores: list[list[float]]) -> list[int]:
+def _accept(
+    sequence: Sequence, draft: list[int], ids: list[list[int]], scores: list[list[float]]
+) -> list[int]:
     """The drafted tokens up to the first that fails, then the verifier's own choice at that position."""
     count = 0
     while count < len(draft) and (

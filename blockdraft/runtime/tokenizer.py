@@ -65,7 +65,9 @@ class PieceTokenizer(Tokenizer):
         from sentencepiece import SentencePieceProcessor
 
         super().__init__(bundle)
-        files = {name: bundle.verified(file).read_bytes() for name, file in bundle.manifest.text.files.items()}
+        files = {
+            name: bundle.verified(file).read_bytes() for name, file in bundle.manifest.text.files.items()
+        }
         self._source = SentencePieceProcessor(model_proto=files["source"])
         self._target = SentencePieceProcessor(model_proto=files["target"])
         self._tables = msgspec.json.decode(files["vocabulary"], type=PieceTables)
@@ -78,7 +80,9 @@ class PieceTokenizer(Tokenizer):
             if part in tables.added:
                 ids.append(tables.added[part])
             else:
-                ids += [tables.source.get(it, tables.unknown) for it in self._source.encode(part, out_type=str)]
+                ids += [
+                    tables.source.get(it, tables.unknown) for it in self._source.encode(part, out_type=str)
+                ]
         return ids
 
     def _join(self, ids: list[int]) -> str:

@@ -17,4 +17,6 @@ class SpecVerification:
     tau: float
 
     def accepts(self, token: int, best_ids: list[int], best_scores: list[float]) -> bool:
-        return token in best_ids[: self.beta] and best_scores[0] - best_scores[best_ids.index(token)] <= self.tau
+        return (
+            token in best_ids[: self.beta] and best_scores[0] - best_scores[best_ids.index(token)] <= self.tau
+        )

@@ -22,7 +22,8 @@ class Verifier:
     def reset(self) -> None:
         """Drop every row, and every buffer with whatever it held."""
         model = self._model
-        cross, own = {}, {}  # the axis that each buffer grows along
+        cross: dict[str, int] = {}  # the axis that each buffer grows along
+        own: dict[str, int] = {}
         for layer in range(model.decoder_layers):
             cross |= dict(zip(tensors.cross_cache(layer), (3, 2), strict=True))
             own |= dict.fromkeys(tensors.self_cache(layer), 2)
@@ -66,7 +67,9 @@ class Verifier:
         if not self._cache_bound:
             self._bind_cache(rows)
         inputs = {
-            tensors.TOKENS: np.array([block + block[-1:] * (width - len(block)) for block in blocks], np.int64),
+            tensors.TOKENS: np.array(
+                [block + block[-1:] * (width - len(block)) for block in blocks], np.int64
+            ),
             tensors.POSITIONS: np.array(positions, np.int64),
             tensors.BANNED: _pad([it.banned for it in rules], width, spare),
         }
@@ -81,7 +84,9 @@ class Verifier:
     def _encode(self, source: list[int], row: int) -> None:
         """Each source is encoded alone: on a CPU that costs about as much a token, and none is padding."""
         window = self._cross.window(row, len(source))
-        outputs = {name: it if it.flags.c_contiguous else np.empty(it.shape, it.dtype) for name, it in window.items()}
+        outputs = {
+            name: it if it.flags.c_contiguous else np.empty(it.shape, it.dtype) for name, it in window.items()
+        }
         inputs = {
             tensors.SOURCE_IDS: np.array([source], np.int64),
             tensors.SOURCE_LENGTHS: np.array([len(source)], np.int64),
@@ -106,7 +111,9 @@ class Verifier:
         own = {name: array[:rows] for name, array in self._own.arrays.items()}
         cross = {name: array[:rows] for name, array in self._cross.arrays.items()}
         lengths = {tensors.SOURCE_LENGTHS: np.array(self._source_lengths, np.int64)}
-        self._decoder.bind({**own, **cross, **lengths}, {tensors.updated(name): it for name, it in own.items()})
+        self._decoder.bind(
+            {**own, **cross, **lengths}, {tensors.updated(name): it for name, it in own.items()}
+        )
         self._cache_bound = True
 
     def _unbind(self) -> None:

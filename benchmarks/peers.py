@@ -1,0 +1,87 @@
+"""Greedy decoders from text to text, set up alike: the same threads, FP32, rules and truncation."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import ctranslate2
+import torch
+
+from blockdraft import Generator, Options
+from blockdraft.bundle.manifest import Manifest, Rules
+from blockdraft.export.checkpoint import Checkpoint
+from blockdraft.export.reference import Reference
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str
+    token_ids: list[int]  # without the start token and the final EOS
+    tokens: int = 0  # with the final EOS; counted only where passes are
+    passes: int = 0
+
+
+class Decoder(Protocol):
+    def __call__(self, texts: list[str]) -> list[Output]: ...
+
+
+class Blockdraft:
+    def __init__(self, generator: Generator, options: Options) -> None:
+        self._generator, self._options = generator, options
+
+    def __call__(self, texts: list[str]) -> list[Output]:
+        results = self._generator.generate(texts, self._options)
+        if errors := [it.error for it in results if it.error]:
+            raise SystemExit(errors[0])
+        return [Output(it.text, it.token_ids, it.generated_tokens, it.verifier_passes) for it in results]
+
+
+class Transformers:
+    def __init__(self, checkpoint: Checkpoint, manifest: Manifest, options: Options, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._reference = Reference(checkpoint, manifest, options)
+        self._eos_tokens = manifest.rules.eos_tokens
+
+    def __call__(self, texts: list[str]) -> list[Output]:
+        reference, outputs = self._reference, []
+        inputs = reference.tokenizer.pad(
+            {"input_ids": [reference.tokenise(it) for it in texts]}, return_tensors="pt"
+        )
+        for ids in reference.model.generate(**inputs, **reference.settings)[:, 1:].tolist():
+            ids = ids[: next((at for at, token in enumerate(ids) if token in self._eos_tokens), None)]
+            outputs.append(Output(reference.tokenizer.decode(ids, skip_special_tokens=True), ids))
+        return outputs
+
+
+class CTranslate2:
+    def __init__(
+        self, checkpoint: Checkpoint, manifest: Manifest, options: Options, threads: int, folder: Path
+    ) -> None:
+        if not (folder / "model.bin").exists():
+            ctranslate2.converters.TransformersConverter(checkpoint.name).convert(str(folder), force=True)
+        self._translator = ctranslate2.Translator(str(folder), compute_type="float32", intra_threads=threads)
+        self._reference = Reference(checkpoint, manifest, options)
+        self._tokenizer = checkpoint.tokenizer
+        self._rules = manifest.rules
+
+    def __call__(self, texts: list[str]) -> list[Output]:
+        tokenizer = self._tokenizer
+        sources = [tokenizer.convert_ids_to_tokens(self._reference.tokenise(text)) for text in texts]
+        results = self._translator.translate_batch(sources, **self._settings(self._rules, len(texts)))
+        rows = [tokenizer.convert_tokens_to_ids(it.hypotheses[0]) for it in results]
+        return [Output(tokenizer.decode(ids, skip_special_tokens=True), ids) for ids in rows]
+
+    def _settings(self, rules: Rules, rows: int) -> dict[str, object]:
+        pieces = self._tokenizer.convert_ids_to_tokens
+        banned = [pieces(list(phrase)) for phrase in (*rules.banned_phrases, *zip(rules.suppressed))]
+        return {
+            "beam_size": 1,
+            "max_input_length": 0,  # already truncated
+            # CTranslate2 cannot force EOS, so it stops where that would come.
+            "max_decoding_length": rules.max_new_tokens - (rules.forced_eos is not None),
+            "min_decoding_length": rules.min_new_tokens,
+            "no_repeat_ngram_size": rules.no_repeat_ngram,
+            "repetition_penalty": rules.repetition_penalty,
+            "suppress_sequences": banned or None,
+            "target_prefix": None if rules.forced_bos is None else [pieces([rules.forced_bos])] * rows,
+        }

@@ -1,0 +1,31 @@
+"""The text that benchmarks run on, and the machine that they report."""
+
+import json
+import os
+import platform
+from pathlib import Path
+
+
+def find_inputs(name: str) -> Path | None:
+    """A file, or a name under the `data` folder of `BLOCKDRAFT_DATA`."""
+    candidates = (Path(name), Path(os.environ.get("BLOCKDRAFT_DATA", "../shared")) / "data" / name)
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def read_inputs(name: str) -> list[str]:
+    """Lines of text, or the `source` field of JSON Lines."""
+    if (path := find_inputs(name)) is None:
+        print(f"Skipped: {name} is neither a file nor under $BLOCKDRAFT_DATA/data.")
+        raise SystemExit
+    with path.open(encoding="utf-8") as stream:
+        lines = [line.removesuffix("\n") for line in stream if line.strip()]
+    return [json.loads(line)["source"] for line in lines] if path.suffix == ".jsonl" else lines
+
+
+def cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    pairs = (line.partition(":") for line in cpuinfo.read_text().splitlines()) if cpuinfo.exists() else ()
+    facts = {key.strip(): value.strip() for key, _, value in pairs}
+    if "model name" not in facts:
+        return platform.processor() or platform.machine()
+    return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"

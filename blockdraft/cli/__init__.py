@@ -1,0 +1,47 @@
+"""The `blockdraft` command. Results go to standard output, messages to standard error."""
+
+import logging
+import signal
+from typing import Any
+
+import click
+
+from blockdraft.cli.bench import bench
+from blockdraft.cli.check import check
+from blockdraft.cli.export import export
+from blockdraft.cli.generate import generate
+from blockdraft.cli.info import info
+from blockdraft.errors import BlockdraftError
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(record.getMessage(), err=True)
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        logger, handler = logging.getLogger("blockdraft"), _Messages()
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+        # Being terminated unwinds like Ctrl-C, so that unfinished files are cleared away.
+        on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(context)
+        except BlockdraftError as error:
+            raise click.ClickException(str(error)) from error
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            raise click.ClickException(
+                f"{error}. Check the path, its permissions and the free space."
+            ) from error
+        finally:
+            signal.signal(signal.SIGTERM, on_terminate)
+            logger.removeHandler(handler)
+
+
+@click.group(cls=_Commands, commands=[export, generate, check, bench, info])
+@click.version_option(package_name="blockdraft")
+def main() -> None:
+    """Faster translation and summarisation, with the model's own output."""

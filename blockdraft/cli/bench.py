@@ -1,0 +1,69 @@
+import json
+import logging
+from dataclasses import asdict
+
+import click
+
+from blockdraft.cli.flags import Loader, decoding_flags, input_flag, prefix_flag, task_flag
+from blockdraft.cli.lines import read_lines, with_progress
+from blockdraft.errors import InputError
+from blockdraft.runtime.generator import Generator
+from blockdraft.runtime.options import Options
+from blockdraft.runtime.timing import Comparison, time_drafting
+
+logger = logging.getLogger(__name__)
+
+
+@click.command()
+@click.argument("bundle")
+@input_flag(required=True, help="One input a line.")
+@click.option("--limit", type=click.IntRange(min=1), help="Use only the first lines of the file.")
+@click.option("--json", "as_json", is_flag=True, help="Write the figures as JSON.")
+@task_flag
+@prefix_flag
+@decoding_flags(batch_size=1)
+def bench(
+    bundle: str, input_path: str, limit: int | None, as_json: bool, options: Options, load: Loader
+) -> None:
+    """Time drafting beside plain decoding on your own text, at batch 1 unless told otherwise.
+
+    \b
+    blockdraft bench summariser -i articles.txt --truncate
+    """
+    lines = read_lines(input_path, limit)
+    with load(bundle) as generator:
+        texts, size = _decodable(generator, lines, options), options.batch_size
+        batches = [texts[start : start + size] for start in range(0, len(texts), size)]
+        comparison = time_drafting(generator, with_progress(batches), options)
+        setup = {"backend": generator.backend, "precision": generator.precision, "threads": generator.threads}
+    if as_json:
+        click.echo(json.dumps(setup | {"batch_size": size} | asdict(comparison)))
+    else:
+        click.echo(", ".join(f"{key} {value}" for key, value in setup.items()) + f", batch {size}")
+        _print_table(comparison)
+
+
+def _decodable(generator: Generator, lines: list[str], options: Options) -> list[str]:
+    texts = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                generator.prompter.build(line, options)
+                texts.append(line)
+        except InputError as error:
+            logger.warning("Line %d is left out: %s", number, error)
+    return texts
+
+
+def _print_table(comparison: Comparison) -> None:
+    click.echo(f"{'':8}{'median ms':>11}{'p95 ms':>11}{'tokens/s':>11}{'tokens a pass':>15}")
+    for name, it in (("plain", comparison.plain), ("drafted", comparison.drafted)):
+        click.echo(
+            f"{name:8}{it.median_ms:11.1f}{it.p95_ms:11.1f}{it.tokens_per_second:11.1f}{it.tokens_per_pass:15.2f}"
+        )
+    click.echo(
+        f"Speed-up over plain decoding: {comparison.speed_up:.2f}x. "
+        f"Identical outputs: {comparison.identical} of {comparison.inputs}."
+    )
+    if comparison.speed_up < 1.02:
+        click.echo("Drafting does not pay on this text.")

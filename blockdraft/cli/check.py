@@ -1,0 +1,64 @@
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from blockdraft.cli.flags import Loader, decoding_flags, input_flag
+from blockdraft.cli.lines import read_lines, with_progress
+from blockdraft.runtime.options import Options
+
+
+@click.command()
+@click.argument("bundle", type=click.Path(path_type=Path))
+@click.argument("texts", nargs=-1, metavar="[TEXT]...")
+@input_flag(help="One input a line.  [default: two built-in sentences]")
+@click.option("--limit", type=click.IntRange(min=1), help="Use only the first lines of the file.")
+@click.option("--checkpoint", help="[default: the one that the bundle was exported from]")
+@decoding_flags()
+def check(
+    bundle: Path,
+    texts: tuple[str, ...],
+    input_path: str | None,
+    limit: int | None,
+    checkpoint: str | None,
+    options: Options,
+    load: Loader,
+) -> None:
+    """Compare a bundle's output with its checkpoint's in transformers, token by token.
+
+    Each input is decoded with and without drafting, alone and in a batch. The exit status is 1 if any
+    output differs other than at a tie.
+
+    \b
+    blockdraft check en-de -i sentences.txt
+    """
+    if options.beta > 1:
+        raise click.UsageError(
+            "--beta above 1 departs from the checkpoint on purpose. Leave it out to check."
+        )
+    lines = [*texts, *(read_lines(input_path, limit) if input_path else [])]
+    with load(bundle) as generator:
+        from blockdraft.export import parity  # imports torch
+
+        if not lines:
+            lines, options = list(parity.SAMPLES), parity.sample_options(generator.bundle.manifest, options)
+        settings = {
+            f"drafter {drafter}, batch {size}": replace(options, drafter=drafter, batch_size=size)
+            for drafter in ("none", options.drafter)
+            for size in (1, options.batch_size)
+        }
+        origin = parity.load_origin(generator.bundle, checkpoint)
+        findings = []
+        for it in parity.compare(generator, origin, lines, settings, with_progress):
+            click.echo(f"Line {it.line} ({it.setting}): {'a tie: ' if it.is_tie else ''}{it.message}")
+            findings.append(it)
+    failed = {it.line for it in findings if not it.is_tie}
+    tied = {it.line for it in findings} - failed
+    total = sum(bool(line.strip()) for line in lines)
+    click.echo(
+        f"{total - len(failed) - len(tied)} of {total} inputs match {origin.name} exactly, "
+        f"{len(tied)} part at a tie and {len(failed)} fail ({'; '.join(settings)})."
+    )
+    if failed:
+        sys.exit(1)

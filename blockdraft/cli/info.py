@@ -1,0 +1,56 @@
+from collections.abc import Iterator
+
+import click
+import msgspec
+
+from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import Manifest
+
+
+@click.command()
+@click.argument("bundle")
+@click.option("--json", "as_json", is_flag=True, help="Write the whole manifest.")
+def info(bundle: str, as_json: bool) -> None:
+    """Describe a bundle, after checking that its files are whole.
+
+    \b
+    blockdraft info en-de
+    """
+    opened = Bundle.open(bundle)
+    for file in opened.manifest.files():
+        opened.verified(file)
+    if as_json:
+        click.echo(msgspec.json.encode(opened.manifest).decode())
+        return
+    for label, value in _describe(opened.manifest):
+        click.echo(f"{label + ':':12}{value}")
+
+
+def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    origin, model, text = manifest.origin, manifest.model, manifest.text
+    yield "Checkpoint", origin.name + (f" at {origin.revision[:12]}" if origin.revision else "")
+    layers = f"{model.encoder_layers} encoder and {model.decoder_layers} decoder layers"
+    yield "Model", f"{model.family}, {model.parameters:,} parameters, {layers}"
+    if origin.task:
+        yield "Task", origin.task
+    if text.prefix:
+        yield "Prefix", repr(text.prefix)
+    yield "Source", f"at most {model.max_source_tokens} tokens"
+    rules = msgspec.structs.asdict(manifest.rules)
+    defaults = {it.name: it.default for it in msgspec.structs.fields(manifest.rules)}
+    yield (
+        "Rules",
+        ", ".join(
+            f"{key} {msgspec.json.encode(it).decode()}" for key, it in rules.items() if it != defaults[key]
+        ),
+    )
+    if languages := text.languages:
+        yield "Languages", " ".join(sorted(languages.tokens))
+        yield (
+            "Defaults",
+            f"source {languages.default_source or 'none'}, target {languages.default_target or 'none'}",
+        )
+    yield "Precisions", ", ".join(manifest.precisions)
+    yield "Size", f"{sum(file.size for file in manifest.files()) / 1e6:,.1f} MB"
+    versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
+    yield "Format", f"{manifest.format_version}, written by {versions}"

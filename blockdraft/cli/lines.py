@@ -1,0 +1,49 @@
+"""Reading one input a line."""
+
+import io
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import TextIO, TypeVar
+
+import click
+
+from blockdraft.errors import BlockdraftError
+
+Item = TypeVar("Item")
+
+
+@contextmanager
+def open_lines(path: str) -> Iterator[Iterator[str]]:
+    """Bytes that are not UTF-8 are passed on as surrogates, so that only their own line fails."""
+    try:
+        stream = click.open_file(path, "rb")
+    except OSError as error:
+        raise BlockdraftError(f"Cannot read {path}: {error.strerror}. Give a text file.") from error
+    with stream:
+        text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+        try:
+            yield _lines(text, path)
+        finally:
+            text.detach()  # standard input is not ours to close
+
+
+def read_lines(path: str, limit: int | None) -> list[str]:
+    with open_lines(path) as lines:
+        texts = list(islice(lines, limit))
+    if not any(text.strip() for text in texts):
+        raise BlockdraftError(f"{path} holds no text. Give a file with one input a line.")
+    return texts
+
+
+def with_progress(items: list[Item]) -> Iterable[Item]:
+    with click.progressbar(items, file=sys.stderr, hidden=not sys.stderr.isatty(), show_pos=True) as bar:
+        yield from bar
+
+
+def _lines(stream: TextIO, path: str) -> Iterator[str]:
+    for line in stream:
+        if "\0" in line:  # UTF-16, or no text at all: even its line ends cannot be trusted
+            raise BlockdraftError(f"{path} is not UTF-8 text: it holds NUL bytes. Save it as UTF-8.")
+        yield line.removesuffix("\n")
