@@ -52,7 +52,14 @@ def table(records: dict[str, Record], truth: str) -> str:
         same = sum(
             a.token_ids == b.token_ids for a, b in zip(it.outputs, records[truth].outputs, strict=True)
         )
-        cells = name, f"{median:,.0f}", f"{p95:,.0f}", f"{speed:.2f}x", per_pass, f"{same} of {len(it.outputs)}"
+        cells = (
+            name,
+            f"{median:,.0f}",
+            f"{p95:,.0f}",
+            f"{speed:.2f}x",
+            per_pass,
+            f"{same} of {len(it.outputs)}",
+        )
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 

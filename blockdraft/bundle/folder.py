@@ -63,4 +63,4 @@ def checksum(path: Path) -> str:
 
 
 def _damaged(folder: Path, cause: str) -> BundleError:
-    return BundleError(f"The bundle {folder} is damaged: {cause}. Copy or export it again.")
+    return BundleError(f"The bundle {folder} is damaged: {cause}. Delete it, then copy or export it again.")

@@ -75,6 +75,10 @@ class Text(Struct, frozen=True, kw_only=True):
     clean_up_spaces: bool = False
     languages: Languages | None = None
 
+    @property
+    def starts_with_language(self) -> bool:
+        return self.languages is not None and self.languages.target_slot == "start_token"
+
 
 class PieceTables(Struct, frozen=True):
     """The `vocabulary` file of a SentencePiece tokenizer, whose own ids are not the model's."""
@@ -99,6 +103,13 @@ class Manifest(Struct, frozen=True, kw_only=True):
     text: Text
     precisions: dict[str, Graphs]
     versions: dict[str, str] = field(default_factory=dict)  # of the packages that exported it
+
+    def __post_init__(self) -> None:
+        needed = {"tokenizer"} if self.text.kind == "tokenizers" else {"source", "target", "vocabulary"}
+        if missing := needed - self.text.files.keys():
+            raise ValueError(f"it lists no {min(missing)} file")
+        if self.rules.start_token is None and not self.text.starts_with_language:
+            raise ValueError("it has no start_token")
 
     def files(self) -> list[File]:
         graphs = [file for it in self.precisions.values() for file in (it.encoder, it.decoder, it.weights)]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,13 +31,17 @@ class Checkpoint:
     @classmethod
     def load(cls, name: str, *, task: str | None = None, revision: str | None = None) -> "Checkpoint":
         transformers_logging.set_verbosity_error()
-        transformers_logging.disable_progress_bar()
+        if not sys.stderr.isatty():
+            transformers_logging.disable_progress_bar()
         config_path = _find_config(name, revision)
         revision = None if Path(name).is_dir() else config_path.parent.name  # the Hub's commit
         with _reading(name, "config.json"):
             config = json.loads(config_path.read_bytes())
             _require_supported(name, config)
             task_settings = _task_settings(name, config.get("task_specific_params") or {}, task)
+        if (generation := config_path.with_name("generation_config.json")).is_file():
+            with _reading(name, generation.name):
+                json.loads(generation.read_bytes())  # `transformers` would drop a broken one, and its rules
         options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
         with _reading(name, "tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)

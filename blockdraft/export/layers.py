@@ -32,10 +32,15 @@ class Layers:
         self._tokens = tokens
         self._token_shape = graph.op("Shape", tokens)
         self._shapes: dict[tuple[int, ...], str] = {}
+        self._padded: dict[str, str] = {}
 
     def embed(self, positions: str) -> str:
         graph, stack = self._graph, self._stack
-        states = graph.op("Gather", graph.weight(stack.embedding), self._tokens)
+        # Widened like the output projection, so that a tied embedding is still stored once.
+        spare = _spare_columns(stack.width)
+        states = graph.op("Gather", graph.weight(_widen(Linear(stack.embedding), spare).weight), self._tokens)
+        if spare:
+            states = graph.op("Slice", states, graph.ints([0]), graph.ints([stack.width]), graph.ints([2]))
         states = self.scale(states, stack.embedding_scale)
         if stack.positions is not None:
             # Only the filler that pads a row to the block's width can lie past the table.
@@ -76,13 +81,19 @@ class Layers:
         return self._leave(states, self._attend(queries, memory, spec), spec.norm)
 
     def feed_forward(self, states: str, spec: FeedForward) -> str:
+        # Every activation keeps 0 at 0, so the wide hidden state gets its spare columns without a copy.
+        spare = _spare_columns(len(spec.up.weight))
         inputs = self._enter(states, spec.norm)
-        hidden = self._activate(self.linear(inputs, spec.gate or spec.up))
+        hidden = self._activate(self.linear(inputs, _widen(spec.gate or spec.up, outputs=spare)))
         if spec.gate:
-            hidden = self._graph.op("Mul", hidden, self.linear(inputs, spec.up))
-        return self._leave(states, self.linear(hidden, spec.down), spec.norm)
+            hidden = self._graph.op("Mul", hidden, self.linear(inputs, _widen(spec.up, outputs=spare)))
+        return self._leave(states, self.linear(hidden, _widen(spec.down, spare)), spec.norm)
 
     def linear(self, states: str, spec: Linear) -> str:
+        if spare := _spare_columns(spec.weight.shape[1]):
+            if states not in self._padded:
+                self._padded[states] = self._graph.op("Pad", states, self._graph.ints([0, 0, 0, spare]))
+            states, spec = self._padded[states], _widen(spec, spare)
         weights = [self._graph.weight(it) for it in (spec.weight, spec.bias) if it is not None]
         return self._graph.op("Gemm", states, *weights, transB=1)
 
@@ -136,6 +147,22 @@ class Layers:
     def _leave(self, states: str, update: str, norm: Norm) -> str:
         states = self._graph.op("Add", states, update)
         return states if self._stack.pre_norm else self.norm(states, norm)
+
+
+def _spare_columns(width: int) -> int:
+    """Zero columns to append to a Gemm's input.
+
+    Rows that lie a multiple of 4 KB apart fall into one set of a CPU's L1 cache, and ONNX Runtime's kernel
+    reads more rows at once than a set holds. One cache line of zeros a row spreads them out.
+    """
+    return 16 if width % 1024 == 0 else 0
+
+
+def _widen(spec: Linear, inputs: int = 0, outputs: int = 0) -> Linear:
+    if not inputs and not outputs:
+        return spec
+    bias = None if spec.bias is None else np.pad(spec.bias, (0, outputs))
+    return Linear(np.pad(spec.weight, ((0, outputs), (0, inputs))), bias)
 
 
 def _fuse(*parts: Linear) -> Linear:

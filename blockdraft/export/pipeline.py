@@ -46,8 +46,10 @@ def export_bundle(
         settings = loaded.generation_settings()
         rules = read_rules(settings, model.target_vocabulary, model.decoder_positions)
         text = export_text(loaded.tokenizer, prefix, settings, staging)
-        if rules.start_token is None and not (text.languages and text.languages.target_slot == "start_token"):
+        if rules.start_token is None and not text.starts_with_language:
             raise CheckpointError(f"{checkpoint} names no decoder_start_token_id. Add it to its config.json.")
+        if model.max_source_tokens <= len(text.before) + len(text.after):
+            raise OptionError("--max-source-tokens leaves no room for text. Raise it.")
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             origin=loaded.origin(staging.destination),

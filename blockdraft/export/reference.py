@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import DynamicCache, EncoderDecoderCache
 
 from blockdraft.bundle.manifest import Manifest
 from blockdraft.export.checkpoint import Checkpoint
@@ -66,6 +67,9 @@ class Reference:
             output = self.model.generate(
                 source,
                 attention_mask=torch.ones_like(source),
+                # The default cache is sized by T5's encoder, and overflows if the decoder is deeper.
+                past_key_values=EncoderDecoderCache(DynamicCache(), DynamicCache()),
+                use_cache=True,
                 output_scores=True,
                 return_dict_in_generate=True,
                 **self.settings,

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 from blockdraft.runtime.sequence import Sequence
 from blockdraft.runtime.tokenizer import Tokenizer
 
-_LONGEST_DRAFT = 15
 _LONGEST_MATCH = 16  # a longer one would not lengthen the draft
 _CONTEXT = 12  # tokens before a match, on each side, that are searched for shared words
 _CONTEXT_WEIGHT = 0.3  # of each shared word, against 1 for a matched token
@@ -57,5 +56,5 @@ class CopyDrafter:
         if sequence.options.block_size is None:
             # Draft more when the match is long, and when no other place in the source rivals it.
             lead = score - (others[0][0] if others else 0)
-            limit = min(limit, int(2 * (length + lead)) + 1, _LONGEST_DRAFT)
+            limit = min(limit, int(2 * (length + lead)) + 1)
         return sequence.source_ids[end + 1 : end + 1 + limit]

@@ -53,7 +53,7 @@ class Sequence:
     def screen(self, draft: list[int]) -> tuple[list[int], RuleLists]:
         """The start of `draft` that the rules allow, and the rule lists for it and one more position."""
         history, lists = list(self.tokens), RuleLists([], [])
-        for token in [*draft[: self.draft_room], None]:
+        for token in [*draft, None]:
             lists.banned.append(self.rules.banned(history))
             lists.penalised.append(self.rules.penalised(history))
             if token is None or not self._allows(token, len(history) - 1, lists.banned[-1]):

@@ -2,18 +2,14 @@
 
 import math
 
-from blockdraft.runtime.drafters import Drafter
+from blockdraft.runtime.drafting import propose
 from blockdraft.runtime.sequence import Sequence
 from blockdraft.runtime.verifier import Verifier
-
-# Every row is padded to the widest draft, and past this many tokens a pass on a CPU is no longer cheap.
-ADAPTIVE_PASS_TOKENS = 24
 
 
 def step(verifier: Verifier, batch: list[Sequence]) -> None:
     """Advance each sequence by at least one token. `batch[i]` owns row i of the verifier's cache."""
-    proposals = _propose(batch)
-    drafts, rules = zip(*(it.screen(proposals.get(it, [])) for it in batch), strict=True)
+    drafts, rules = zip(*map(Sequence.screen, batch, propose(batch)), strict=True)
     blocks = [[it.tokens[-1], *draft] for it, draft in zip(batch, drafts, strict=True)]
     # [batch, block, candidates]. Cache entries of rejected tokens are overwritten by the next block.
     ids, scores = verifier.score(blocks, [it.generated for it in batch], list(rules))
@@ -26,20 +22,6 @@ def step(verifier: Verifier, batch: list[Sequence]) -> None:
             sequence.finish(
                 "error", "The model's scores are not finite. Run `blockdraft check` on this input."
             )
-
-
-def _propose(batch: list[Sequence]) -> dict[Sequence, list[int]]:
-    adaptive = ADAPTIVE_PASS_TOKENS // len(batch) - 1
-    limits = {it: min(it.options.block_size or adaptive, it.draft_room) for it in batch}
-    served: dict[int, tuple[Drafter, list[Sequence]]] = {}
-    for sequence in batch:
-        if sequence.drafter is not None and limits[sequence] > 0:
-            served.setdefault(id(sequence.drafter), (sequence.drafter, []))[1].append(sequence)
-    proposals = {}
-    for drafter, group in served.values():
-        for sequence, draft in zip(group, drafter.draft(group, [limits[it] for it in group]), strict=True):
-            proposals[sequence] = [int(token) for token in draft[: limits[sequence]]]
-    return proposals
 
 
 def _accept(

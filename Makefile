@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := google-t5/t5-small --task summarization -i examples/articles.txt
+
+.PHONY: install demo test test-large lint pins
+
+install: .venv/.export
+
+demo: .venv/.export
+	$(BIN)/blockdraft generate $(DEMO)
+	$(BIN)/blockdraft bench $(DEMO)
+
+test: lint
+	$(BIN)/pytest
+
+test-large: .venv/.dev
+	$(BIN)/pytest -m large
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+# After a change of dependencies: pin whatever .venv holds, without local tags such as +cpu.
+pins:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Blockdraft needs Python 3.11+. Set PYTHON.")'
+	$(PYTHON) -m venv .venv
+
+# A stamp for each extra that has been installed.
+.venv/.export .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(subst .venv/.,,$@)]'
+	touch $@

@@ -1,0 +1,69 @@
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from click.testing import CliRunner
+from hypothesis import settings
+
+from blockdraft import Generator
+from blockdraft.cli import main
+from blockdraft.export import export_bundle
+from tests.tiny import save_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Exported:
+    """A checkpoint in `transformers`, which is the truth, beside its bundle."""
+
+    checkpoint: Path | str
+    bundle: Path
+
+    def __post_init__(self):
+        self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(self.checkpoint).requires_grad_(False)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)
+        self.generator = Generator.load(self.bundle, threads=1 if isinstance(self.checkpoint, Path) else None)
+
+    def greedy(self, text, **settings):
+        """Output ids, with the final EOS."""
+        inputs = self.tokenizer(text, return_tensors="pt")
+        return self.model.generate(**inputs, num_beams=1, do_sample=False, **settings)[0, 1:].tolist()
+
+    def logits(self, source_ids, decoder_ids):
+        inputs = {"input_ids": torch.tensor([source_ids]), "decoder_input_ids": torch.tensor([decoder_ids])}
+        return self.model(**inputs).logits[0].numpy()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **generation_settings)`, exported once for all tests. Do not change its files."""
+    made = {}
+
+    def get(family, **settings):
+        key = json.dumps([family, settings], sort_keys=True)
+        if key not in made:
+            folder = tmp_path_factory.mktemp(family)
+            checkpoint = save_checkpoint(folder / "checkpoint", family, **settings)
+            export_bundle(checkpoint, folder / "bundle")
+            made[key] = Exported(checkpoint, folder / "bundle")
+        return made[key]
+
+    return get
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("BLOCKDRAFT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def cli():
+    def run(*arguments, stdin=None):
+        return CliRunner().invoke(main, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+
+    return run

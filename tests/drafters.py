@@ -1,0 +1,31 @@
+"""Drafters that know the answer, and get as much of it right as a test asks."""
+
+
+def full_ids(result):
+    """A result's ids as `transformers` gives them, with the final EOS."""
+    assert result.error is None
+    return result.token_ids + ([] if result.eos_token is None else [result.eos_token])
+
+
+class Scripted:
+    """Drafts `script(sequence)`, however long or wrong that is."""
+
+    def __init__(self, script):
+        self.script = script
+        self.batches = []
+
+    def draft(self, batch, limits):
+        self.batches.append([len(sequence.source_ids) for sequence in batch])
+        return [self.script(sequence) for sequence in batch]
+
+
+def oracle(model, texts, answers, right=lambda row, generated: 1000):
+    """Drafts each text's answer, with only the first `right(row, generated)` tokens correct."""
+    rows = {tuple(model.tokenizer(text).input_ids): row for row, text in enumerate(texts)}
+
+    def script(sequence):
+        row = rows[tuple(sequence.source_ids)]
+        rest, count = answers[row][sequence.generated :], right(row, sequence.generated)
+        return rest[:count] + [5 if token != 5 else 6 for token in rest[count:]]
+
+    return Scripted(script)

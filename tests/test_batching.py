@@ -1,0 +1,175 @@
+"""Rows share a batch and the cache, and none may notice."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blockdraft import BlockdraftError, Generator, Options
+from blockdraft.errors import InputError
+from blockdraft.runtime.drafting import shared_width
+from tests.drafters import Scripted, full_ids, oracle
+from tests.tiny import CORPUS, POSITIONS
+
+TEXTS = [text[:length] for length in (9, 30, 90) for text in CORPUS]
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return tiny("bart", eos_token_id=[2, *range(100, 110)], max_length=70, no_repeat_ngram_size=2)
+
+
+@pytest.fixture(scope="module")
+def answers(model):
+    answers = [model.greedy(text) for text in TEXTS]
+    assert len(set(map(len, answers))) > 3, "rows must finish at different times"
+    return answers
+
+
+def test_eight_rows_that_accept_0_to_7_tokens_equal_their_solo_runs(model, answers):
+    drafter = oracle(model, TEXTS, answers, lambda row, at: row)
+    results = model.generator.generate(TEXTS[:8], Options(drafter=drafter, block_size=7, batch_size=8))
+    assert len(drafter.batches[0]) == 8
+    assert [full_ids(it) for it in results] == answers[:8]
+    assert [it.verifier_passes for it in results] == [-(-len(answers[row]) // (row + 1)) for row in range(8)]
+
+
+@given(
+    rows=st.lists(st.integers(0, len(TEXTS) - 1), max_size=12),
+    batch_size=st.integers(1, 6),
+    batch_tokens=st.integers(1, 300),
+    block=st.none() | st.integers(1, 40),
+)
+def test_any_batching_keeps_results_order_and_budget(model, answers, rows, batch_size, batch_tokens, block):
+    drafter = oracle(model, TEXTS, answers, lambda row, at: (row * at) % 11)
+    options = Options(drafter=drafter, block_size=block, batch_size=batch_size, batch_tokens=batch_tokens)
+    results = model.generator.generate([TEXTS[row] for row in rows], options)
+    assert [full_ids(it) for it in results] == [answers[row] for row in rows]
+    for lengths in drafter.batches:
+        assert len(lengths) <= batch_size
+        assert len(lengths) == 1 or len(lengths) * max(lengths) <= batch_tokens
+
+
+def test_adaptive_drafts_shrink_as_the_batch_fills_and_when_few_rows_draft():
+    assert shared_width([15] * 2) > shared_width([15] * 8) > shared_width([15] * 64) == 0
+    assert shared_width([15, 15, 0, 0, 0, 0, 0, 0]) == 0
+
+
+def test_a_bad_input_fails_only_its_own_row(model, answers):
+    first, long, blank, broken, other, last = model.generator.generate(
+        [TEXTS[0], "word " * 400, " ", "caf\udce9", None, TEXTS[1]]
+    )
+    assert [full_ids(first), full_ids(last)] == answers[:2]
+    assert f"limit of {POSITIONS}" in long.error
+    assert "not valid UTF-8" in broken.error
+    assert "NoneType" in other.error
+    assert (long.finish_reason, blank.text, blank.error) == ("error", "", None)
+
+
+@pytest.mark.parametrize("family", ["bart", "mbart", "t5"])
+def test_truncation_cuts_as_the_tokenizer_does_and_says_so(tiny, family):
+    model, text = tiny(family), " ".join(CORPUS * 5)
+    limit = model.generator.bundle.manifest.model.max_source_tokens
+    languages = {"source_lang": model.tokenizer.src_lang, "target_lang": "fr_XX"} if family == "mbart" else {}
+    options = Options(truncate=True, max_new_tokens=2, **languages)
+    expected = model.tokenizer(text, truncation=True, max_length=limit).input_ids
+    assert model.generator.prompter.build(text, options).source_ids == expected
+    assert f"limit of {limit}" in model.generator.generate(text, options)[0].warnings[0]
+
+
+def test_a_token_without_an_embedding_fails_its_row(tiny):
+    model = tiny("mbart50", config={"vocab_size": len(tiny("mbart50").tokenizer) - 1})  # as in bart-large-cnn
+    [result] = model.generator.generate("A <mask> here", Options(target_lang="fr_XX"))
+    assert f"id {model.tokenizer.mask_token_id}" in result.error
+
+
+@pytest.mark.parametrize("row", [0, 2])
+def test_a_row_that_overflows_fails_alone_and_leaves_nothing_behind(model, answers, row):
+    generator, poisoned = model.generator, []
+
+    def poison_once(sequence):
+        if not poisoned:
+            poisoned.append(True)
+            for buffers in (generator.verifier._own, generator.verifier._cross):
+                for array in buffers.arrays.values():
+                    array[row] = np.inf
+        return []
+
+    results = generator.generate(TEXTS, Options(drafter=Scripted(poison_once), batch_size=3))
+    assert ["not finite" in it.error for it in results if it.error] == [True]
+    assert all(it.error or full_ids(it) == answer for it, answer in zip(results, answers, strict=True))
+    assert [full_ids(it) for it in generator.generate(TEXTS)] == answers
+
+
+def test_the_generator_survives_an_interrupt(model, answers):
+    def interrupt(sequence):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        model.generator.generate(TEXTS, Options(drafter=Scripted(interrupt), batch_size=2))
+    assert [full_ids(it) for it in model.generator.generate(TEXTS)] == answers
+
+
+def test_the_cache_is_updated_in_place_and_used_again(model):
+    addresses = set()
+
+    def note_addresses(sequence):
+        verifier = model.generator.verifier
+        addresses.add(
+            tuple(it.ctypes.data for it in [*verifier._own.arrays.values(), *verifier._cross.arrays.values()])
+        )
+        return []
+
+    options = Options(drafter=Scripted(note_addresses), batch_size=1, min_new_tokens=20, max_new_tokens=20)
+    model.generator.generate([CORPUS[0], CORPUS[0][:20]], options)
+    assert len(addresses) == 1
+
+
+def test_streams_join_to_the_result_even_when_interleaved_or_abandoned(model, answers):
+    abandoned = model.generator.stream(TEXTS[-1])
+    next(abandoned)
+    streams = {row: model.generator.stream(TEXTS[row]) for row in range(6)}
+    chunks = {row: [next(stream)] for row, stream in streams.items()}
+    abandoned.close()
+    for row, stream in streams.items():
+        chunks[row] += stream
+        result = chunks[row][-1].result
+        assert full_ids(result) == answers[row]
+        assert "".join(it.text for it in chunks[row]) == result.text
+        assert [token for it in chunks[row] for token in it.token_ids] == result.token_ids
+        assert [it.finish_reason for it in chunks[row]][:-1] == [None] * (len(chunks[row]) - 1)
+    assert max(map(len, chunks.values())) > 3
+
+
+def test_a_stream_never_breaks_a_character(tiny):
+    text = "né 🙂 漢字"
+    ids = tiny("bart").tokenizer(text, add_special_tokens=False).input_ids
+    assert len(ids) > len(text)
+    # So few tokens are allowed that the loosest verification takes any of them: the drafter dictates.
+    model = tiny("bart", suppress_tokens=[it for it in range(320) if it not in ids])
+    dictate = Scripted(lambda it: ids[it.generated :])
+    options = Options(
+        drafter=dictate, block_size=len(ids), beta=16, tau=float("inf"), max_new_tokens=len(ids) + 1
+    )
+    assert "".join(it.text for it in model.generator.stream(text, options)).startswith(text)
+    settled = [model.generator.tokenizer.decode_settled(ids[:end]) for end in range(len(ids) + 1)]
+    assert sorted(set(settled)) == ["", "n", "né", "né 🙂", "né 🙂 漢", text]
+
+
+def test_a_stream_refuses_a_bad_input_at_once(model):
+    with pytest.raises(InputError, match="--truncate"):
+        model.generator.stream("word " * 400)
+
+
+def test_threads_may_share_a_generator(model, answers):
+    with ThreadPoolExecutor(4) as pool:
+        assert [full_ids(it[0]) for it in pool.map(model.generator.generate, TEXTS)] == answers
+
+
+def test_a_closed_generator_says_so(model):
+    with Generator.load(model.bundle) as generator:
+        pass
+    with pytest.raises(BlockdraftError, match="closed"):
+        generator.generate("Hello.")
