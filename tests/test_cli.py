@@ -41,6 +41,11 @@ def test_a_bom_and_windows_line_ends_change_nothing(cli, model, lines):
     )
 
 
+def test_a_stray_nul_costs_no_line(cli, model, lines):
+    done = cli("generate", model.bundle, stdin=f"The fer\0ry\n{CORPUS[1]}\n")
+    assert (done.exit_code, done.stdout.splitlines()[1:]) == (0, [lines[1]])
+
+
 def test_failed_lines_keep_their_place_and_set_the_status(cli, model, lines):
     text = f"{CORPUS[0]}\n{'word ' * 600}\n\n".encode() + b"caf\xe9\n" + CORPUS[1].encode()
     done = cli("generate", model.bundle, stdin=text)

@@ -13,6 +13,8 @@ from blockdraft.errors import BlockdraftError
 
 Item = TypeVar("Item")
 
+_UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")  # its byte-order marks, read as UTF-8
+
 
 @contextmanager
 def open_lines(path: str) -> Iterator[Iterator[str]]:
@@ -43,7 +45,8 @@ def with_progress(items: list[Item]) -> Iterable[Item]:
 
 
 def _lines(stream: TextIO, path: str) -> Iterator[str]:
-    for line in stream:
-        if "\0" in line:  # UTF-16, or no text at all: even its line ends cannot be trusted
-            raise BlockdraftError(f"{path} is not UTF-8 text: it holds NUL bytes. Save it as UTF-8.")
+    for index, line in enumerate(stream):
+        # In UTF-16 even the line ends would be misread, so this is no fault of one line.
+        if index == 0 and (line.startswith(_UTF16_MARKS) or 4 * line.count("\0") > len(line)):
+            raise BlockdraftError(f"{path} is not UTF-8 text; it looks like UTF-16. Save it as UTF-8.")
         yield line.removesuffix("\n")

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,7 +44,8 @@ class Checkpoint:
             with _reading(name, generation.name):
                 json.loads(generation.read_bytes())  # `transformers` would drop a broken one, and its rules
         options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
-        with _reading(name, "tokenizer"):
+        # Marian's tokenizer recommends a package that it does not use for encoding.
+        with _reading(name, "tokenizer"), warnings.catch_warnings(action="ignore"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         # Without its files, `transformers` makes up a tokenizer that holds little but special tokens.
         if len(set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)) < 2:

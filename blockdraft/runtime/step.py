@@ -1,6 +1,6 @@
 """One draft-verify step over a batch. Plain decoding is the empty draft."""
 
-import math
+import numpy as np
 
 from blockdraft.runtime.drafting import propose
 from blockdraft.runtime.sequence import Sequence
@@ -13,15 +13,11 @@ def step(verifier: Verifier, batch: list[Sequence]) -> None:
     blocks = [[it.tokens[-1], *draft] for it, draft in zip(batch, drafts, strict=True)]
     # [batch, block, candidates]. Cache entries of rejected tokens are overwritten by the next block.
     ids, scores = verifier.score(blocks, [it.generated for it in batch], list(rules))
-    for sequence, draft, row_ids, row_scores in zip(
-        batch, drafts, ids.tolist(), scores.tolist(), strict=True
-    ):
-        if all(math.isfinite(sum(best)) for best in row_scores):
-            sequence.extend(_accept(sequence, draft, row_ids, row_scores))
+    for row, sequence in enumerate(batch):
+        if np.isfinite(scores[row]).all():
+            sequence.extend(_accept(sequence, drafts[row], ids[row].tolist(), scores[row].tolist()))
         else:
-            sequence.finish(
-                "error", "The model's scores are not finite. Run `blockdraft check` on this input."
-            )
+            sequence.finish("error", "The model's scores are not finite. Run `blockdraft check` on it.")
 
 
 def _accept(
