@@ -3,65 +3,34 @@
 python -m benchmarks.compare facebook/bart-large-cnn cnndm/articles.jsonl --limit 20
 """
 
-import time
-from dataclasses import dataclass, field, replace
-from importlib.metadata import version
+from dataclasses import replace
 
 import click
 import numpy as np
 
-from benchmarks.peers import Blockdraft, CTranslate2, Decoder, Output, Transformers
-from benchmarks.workload import cpu_name, read_inputs
+from benchmarks.peers import Blockdraft, CTranslate2, Decoder, Transformers
+from benchmarks.race import Record, race, report
+from benchmarks.workload import read_inputs
 from blockdraft import Generator, Options
-from blockdraft.cli.lines import with_progress
 from blockdraft.export.parity import load_origin
-from blockdraft.runtime.models import cache_folder
 
-SETTLE_SECONDS = 0.05  # lets one side's spinning threads fall asleep before the next is timed
 BASELINE = "CTranslate2"
 
 
-@dataclass
-class Record:
-    seconds: list[float] = field(default_factory=list)  # for each batch
-    outputs: list[Output] = field(default_factory=list)
-
-
-def race(sides: dict[str, Decoder], batches: list[list[str]]) -> dict[str, Record]:
-    records, names = {name: Record() for name in sides}, list(sides)
-    for decode in sides.values():
-        decode(batches[0])  # warm-up
-    for index, batch in enumerate(with_progress(batches)):
-        first = index % len(names)
-        for name in names[first:] + names[:first]:
-            time.sleep(SETTLE_SECONDS)
-            start = time.perf_counter()
-            records[name].outputs += sides[name](batch)
-            records[name].seconds.append(time.perf_counter() - start)
-    return records
-
-
-def table(records: dict[str, Record], truth: str) -> str:
-    lines = [f"| | Median ms | p95 ms | Speed over {BASELINE} | Tokens a pass | Same ids as {truth} |"]
-    lines.append("| --- " * 6 + "|")
+def table(records: dict[str, Record], truth: str) -> list[list[str]]:
+    rows = [["", "Median ms", "p95 ms", f"Speed over {BASELINE}", "Tokens a pass", f"Same ids as {truth}"]]
     for name, it in records.items():
-        median, p95 = np.percentile(it.seconds, [50, 95]) * 1000
-        speed = sum(records[BASELINE].seconds) / sum(it.seconds)
-        passes = sum(output.passes for output in it.outputs)
-        per_pass = f"{sum(output.tokens for output in it.outputs) / passes:.2f}" if passes else ""
-        same = sum(
-            a.token_ids == b.token_ids for a, b in zip(it.outputs, records[truth].outputs, strict=True)
+        times = [f"{ms:,.0f}" for ms in np.percentile(it.seconds, [50, 95]) * 1000]
+        rows.append(
+            [
+                name,
+                *times,
+                it.speed_over(records[BASELINE]),
+                it.tokens_per_pass(),
+                it.agreement(records[truth]),
+            ]
         )
-        cells = (
-            name,
-            f"{median:,.0f}",
-            f"{p95:,.0f}",
-            f"{speed:.2f}x",
-            per_pass,
-            f"{same} of {len(it.outputs)}",
-        )
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+    return rows
 
 
 @click.command(help=__doc__)
@@ -88,21 +57,16 @@ def main(
     with Generator.load(checkpoint, task=task, threads=threads) as generator:
         manifest, threads = generator.bundle.manifest, generator.threads
         loaded = load_origin(generator.bundle)
-        converted = cache_folder() / "ctranslate2" / manifest.precisions["fp32"].weights.xxh3
         sides: dict[str, Decoder] = {
             "Blockdraft, copy drafter": Blockdraft(generator, replace(options, drafter="copy")),
             "Blockdraft, plain": Blockdraft(generator, replace(options, drafter="none")),
-            BASELINE: CTranslate2(loaded, manifest, options, threads, converted),
+            BASELINE: CTranslate2(loaded, manifest, options, threads),
         }
         if transformers:
             sides["transformers"] = Transformers(loaded, manifest, options, threads)
-        records = race(sides, [texts[at : at + batch_size] for at in range(0, len(texts), batch_size)])
-    packages = ("onnxruntime", "ctranslate2", "transformers", "torch")
-    click.echo(
-        f"{checkpoint}, {len(texts)} inputs, FP32, batch {batch_size}, {threads} threads, {cpu_name()}"
-    )
-    click.echo(", ".join(f"{name} {version(name)}" for name in packages) + "\n")
-    click.echo(table(records, "transformers" if transformers else BASELINE))
+        records = race(sides, texts, batch_size)
+    rows = table(records, "transformers" if transformers else BASELINE)
+    click.echo(report(checkpoint, len(texts), batch_size, threads, rows))
 
 
 if __name__ == "__main__":

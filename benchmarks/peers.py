@@ -1,7 +1,6 @@
-"""Greedy decoders from text to text, set up alike: the same threads, FP32, rules and truncation."""
+"""Decoders from text to text, set up alike: the same threads, FP32, rules and truncation."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 import ctranslate2
@@ -11,6 +10,7 @@ from blockdraft import Generator, Options
 from blockdraft.bundle.manifest import Manifest, Rules
 from blockdraft.export.checkpoint import Checkpoint
 from blockdraft.export.reference import Reference
+from blockdraft.runtime.models import cache_folder
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,15 @@ class Transformers:
 
 class CTranslate2:
     def __init__(
-        self, checkpoint: Checkpoint, manifest: Manifest, options: Options, threads: int, folder: Path
+        self, checkpoint: Checkpoint, manifest: Manifest, options: Options, threads: int, beams: int = 1
     ) -> None:
+        folder = cache_folder() / "ctranslate2" / manifest.precisions["fp32"].weights.xxh3
         if not (folder / "model.bin").exists():
             ctranslate2.converters.TransformersConverter(checkpoint.name).convert(str(folder), force=True)
         self._translator = ctranslate2.Translator(str(folder), compute_type="float32", intra_threads=threads)
         self._reference = Reference(checkpoint, manifest, options)
         self._tokenizer = checkpoint.tokenizer
-        self._rules = manifest.rules
+        self._rules, self._beams = manifest.rules, beams
 
     def __call__(self, texts: list[str]) -> list[Output]:
         tokenizer = self._tokenizer
@@ -75,7 +76,7 @@ class CTranslate2:
         pieces = self._tokenizer.convert_ids_to_tokens
         banned = [pieces(list(phrase)) for phrase in (*rules.banned_phrases, *zip(rules.suppressed))]
         return {
-            "beam_size": 1,
+            "beam_size": self._beams,
             "max_input_length": 0,  # already truncated
             # CTranslate2 cannot force EOS, so it stops where that would come.
             "max_decoding_length": rules.max_new_tokens - (rules.forced_eos is not None),

@@ -6,9 +6,13 @@ import platform
 from pathlib import Path
 
 
+def shared_folder() -> Path:
+    return Path(os.environ.get("BLOCKDRAFT_DATA", "../shared"))
+
+
 def find_inputs(name: str) -> Path | None:
     """A file, or a name under the `data` folder of `BLOCKDRAFT_DATA`."""
-    candidates = (Path(name), Path(os.environ.get("BLOCKDRAFT_DATA", "../shared")) / "data" / name)
+    candidates = (Path(name), shared_folder() / "data" / name)
     return next((path for path in candidates if path.is_file()), None)
 
 

@@ -29,6 +29,10 @@ class EngineError(BlockdraftError):
     """A backend is unavailable, or failed to load or run a graph."""
 
 
+class TrainingError(BlockdraftError):
+    """A drafter cannot be trained from this text, or in this time."""
+
+
 def require_extra(extra: str) -> None:
     missing = [module for module in _EXTRAS[extra] if find_spec(module) is None]
     if missing:

@@ -1,5 +1,8 @@
 import json
+import random
+import shutil
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -11,7 +14,8 @@ from hypothesis import settings
 from blockdraft import Generator
 from blockdraft.cli import main
 from blockdraft.export import export_bundle
-from tests.tiny import save_checkpoint
+from blockdraft.training import TrainingOptions, train_drafter
+from tests.tiny import CORPUS, save_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -52,6 +56,48 @@ def tiny(tmp_path_factory):
             export_bundle(checkpoint, folder / "bundle")
             made[key] = Exported(checkpoint, folder / "bundle")
         return made[key]
+
+    return get
+
+
+@pytest.fixture
+def bundle_copy(tmp_path):
+    """A bundle that a test may change."""
+    return lambda bundle: Path(shutil.copytree(bundle, tmp_path / "copy"))
+
+
+@pytest.fixture(scope="session")
+def sources(tmp_path_factory):
+    """Training text: short runs of a few words, which a drafter can learn in seconds."""
+    path, chooser = tmp_path_factory.mktemp("text") / "sources.txt", random.Random(0)
+    words = CORPUS[0].split()[:10]
+    path.write_text(
+        "".join(" ".join(chooser.choices(words, k=chooser.randint(2, 5))) + "\n" for _ in range(600))
+    )
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(tiny, sources, tmp_path_factory):
+    """`trained(kind, own_encoder)` is a tiny T5's bundle with that drafter, and the run's outcome."""
+    work = tmp_path_factory.mktemp("work")
+
+    @cache
+    def get(kind, own_encoder=False, device="cpu"):
+        model = tiny("t5", calm=True, max_length=14)
+        bundle = Path(shutil.copytree(model.bundle, tmp_path_factory.mktemp(kind) / "bundle"))
+        options = TrainingOptions(
+            kind=kind,
+            own_encoder=own_encoder,
+            checkpoint=str(model.checkpoint),
+            epochs=4,
+            width=64,
+            block_size=4,
+            device=device,
+            threads=1,
+            work_dir=work,
+        )
+        return bundle, train_drafter(bundle, sources, options=options)
 
     return get
 

@@ -19,6 +19,21 @@ class Scripted:
         return [self.script(sequence) for sequence in batch]
 
 
+class Recorded:
+    """Another drafter, with each of its drafts kept as (source ids, tokens so far, draft)."""
+
+    def __init__(self, drafter):
+        self.drafter = drafter
+        self.drafts = []
+
+    def draft(self, batch, limits):
+        drafts = self.drafter.draft(batch, limits)
+        self.drafts += [
+            (it.source_ids, list(it.tokens), draft) for it, draft in zip(batch, drafts, strict=True)
+        ]
+        return drafts
+
+
 def oracle(model, texts, answers, right=lambda row, generated: 1000):
     """Drafts each text's answer, with only the first `right(row, generated)` tokens correct."""
     rows = {tuple(model.tokenizer(text).input_ids): row for row, text in enumerate(texts)}

@@ -99,6 +99,16 @@ def test_the_benchmark_runs_every_peer_to_the_same_output(tmp_path):
     assert done.stdout.count("| 2 of 2 |") == 4, done.stdout + done.stderr
 
 
+def test_the_drafter_benchmark_scores_every_row(cli, bundle_copy, real, tmp_path):
+    bundle = bundle_copy(real(T5).bundle)
+    assert cli("attach", bundle, "google-t5/t5-small").exit_code == 0
+    (tmp_path / "en").write_text(TO_GERMAN + "The house is small and old.\n")
+    (tmp_path / "de").write_text("Das Haus ist klein und alt.\n")
+    command = [sys.executable, "-m", "benchmarks.drafters", tmp_path / "en", tmp_path / "de", bundle]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.count("| 100.0 |") == 7, done.stdout + done.stderr
+
+
 def test_an_unknown_hub_id_is_explained(cli):
     done = cli("generate", "google-t5/t5-smal", "Hello.")
     assert done.exit_code == 1

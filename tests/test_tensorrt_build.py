@@ -8,7 +8,9 @@ from pathlib import Path
 import onnx
 import pytest
 
+from blockdraft.export import export_bundle
 from tests.tiny import FAMILIES
+from tests.tiny_fairseq import save_translator
 
 pytestmark = pytest.mark.skipif(
     not find_spec("tensorrt_rtx"), reason="tensorrt-rtx has no wheel for this platform"
@@ -27,6 +29,18 @@ def test_both_graphs_compile(tiny, family, rules):
     built = build(*tiny(family, **rules).bundle.glob("*.onnx"))
     assert built.returncode == 0, built.stderr
     assert [int(size) > 0 for size in built.stdout.split()] == [True, True]
+
+
+@pytest.mark.parametrize(("kind", "own_encoder"), [("step", False), ("block", True)])
+def test_a_trained_drafter_compiles(trained, kind, own_encoder):
+    built = build(*trained(kind, own_encoder)[0].glob("drafter-*.onnx"))
+    assert len(built.stdout.split()) == 2, built.stderr
+
+
+def test_a_fairseq_drafter_compiles(tmp_path):
+    verifier, drafter = save_translator(tmp_path)
+    built = build(*export_bundle(verifier, tmp_path / "bundle", drafter=drafter).folder.glob("*.onnx"))
+    assert len(built.stdout.split()) == 4, built.stderr
 
 
 def test_the_builder_rejects_a_cache_that_it_cannot_alias(tiny, tmp_path):

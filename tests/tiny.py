@@ -157,8 +157,8 @@ FAMILIES = {
 }
 
 
-def save_checkpoint(folder, family, seed=0, config=None, **generation):
-    """Write a checkpoint whose `generation_config.json` holds `generation`."""
+def save_checkpoint(folder, family, seed=0, config=None, calm=False, **generation):
+    """Write a checkpoint whose `generation_config.json` holds `generation`. A `calm` T5 can be learnt."""
     folder.mkdir(parents=True, exist_ok=True)
     configuration, settings, make_tokenizer, start = FAMILIES[family]
     tokenizer = make_tokenizer(folder)
@@ -177,7 +177,10 @@ def save_checkpoint(folder, family, seed=0, config=None, **generation):
     untied = settings.get("tie_word_embeddings") is False
     if untied:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
-    _randomise(model, seed)
+    randomise(model, seed)
+    for name, parameter in model.named_parameters():
+        if calm and name.endswith("Attention.o.weight") and "decoder" in name:
+            parameter.data *= 0.15
     model.generation_config = hf.GenerationConfig(**ids)
     model.save_pretrained(folder)
     edit_json(folder / "generation_config.json", **generation)
@@ -191,7 +194,7 @@ def edit_json(path, **changes):
 
 
 @torch.no_grad()
-def _randomise(model, seed):
+def randomise(model, seed):
     """Stock initialisation leaves biases at 0 and repeats one token for ever, which would hide faults."""
     random = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():

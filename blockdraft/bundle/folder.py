@@ -21,10 +21,14 @@ class Bundle:
     folder: Path
     manifest: Manifest
 
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return (folder / MANIFEST).is_file()
+
     @classmethod
     def open(cls, folder: str | Path) -> "Bundle":
         folder = Path(folder)
-        if not (folder / MANIFEST).is_file():
+        if not cls.exists(folder):
             cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
             raise BundleError(
                 f"{folder} is not a bundle: {cause}. Make one with `blockdraft export CHECKPOINT -o BUNDLE`."

@@ -9,6 +9,12 @@ FORMAT_VERSION = 1
 TokenId = Annotated[int, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=1)]
 
+_TEXT_FILES = {
+    "tokenizers": {"tokenizer"},
+    "sentencepiece": {"source", "target", "vocabulary"},
+    "moses": {"merges", "vocabulary"},
+}
+
 
 class File(Struct, frozen=True):
     name: Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]  # never a path: nothing outside the bundle is touched
@@ -17,7 +23,7 @@ class File(Struct, frozen=True):
 
 
 class Origin(Struct, frozen=True):
-    """Where the checkpoint came from: a Hub id, or a folder relative to the bundle."""
+    """Where the checkpoint came from: a Hub id, or a folder or file relative to the bundle."""
 
     name: str
     revision: str | None = None
@@ -37,6 +43,7 @@ class Model(Struct, frozen=True):
     max_source_tokens: Count
     decoder_positions: Count | None  # None with relative positions, which set no limit
     candidates: Count  # best tokens that the decoder graph returns for each position
+    fingerprint: str = ""  # of the checkpoint's weights, whatever graphs or precisions hold them
 
 
 class Rules(Struct, frozen=True, kw_only=True):
@@ -67,7 +74,7 @@ class Languages(Struct, frozen=True):
 class Text(Struct, frozen=True, kw_only=True):
     """How text becomes ids and back."""
 
-    kind: Literal["tokenizers", "sentencepiece"]
+    kind: Literal["tokenizers", "sentencepiece", "moses"]
     files: dict[str, File]
     prefix: str = ""
     before: tuple[TokenId, ...] = ()  # special tokens around every source
@@ -89,10 +96,39 @@ class PieceTables(Struct, frozen=True):
     unknown: int
 
 
+class WordTables(Struct, frozen=True):
+    """The `vocabulary` file of a Moses tokenizer: symbols in the order of their ids, and Moses' languages."""
+
+    source: list[str]
+    target: list[str]
+    source_language: str
+    target_language: str
+
+
 class Graphs(Struct, frozen=True):
     encoder: File
     decoder: File
     weights: File
+
+
+class AttachedDrafter(Struct, frozen=True, kw_only=True):
+    # `step` and `block` are trained here, `sibling` is a smaller checkpoint, `fairseq` is the paper's.
+    kind: Literal["step", "block", "sibling", "fairseq"]
+    name: str
+    parameters: int
+    precisions: dict[str, Graphs]
+    max_source_tokens: Count | None = None  # a longer source is cut, for the drafter alone
+    block_size: Count | None = None  # that it was trained for, if it drafts a block in one pass
+    mask_token: TokenId | None = None
+    trained: File | None = None  # safetensors, from which training continues
+    held_out_tokens_per_pass: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind in ("block", "fairseq") and None in (self.block_size, self.mask_token):
+            raise ValueError("its drafter has no block_size or mask_token")
+
+    def files(self) -> list[File]:
+        return _graph_files(self.precisions) + ([self.trained] if self.trained else [])
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -102,15 +138,19 @@ class Manifest(Struct, frozen=True, kw_only=True):
     rules: Rules
     text: Text
     precisions: dict[str, Graphs]
+    drafter: AttachedDrafter | None = None
     versions: dict[str, str] = field(default_factory=dict)  # of the packages that exported it
 
     def __post_init__(self) -> None:
-        needed = {"tokenizer"} if self.text.kind == "tokenizers" else {"source", "target", "vocabulary"}
-        if missing := needed - self.text.files.keys():
+        if missing := _TEXT_FILES[self.text.kind] - self.text.files.keys():
             raise ValueError(f"it lists no {min(missing)} file")
         if self.rules.start_token is None and not self.text.starts_with_language:
             raise ValueError("it has no start_token")
 
     def files(self) -> list[File]:
-        graphs = [file for it in self.precisions.values() for file in (it.encoder, it.decoder, it.weights)]
-        return [*graphs, *self.text.files.values()]
+        drafter = self.drafter.files() if self.drafter else []
+        return [*_graph_files(self.precisions), *self.text.files.values(), *drafter]
+
+
+def _graph_files(precisions: dict[str, Graphs]) -> list[File]:
+    return [file for it in precisions.values() for file in (it.encoder, it.decoder, it.weights)]

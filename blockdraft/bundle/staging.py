@@ -18,7 +18,10 @@ from blockdraft.bundle.folder import MANIFEST, checksum
 from blockdraft.bundle.manifest import File, Manifest
 from blockdraft.errors import BundleError
 
-_CONTENT_NAME = re.compile(r"(encoder|decoder|weights|tokenizer|vocabulary|source|target)-[0-9a-f]{16}\.\w+")
+_CONTENT_NAME = re.compile(
+    r"(drafter|(drafter-)?(encoder|decoder|weights)|tokenizer|vocabulary|merges|source|target)"
+    r"-[0-9a-f]{16}\.\w+"
+)
 
 
 class Staging:
@@ -39,6 +42,7 @@ class Staging:
         return File(path.name, path.stat().st_size, digest)
 
     def publish(self, manifest: Manifest) -> None:
+        """Files of `manifest` that were not staged must be in the destination already."""
         (self.folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
         _flush_to_disk(self.folder / MANIFEST)
         if not self.destination.exists():
@@ -46,7 +50,8 @@ class Staging:
             return
         names = {file.name for file in manifest.files()}
         for name in [*names, MANIFEST]:
-            (self.folder / name).replace(self.destination / name)
+            if (self.folder / name).exists():
+                (self.folder / name).replace(self.destination / name)
         for path in self.destination.iterdir():
             if is_bundle_file(path) and path.name not in names:
                 path.unlink()
@@ -72,7 +77,7 @@ def staged(destination: Path) -> Iterator[Staging]:
             shutil.rmtree(scratch, ignore_errors=True)
             lock.release()
     except Timeout as error:
-        raise BundleError(f"Another export is writing {destination}. Wait for it to end.") from error
+        raise BundleError(f"Another process is writing {destination}. Wait for it to end.") from error
     except OSError as error:
         raise BundleError(
             f"Cannot write {destination}: {error.strerror}. Choose a writable folder with enough space."

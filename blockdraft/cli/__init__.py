@@ -6,11 +6,13 @@ from typing import Any
 
 import click
 
+from blockdraft.cli.attach import attach
 from blockdraft.cli.bench import bench
 from blockdraft.cli.check import check
 from blockdraft.cli.export import export
 from blockdraft.cli.generate import generate
 from blockdraft.cli.info import info
+from blockdraft.cli.train import train
 from blockdraft.errors import BlockdraftError
 
 
@@ -41,7 +43,7 @@ class _Commands(click.Group):
             logger.removeHandler(handler)
 
 
-@click.group(cls=_Commands, commands=[export, generate, check, bench, info])
+@click.group(cls=_Commands, commands=[export, generate, train, attach, check, bench, info])
 @click.version_option(package_name="blockdraft")
 def main() -> None:
     """Faster translation and summarisation, with the model's own output."""

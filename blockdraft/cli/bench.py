@@ -5,9 +5,10 @@ from dataclasses import asdict
 import click
 
 from blockdraft.cli.flags import Loader, decoding_flags, input_flag, prefix_flag, task_flag
-from blockdraft.cli.lines import read_lines, with_progress
+from blockdraft.cli.progress import with_progress
 from blockdraft.errors import InputError
 from blockdraft.runtime.generator import Generator
+from blockdraft.runtime.lines import read_lines
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.timing import Comparison, time_drafting
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from blockdraft.cli.flags import Loader, decoding_flags, input_flag
-from blockdraft.cli.lines import read_lines, with_progress
+from blockdraft.cli.progress import with_progress
+from blockdraft.runtime.lines import read_lines
 from blockdraft.runtime.options import Options
 
 

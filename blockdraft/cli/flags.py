@@ -34,6 +34,7 @@ _DECODING = [
     click.option("--source-lang", metavar="CODE", help="For multilingual models; `info` lists the codes."),
     click.option("--target-lang", metavar="CODE", help="Likewise."),
     click.option("--truncate", is_flag=True, help="Cut a source that is over the model's limit."),
+    click.option("--pretokenized", is_flag=True, help="fairseq: text is, and stays, split into words."),
     click.option("--batch-size", type=int, help="The most inputs to decode together."),
     click.option(
         "--batch-tokens", type=int, help=f"Source tokens a batch.  [default: {_DEFAULTS.batch_tokens}]"

@@ -12,7 +12,7 @@ from typing import IO
 import click
 
 from blockdraft.cli.flags import Loader, decoding_flags, input_flag, prefix_flag, task_flag
-from blockdraft.cli.lines import open_lines
+from blockdraft.runtime.lines import open_lines
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.results import Result
 

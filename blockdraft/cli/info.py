@@ -50,6 +50,10 @@ def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
             "Defaults",
             f"source {languages.default_source or 'none'}, target {languages.default_target or 'none'}",
         )
+    if drafter := manifest.drafter:
+        figure = drafter.held_out_tokens_per_pass
+        measured = f", {figure:.2f} tokens a pass on held-out text" if figure else ""
+        yield "Drafter", f"{drafter.kind}, {drafter.name}, {drafter.parameters:,} parameters{measured}"
     yield "Precisions", ", ".join(manifest.precisions)
     yield "Size", f"{sum(file.size for file in manifest.files()) / 1e6:,.1f} MB"
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())

@@ -1,10 +1,11 @@
 """ONNX Runtime on the CPU, through IO binding."""
 
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 
-from blockdraft.engines.base import Buffers
+from blockdraft.engines.base import Buffers, Shapes
 from blockdraft.errors import EngineError, summarise
 
 
@@ -23,6 +24,7 @@ class OnnxRuntimeEngine:
                 f"ONNX Runtime {onnxruntime.__version__} cannot load {graph}: {summarise(error)}. "
                 "Upgrade onnxruntime, or export the bundle again."
             ) from error
+        self.inputs, self.outputs = _shapes(self._session.get_inputs()), _shapes(self._session.get_outputs())
         self._binding = self._session.io_binding()
         self._bound: dict[str, object] = {}  # the binding holds bare addresses, so this keeps them alive
 
@@ -45,3 +47,7 @@ class OnnxRuntimeEngine:
         self._binding.clear_binding_inputs()
         self._binding.clear_binding_outputs()
         self._bound.clear()
+
+
+def _shapes(values: list[Any]) -> Shapes:
+    return {it.name: tuple(size if isinstance(size, int) else -1 for size in it.shape) for it in values}

@@ -4,6 +4,8 @@ from blockdraft.errors import require_extra
 
 require_extra("export")
 
+from blockdraft.export.attach import attach_drafter  # noqa: E402
+from blockdraft.export.fairseq.text import FairseqText  # noqa: E402
 from blockdraft.export.pipeline import export_bundle  # noqa: E402
 
-__all__ = ["export_bundle"]
+__all__ = ["FairseqText", "attach_drafter", "export_bundle"]

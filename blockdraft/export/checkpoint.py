@@ -17,23 +17,39 @@ from transformers.utils.hub import cached_file
 
 from blockdraft.bundle.manifest import Origin
 from blockdraft.errors import BlockdraftError, CheckpointError, summarise
+from blockdraft.export.fairseq.model import COPY_WEIGHT, as_transformers, is_drafter
+from blockdraft.export.fairseq.pickles import read_pickle
 from blockdraft.export.families import READERS
+from blockdraft.export.families.modules import array
+from blockdraft.export.spec import Network, Weight
+
+
+@dataclass(frozen=True)
+class Fairseq:
+    """What a fairseq checkpoint holds besides its model."""
+
+    settings: dict[str, Any]
+    is_drafter: bool
+    copy_weight: Weight | None  # with which a drafter's masks attend to the source's embeddings
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    revision: str | None  # None for a folder
+    revision: str | None  # None for a folder or a file
     model: Any
-    tokenizer: Any
+    tokenizer: Any  # None for fairseq, whose text `transformers` does not handle
     task: str | None
     task_settings: dict[str, Any]
+    fairseq: Fairseq | None = None
 
     @classmethod
     def load(cls, name: str, *, task: str | None = None, revision: str | None = None) -> "Checkpoint":
         transformers_logging.set_verbosity_error()
         if not sys.stderr.isatty():
             transformers_logging.disable_progress_bar()
+        if Path(name).is_file() or (name.endswith(".pt") and not Path(name).exists()):
+            return cls._load_fairseq(Path(name), task)
         config_path = _find_config(name, revision)
         revision = None if Path(name).is_dir() else config_path.parent.name  # the Hub's commit
         with _reading(name, "config.json"):
@@ -61,6 +77,19 @@ class Checkpoint:
             )
         return cls(name, revision, model.eval().requires_grad_(False), tokenizer, task, task_settings)
 
+    @classmethod
+    def _load_fairseq(cls, path: Path, task: str | None) -> "Checkpoint":
+        if not path.exists():
+            raise CheckpointError(f"There is no file {path}. Check the spelling.")
+        weights, settings = read_pickle(path)
+        model = as_transformers(path, weights, settings)
+        copy = weights.get(COPY_WEIGHT) if settings.get("src_embedding_copy") else None
+        fairseq = Fairseq(settings, is_drafter(settings), None if copy is None else array(copy.float()))
+        return cls(str(path), None, model, None, task, _task_settings(str(path), {}, task), fairseq)
+
+    def network(self) -> Network:
+        return READERS[self.model.config.model_type](self.model)
+
     def generation_settings(self) -> dict[str, Any]:
         """What the checkpoint, then the task, sets for `transformers`' `generate`."""
         settings = self.model.generation_config.to_dict() | self.task_settings
@@ -76,8 +105,6 @@ class Checkpoint:
 
 
 def _find_config(name: str, revision: str | None) -> Path:
-    if Path(name).is_file():
-        raise CheckpointError(f"{name} is a file. Give the checkpoint's folder, or a Hugging Face Hub id.")
     if Path(name).is_dir():
         if not (config := Path(name) / "config.json").is_file():
             raise CheckpointError(f"{name} has no config.json. Give a folder written by `save_pretrained`.")

@@ -74,10 +74,17 @@ class Graph:
         return self.op("Range", self.ints(0), size, self.ints(1))
 
     def ints(self, value: int | list[int]) -> str:
-        return self._constant(np.array(value, np.int64))
+        return self.constant(np.array(value, np.int64))
 
     def real(self, value: float) -> str:
-        return self._constant(np.array(value, np.float32))
+        return self.constant(np.array(value, np.float32))
+
+    def constant(self, value: np.ndarray) -> str:
+        key = (value.dtype, value.shape, value.tobytes())
+        if key not in self._initializers:
+            self._initializers[key] = self._name("constant")
+            self._graph.initializer.append(numpy_helper.from_array(value, self._initializers[key]))
+        return self._initializers[key]
 
     def weight(self, weight: Weight) -> str:
         offset = self._weights.add(weight)
@@ -105,13 +112,6 @@ class Graph:
             if tensor.data_location == TensorProto.EXTERNAL:
                 tensor.external_data.add(key="location", value=weights_name)
         return bytes(model.SerializeToString())
-
-    def _constant(self, value: np.ndarray) -> str:
-        key = (value.dtype, value.shape, value.tobytes())
-        if key not in self._initializers:
-            self._initializers[key] = self._name("constant")
-            self._graph.initializer.append(numpy_helper.from_array(value, self._initializers[key]))
-        return self._initializers[key]
 
     def _name(self, kind: str) -> str:
         stem = f"{self.scope}/{kind}"

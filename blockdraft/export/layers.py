@@ -28,14 +28,14 @@ class Layers:
 
     def __init__(self, graph: Graph, stack: Stack, tokens: str) -> None:
         self._graph = graph
-        self._stack = stack
+        self.stack = stack
         self._tokens = tokens
         self._token_shape = graph.op("Shape", tokens)
         self._shapes: dict[tuple[int, ...], str] = {}
         self._padded: dict[str, str] = {}
 
     def embed(self, positions: str) -> str:
-        graph, stack = self._graph, self._stack
+        graph, stack = self._graph, self.stack
         # Widened like the output projection, so that a tied embedding is still stored once.
         spare = _spare_columns(stack.width)
         states = graph.op("Gather", graph.weight(_widen(Linear(stack.embedding), spare).weight), self._tokens)
@@ -58,7 +58,7 @@ class Layers:
 
     def with_relative_bias(self, mask: str, queries: str, keys: str) -> str:
         """Add T5's bias for positions `queries`, [batch or 1, queries], and `keys`, [length]."""
-        graph, table = self._graph, self._stack.relative_bias
+        graph, table = self._graph, self.stack.relative_bias
         if table is None:
             return mask
         reach = table.shape[1] // 2
@@ -71,13 +71,13 @@ class Layers:
     def self_attention(self, states: str, spec: Attention, remember: Callable[[str, str], Memory]) -> str:
         """`remember` turns the new keys and values, [batch, heads, length, head_size], into all of them."""
         fused = self.linear(self._enter(states, spec.norm), _fuse(spec.query, spec.key, spec.value))
-        heads = self.to_heads(fused, 3 * self._stack.heads, self._stack.head_size)
+        heads = self.to_heads(fused, 3 * self.stack.heads, self.stack.head_size)
         queries, keys, values = self._graph.split(heads, 3, axis=1)
         return self._leave(states, self._attend(queries, remember(keys, values), spec), spec.norm)
 
     def cross_attention(self, states: str, spec: Attention, memory: Memory) -> str:
         queries = self.linear(self._enter(states, spec.norm), spec.query)
-        queries = self.to_heads(queries, self._stack.heads, self._stack.head_size)
+        queries = self.to_heads(queries, self.stack.heads, self.stack.head_size)
         return self._leave(states, self._attend(queries, memory, spec), spec.norm)
 
     def feed_forward(self, states: str, spec: FeedForward) -> str:
@@ -121,7 +121,7 @@ class Layers:
         return self._graph.op("Transpose", self.unflatten(states, heads, size), perm=order, into=into)
 
     def _attend(self, queries: str, memory: Memory, spec: Attention) -> str:
-        graph, stack = self._graph, self._stack
+        graph, stack = self._graph, self.stack
         if stack.scale_scores:
             queries = self.scale(queries, stack.head_size**-0.5)
         scores = graph.op("Add", graph.op("MatMul", queries, memory.keys), memory.bias)
@@ -131,7 +131,7 @@ class Layers:
         return self.linear(mixed, spec.output)
 
     def _activate(self, states: str) -> str:
-        match self._stack.activation:
+        match self.stack.activation:
             case "relu":
                 return self._graph.op("Relu", states)
             case "gelu":
@@ -142,11 +142,11 @@ class Layers:
                 return self._graph.op("Mul", states, self._graph.op("Sigmoid", states))
 
     def _enter(self, states: str, norm: Norm) -> str:
-        return self.norm(states, norm) if self._stack.pre_norm else states
+        return self.norm(states, norm) if self.stack.pre_norm else states
 
     def _leave(self, states: str, update: str, norm: Norm) -> str:
         states = self._graph.op("Add", states, update)
-        return states if self._stack.pre_norm else self.norm(states, norm)
+        return states if self.stack.pre_norm else self.norm(states, norm)
 
 
 def _spare_columns(width: int) -> int:

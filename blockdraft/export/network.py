@@ -1,5 +1,6 @@
 """The two graphs of a model: an encoder that fills the cross-attention cache, and a block decoder."""
 
+from collections.abc import Callable
 from functools import partial
 
 from onnx import TensorProto
@@ -11,38 +12,52 @@ from blockdraft.export.spec import Network, Stack
 
 
 def encoder_graph(network: Network, weights: WeightFile) -> Graph:
-    graph, stack, decoder = Graph("encoder", weights), network.encoder, network.decoder
-    tokens = graph.input(tensors.SOURCE_IDS, ["batch", "source"])
-    layers = Layers(graph, stack, tokens)
-    positions = graph.arange(tokens, 1)
-    bias = _source_mask(graph, layers, positions)
-    bias = layers.with_relative_bias(bias, graph.unsqueeze(positions, 0), positions)
-
-    def remember(keys: str, values: str) -> Memory:
-        return Memory(_length_last(graph, keys), values, bias)
-
-    states = layers.embed(positions)
-    for index, layer in enumerate(stack.layers):
-        graph.scope = f"encoder.{index}"
-        states = layers.self_attention(states, layer.self_attention, remember)
-        states = layers.feed_forward(states, layer.feed_forward)
-    graph.scope = "encoder.output"
-    states = layers.norm(states, stack.final_norm)
+    graph, stack = Graph("encoder", weights), network.encoder
+    layers, states = write_encoder(graph, stack)
     name = graph.output(tensors.ENCODER_STATES, ["batch", "source", stack.width])
     layers.unflatten(states, stack.width, into=name)
-
-    to_heads = partial(layers.to_heads, heads=decoder.heads, size=decoder.head_size)
-    for index, layer in enumerate(decoder.layers):
-        assert layer.cross_attention is not None
-        graph.scope = f"cross.{index}"
-        keys, values = (graph.output(name, shape) for name, shape in _cross_cache(decoder, index))
-        to_heads(layers.linear(states, layer.cross_attention.key), length_last=True, into=keys)
-        to_heads(layers.linear(states, layer.cross_attention.value), into=values)
+    write_cross_cache(graph, layers, states, network.decoder)
     return graph
 
 
 def decoder_graph(network: Network, weights: WeightFile, candidates: int, repetition_penalty: float) -> Graph:
-    graph, stack = Graph("decoder", weights), network.decoder
+    graph = Graph("decoder", weights)
+    layers, states = write_cached_decoder(graph, network.decoder)
+    logits = layers.linear(layers.scale(states, network.output_scale), network.projection)
+    logits = layers.unflatten(logits, len(network.projection.weight), into="logits")
+    _select_best(graph, logits, candidates, repetition_penalty)
+    return graph
+
+
+def write_encoder(graph: Graph, stack: Stack) -> tuple[Layers, str]:
+    tokens = graph.input(tensors.SOURCE_IDS, ["batch", "source"])
+    layers = Layers(graph, stack, tokens)
+    positions = graph.arange(tokens, 1)
+    bias = source_mask(graph, layers, positions)
+    bias = layers.with_relative_bias(bias, graph.unsqueeze(positions, 0), positions)
+    states = layers.embed(positions)
+    for index, layer in enumerate(stack.layers):
+        graph.scope = f"encoder.{index}"
+        states = layers.self_attention(states, layer.self_attention, partial(as_memory, graph, bias))
+        states = layers.feed_forward(states, layer.feed_forward)
+    graph.scope = "encoder.output"
+    return layers, layers.norm(states, stack.final_norm)
+
+
+def write_cross_cache(graph: Graph, layers: Layers, states: str, decoder: Stack) -> None:
+    to_heads = partial(layers.to_heads, heads=decoder.heads, size=decoder.head_size)
+    for index, layer in enumerate(decoder.layers):
+        assert layer.cross_attention is not None
+        graph.scope = f"cross.{index}"
+        keys, values = (graph.output(name, shape) for name, shape in cross_cache(decoder, index))
+        to_heads(layers.linear(states, layer.cross_attention.key), length_last=True, into=keys)
+        to_heads(layers.linear(states, layer.cross_attention.value), into=values)
+
+
+def write_cached_decoder(
+    graph: Graph, stack: Stack, horizon: Callable[[str], str] = lambda positions: positions
+) -> tuple[Layers, str]:
+    """`horizon` gives the last cache slot that each position may see, which is its own by default."""
     tokens = graph.input(tensors.TOKENS, ["batch", "block"])
     starts = graph.input(tensors.POSITIONS, ["batch"])
     layers = Layers(graph, stack, tokens)
@@ -50,9 +65,9 @@ def decoder_graph(network: Network, weights: WeightFile, candidates: int, repeti
 
     positions = graph.op("Add", graph.unsqueeze(starts, 1), graph.arange(tokens, 1))  # [batch, block]
     slots = graph.arange(tensors.self_cache(0)[0], 2)
-    causal = layers.mask(graph.op("LessOrEqual", slots, graph.unsqueeze(positions, 1, 3)))
-    causal = layers.with_relative_bias(causal, positions, slots)
-    source_mask = _source_mask(graph, layers, graph.arange(tensors.cross_cache(0)[1], 2))
+    visible = layers.mask(graph.op("LessOrEqual", slots, graph.unsqueeze(horizon(positions), 1, 3)))
+    visible = layers.with_relative_bias(visible, positions, slots)
+    source = source_mask(graph, layers, graph.arange(tensors.cross_cache(0)[1], 2))
 
     def write(name: str, update: str) -> str:
         # TensorRT aliases the cache only if it is a graph input and the result is directly a graph output.
@@ -61,23 +76,30 @@ def decoder_graph(network: Network, weights: WeightFile, candidates: int, repeti
         return graph.op("TensorScatter", cache, update, starts, into=result)
 
     def remember(index: int, keys: str, values: str) -> Memory:
-        keys, values = map(write, tensors.self_cache(index), (keys, values))
-        return Memory(_length_last(graph, keys), values, causal)
+        return as_memory(graph, visible, *map(write, tensors.self_cache(index), (keys, values)))
 
     states = layers.embed(positions)
-    for index, layer in enumerate(stack.layers):
-        assert layer.cross_attention is not None
-        graph.scope = f"decoder.{index}"
-        keys, values = (graph.input(*it, TensorProto.FLOAT) for it in _cross_cache(stack, index))
-        states = layers.self_attention(states, layer.self_attention, partial(remember, index))
-        states = layers.cross_attention(states, layer.cross_attention, Memory(keys, values, source_mask))
-        states = layers.feed_forward(states, layer.feed_forward)
+    for index in range(len(stack.layers)):
+        states = write_decoder_layer(graph, layers, states, index, partial(remember, index), source)
     graph.scope = "decoder.output"
-    states = layers.scale(layers.norm(states, stack.final_norm), network.output_scale)
-    logits = layers.linear(states, network.projection)
-    logits = layers.unflatten(logits, len(network.projection.weight), into="logits")
-    _select_best(graph, logits, candidates, repetition_penalty)
-    return graph
+    return layers, layers.norm(states, stack.final_norm)
+
+
+def write_decoder_layer(
+    graph: Graph,
+    layers: Layers,
+    states: str,
+    index: int,
+    remember: Callable[[str, str], Memory],
+    source: str,
+) -> str:
+    layer = layers.stack.layers[index]
+    assert layer.cross_attention is not None
+    graph.scope = f"decoder.{index}"
+    keys, values = (graph.input(*it, TensorProto.FLOAT) for it in cross_cache(layers.stack, index))
+    states = layers.self_attention(states, layer.self_attention, remember)
+    states = layers.cross_attention(states, layer.cross_attention, Memory(keys, values, source))
+    return layers.feed_forward(states, layer.feed_forward)
 
 
 def _select_best(graph: Graph, logits: str, candidates: int, penalty: float) -> None:
@@ -105,7 +127,7 @@ def _select_best(graph: Graph, logits: str, candidates: int, penalty: float) -> 
     graph.multi_op("TopK", [scores, graph.ints([candidates])], best, axis=2)
 
 
-def _cross_cache(decoder: Stack, layer: int) -> list[tuple[str, Shape]]:
+def cross_cache(decoder: Stack, layer: int) -> list[tuple[str, Shape]]:
     """Keys are stored with the source axis last, as every pass multiplies by them."""
     keys, values = tensors.cross_cache(layer)
     return [
@@ -114,10 +136,10 @@ def _cross_cache(decoder: Stack, layer: int) -> list[tuple[str, Shape]]:
     ]
 
 
-def _source_mask(graph: Graph, layers: Layers, positions: str) -> str:
+def source_mask(graph: Graph, layers: Layers, positions: str) -> str:
     lengths = graph.input(tensors.SOURCE_LENGTHS, ["batch"])
     return layers.mask(graph.op("Less", positions, graph.unsqueeze(lengths, 1, 2, 3)))
 
 
-def _length_last(graph: Graph, keys: str) -> str:
-    return graph.op("Transpose", keys, perm=[0, 1, 3, 2])
+def as_memory(graph: Graph, bias: str, keys: str, values: str) -> Memory:
+    return Memory(graph.op("Transpose", keys, perm=[0, 1, 3, 2]), values, bias)

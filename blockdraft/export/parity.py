@@ -11,6 +11,7 @@ from blockdraft.export.reference import Expected, Reference
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.results import Result
+from blockdraft.runtime.tokenizer import Tokenizer
 
 SAMPLES = (
     "The ferry to the island leaves at 7:45, and the café on board opens ten minutes later.",
@@ -43,7 +44,7 @@ def load_origin(bundle: Bundle, checkpoint: str | None = None) -> Checkpoint:
         return Checkpoint.load(checkpoint, task=origin.task)
     if origin.folder is None:
         return Checkpoint.load(origin.name, task=origin.task, revision=origin.revision)
-    if not (folder := (bundle.folder.resolve() / origin.folder).resolve()).is_dir():
+    if not (folder := (bundle.folder.resolve() / origin.folder).resolve()).exists():
         raise CheckpointError(f"The checkpoint {origin.name} is not at {folder}. Name it with --checkpoint.")
     return Checkpoint.load(str(folder), task=origin.task)
 
@@ -68,22 +69,24 @@ def compare(
         except InputError as error:
             yield Finding(line, "input", str(error))
             continue
-        expected = reference.decode(text)
-        if source_ids != expected.source_ids:
-            yield Finding(line, "tokenizer", f"the source is {source_ids}, not {expected.source_ids}")
+        if reference.tokenizer is not None and source_ids != (theirs := reference.tokenise(text)):
+            yield Finding(line, "tokenizer", f"the source is {source_ids}, not {theirs}")
             continue
+        expected = reference.decode(source_ids)
         for name, result in results.items():
-            if finding := _judge(reference, expected, result, Finding(line, name, "")):
+            if finding := _judge(reference, generator.tokenizer, expected, result, Finding(line, name, "")):
                 yield finding
 
 
-def _judge(reference: Reference, expected: Expected, result: Result, place: Finding) -> Finding | None:
+def _judge(
+    reference: Reference, tokenizer: Tokenizer, expected: Expected, result: Result, place: Finding
+) -> Finding | None:
     if result.error:
         return replace(place, message=result.error)
     output_ids = result.token_ids + ([] if result.eos_token is None else [result.eos_token])
     if difference := expected.first_difference(output_ids):
         ours, theirs = (
-            f"{token} {reference.tokenizer.decode([token])!r}"
+            f"{token} {(reference.tokenizer or tokenizer).decode([token])!r}"
             for token in (difference.actual, difference.expected)
         )
         message = (
@@ -91,6 +94,8 @@ def _judge(reference: Reference, expected: Expected, result: Result, place: Find
             f"by a logit margin of {difference.margin:.2e}"
         )
         return replace(place, message=message, is_tie=difference.is_tie)
+    if reference.tokenizer is None:
+        return None
     text = reference.tokenizer.decode(result.token_ids, skip_special_tokens=True).strip()
     if result.text != text:
         return replace(place, message=f"the text is {result.text!r} where the checkpoint gives {text!r}")

@@ -1,21 +1,23 @@
 """From a checkpoint to a published bundle."""
 
 import logging
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.bundle.manifest import FORMAT_VERSION, Graphs, Manifest, Model, Rules
+from blockdraft.bundle.manifest import FORMAT_VERSION, Graphs, Manifest, Model, Rules, Text
 from blockdraft.bundle.staging import Staging, staged
 from blockdraft.errors import CheckpointError, OptionError
+from blockdraft.export.attach import carry_over, stage_drafter, with_drafter
 from blockdraft.export.checkpoint import Checkpoint
-from blockdraft.export.families import READERS
-from blockdraft.export.graph import WeightFile
+from blockdraft.export.fairseq.text import FairseqText, export_fairseq_text
 from blockdraft.export.network import decoder_graph, encoder_graph
 from blockdraft.export.rules import read_rules
 from blockdraft.export.self_check import self_check
 from blockdraft.export.spec import Network
 from blockdraft.export.text import export_text
+from blockdraft.export.writing import write_graphs
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +33,10 @@ def export_bundle(
     prefix: str | None = None,
     precision: str = "fp32",
     max_source_tokens: int | None = None,
+    drafter: str | Path | None = None,
+    fairseq_text: FairseqText | None = None,
 ) -> Bundle:
-    """Export a Hub id or a folder, check the result against it, and only then publish `destination`."""
+    """Export a Hub id, a folder or a fairseq file, check the result, and only then publish `destination`."""
     if task is not None and prefix is not None:
         raise OptionError("--task sets its own prefix. Give --task or --prefix, not both.")
     if precision != "fp32":
@@ -41,11 +45,12 @@ def export_bundle(
         logger.info("Loading %s", checkpoint)
         loaded = Checkpoint.load(str(checkpoint), task=task)
         prefix = _choose_prefix(loaded, prefix)
-        network = READERS[loaded.model.config.model_type](loaded.model)
+        if loaded.fairseq and loaded.fairseq.is_drafter:
+            raise CheckpointError(f"{checkpoint} is a drafter. Export its verifier, with it as --drafter.")
+        network = loaded.network()
         model = _describe(loaded, network, max_source_tokens)
-        settings = loaded.generation_settings()
-        rules = read_rules(settings, model.target_vocabulary, model.decoder_positions)
-        text = export_text(loaded.tokenizer, prefix, settings, staging)
+        rules = read_rules(loaded.generation_settings(), model.target_vocabulary, model.decoder_positions)
+        text = _write_text(loaded, fairseq_text or FairseqText(), model, prefix, staging)
         if rules.start_token is None and not text.starts_with_language:
             raise CheckpointError(f"{checkpoint} names no decoder_start_token_id. Add it to its config.json.")
         if model.max_source_tokens <= len(text.before) + len(text.after):
@@ -61,6 +66,11 @@ def export_bundle(
         )
         logger.info("Checking the graphs against the checkpoint")
         self_check(Bundle(staging.folder, manifest), loaded)
+        if drafter is None:
+            manifest = with_drafter(manifest, carry_over(manifest, staging))
+        else:
+            verifier = Bundle(staging.folder, manifest)
+            manifest = with_drafter(manifest, stage_drafter(str(drafter), verifier, staging))
         staging.publish(manifest)
     logger.info("Wrote %s", destination)
     return Bundle(Path(destination), manifest)
@@ -78,7 +88,7 @@ def _choose_prefix(checkpoint: Checkpoint, prefix: str | None) -> str:
 def _describe(checkpoint: Checkpoint, network: Network, max_source_tokens: int | None) -> Model:
     config, decoder = checkpoint.model.config, network.decoder
     return Model(
-        family=config.model_type,
+        family="fairseq" if checkpoint.fairseq else config.model_type,
         parameters=sum(parameter.numel() for parameter in checkpoint.model.parameters()),
         encoder_layers=len(network.encoder.layers),
         decoder_layers=len(decoder.layers),
@@ -89,6 +99,7 @@ def _describe(checkpoint: Checkpoint, network: Network, max_source_tokens: int |
         max_source_tokens=_source_limit(checkpoint, network, max_source_tokens),
         decoder_positions=None if decoder.positions is None else len(decoder.positions),
         candidates=min(CANDIDATES, len(network.projection.weight)),
+        fingerprint=network.fingerprint(),
     )
 
 
@@ -105,14 +116,22 @@ def _source_limit(checkpoint: Checkpoint, network: Network, wanted: int | None) 
     return int(wanted or trained or _RELATIVE_SOURCE_LIMIT)
 
 
+def _write_text(
+    checkpoint: Checkpoint, given: FairseqText, model: Model, prefix: str, staging: Staging
+) -> Text:
+    if checkpoint.fairseq:
+        return export_fairseq_text(
+            Path(checkpoint.name), checkpoint.fairseq.settings, given, model, prefix, staging
+        )
+    if flag := next((name for name, value in vars(given).items() if value), None):
+        raise OptionError(
+            f"In `export`, --{flag.replace('_', '-')} is for fairseq checkpoints alone. Leave it out."
+        )
+    return export_text(checkpoint.tokenizer, prefix, checkpoint.generation_settings(), staging)
+
+
 def _write_graphs(network: Network, model: Model, rules: Rules, staging: Staging) -> Graphs:
-    with (staging.folder / "weights.bin").open("wb") as stream:
-        shared = WeightFile(stream)
-        encoder = encoder_graph(network, shared)
-        decoder = decoder_graph(network, shared, model.candidates, rules.repetition_penalty)
-    weights = staging.adopt("weights.bin")
-    return Graphs(
-        staging.write("encoder.onnx", encoder.serialise(weights.name)),
-        staging.write("decoder.onnx", decoder.serialise(weights.name)),
-        weights,
+    decoder = partial(
+        decoder_graph, network, candidates=model.candidates, repetition_penalty=rules.repetition_penalty
     )
+    return write_graphs(staging, partial(encoder_graph, network), decoder)

@@ -29,7 +29,6 @@ class Difference:
 
 @dataclass(frozen=True)
 class Expected:
-    source_ids: list[int]
     output_ids: list[int]  # with the final EOS, if there is one
     scores: torch.Tensor  # [output, vocabulary], after the rules
 
@@ -60,8 +59,7 @@ class Reference:
         prompt = self._marker + self._manifest.text.prefix + text
         return list(self.tokenizer(prompt, truncation=True, max_length=limit)["input_ids"])
 
-    def decode(self, text: str) -> Expected:
-        source_ids = self.tokenise(text)
+    def decode(self, source_ids: list[int]) -> Expected:
         source = torch.tensor([source_ids])
         with warnings.catch_warnings(action="ignore"):  # advice on settings that the user did not choose
             output = self.model.generate(
@@ -74,7 +72,7 @@ class Reference:
                 return_dict_in_generate=True,
                 **self.settings,
             )
-        return Expected(source_ids, output.sequences[0, 1:].tolist(), torch.cat(output.scores))
+        return Expected(output.sequences[0, 1:].tolist(), torch.cat(output.scores))
 
     def _set_lengths(self, settings: dict[str, Any], options: Options) -> None:
         limit = options.max_new_tokens or self._manifest.rules.max_new_tokens

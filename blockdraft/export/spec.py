@@ -1,9 +1,11 @@
 """The neutral description of an encoder-decoder. Every family is read into it; the graphs come from it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass
 from typing import Literal
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 Weight = NDArray[np.float32]
@@ -79,3 +81,29 @@ class Network:
     decoder: Stack
     projection: Linear
     output_scale: float = 1.0  # applied to the decoder's states before the projection
+
+    def fingerprint(self) -> str:
+        """Identifies the trained weights. Computed tables are left out: platforms may round them apart."""
+        digest = xxhash.xxh3_64()
+        for stack in (self.encoder, self.decoder):
+            for weight in weights_of([stack.embedding, stack.layers]):
+                digest.update(np.ascontiguousarray(weight).data)
+        return digest.hexdigest()
+
+
+def weights_of(part: object) -> Iterator[Weight]:
+    """Every array within a description, in the order of its fields."""
+    if isinstance(part, np.ndarray):
+        yield part
+    elif isinstance(part, list) or is_dataclass(part):
+        for child in part if isinstance(part, list) else vars(part).values():
+            yield from weights_of(child)
+
+
+def sinusoids(length: int, width: int) -> Weight:
+    """As in fairseq: all the sines, then all the cosines."""
+    half = width // 2
+    frequencies = np.exp(np.arange(half, dtype=np.float32) * np.float32(-np.log(10000) / (half - 1)))
+    angles = np.outer(np.arange(length, dtype=np.float32), frequencies)
+    table: Weight = np.concatenate([np.sin(angles), np.cos(angles)], axis=1, dtype=np.float32)
+    return np.pad(table, ((0, 0), (0, width % 2)))

@@ -37,8 +37,7 @@ def _write_native(tokenizer: Any, staging: Staging) -> dict[str, File]:
 def _write_sentencepiece(tokenizer: Any, staging: Staging) -> dict[str, File]:
     match type(tokenizer).__name__:
         case "MarianTokenizer":
-            source = tokenizer.spm_source
-            target = tokenizer.spm_target if tokenizer.separate_vocabs else source
+            source, target = tokenizer.spm_source, tokenizer.spm_target
         case "M2M100Tokenizer":
             source = target = tokenizer.sp_model
         case other:

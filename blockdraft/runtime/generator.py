@@ -2,28 +2,32 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.engines.backends import choose_backend, open_engine
+from blockdraft.engines.backends import choose_backend
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import BlockdraftError, InputError, OptionError
+from blockdraft.runtime.cached_model import open_graphs
 from blockdraft.runtime.copy_drafter import CopyDrafter
 from blockdraft.runtime.drafters import Drafter
+from blockdraft.runtime.model_drafters import load_drafter
 from blockdraft.runtime.models import find_bundle
 from blockdraft.runtime.options import Options, require_count
 from blockdraft.runtime.prompt import Prompter, language_choice
 from blockdraft.runtime.results import Chunk, Result
 from blockdraft.runtime.scheduler import Scheduler
 from blockdraft.runtime.sequence import Sequence
-from blockdraft.runtime.tokenizer import load_tokenizer
+from blockdraft.runtime.text import load_tokenizer
 from blockdraft.runtime.verifier import Verifier
 
 logger = logging.getLogger(__name__)
+
+Input = TypeVar("Input")
 
 WINDOW_BATCHES = 8  # batches' worth of inputs that are read ahead and sorted by length
 
@@ -48,16 +52,16 @@ class Generator:
                 f"{bundle.folder} has no {self.precision} graphs. "
                 f"Choose --precision from: {', '.join(manifest.precisions)}."
             )
-        bundle.verified(graphs.weights)
         self.tokenizer = load_tokenizer(bundle)
         self.prompter = Prompter(manifest, self.tokenizer)
-        encoder, decoder = (
-            open_engine(bundle.verified(it), self.threads) for it in (graphs.encoder, graphs.decoder)
-        )
-        self.verifier = Verifier(manifest, encoder, decoder)
+        self.verifier = Verifier(*open_graphs(bundle, graphs, self.threads), manifest.model.target_vocabulary)
         self._scheduler = Scheduler(self.verifier)
-        copy = CopyDrafter(self.tokenizer)
+        copy = CopyDrafter(self.tokenizer.variant(pretokenized=True))
         self._drafters: dict[str, Drafter | None] = {"auto": copy, "copy": copy, "none": None}
+        if manifest.drafter is not None:
+            self._drafters["auto"] = self._drafters["model"] = load_drafter(
+                bundle, manifest.drafter, self.precision, self.threads
+            )
         self._lock = threading.Lock()
         self._closed = False
         self._named_default_language = False
@@ -84,16 +88,31 @@ class Generator:
 
     def generate_iter(self, texts: str | Iterable[str], options: Options | None = None) -> Iterator[Result]:
         """As `generate`, reading `texts` a window at a time and yielding results as they are ready."""
-        return self._generate(iter([texts] if isinstance(texts, str) else texts), self._checked(options))
+        inputs = iter([texts] if isinstance(texts, str) else texts)
+        return self._generate(inputs, self._checked(options), self._prepare)
+
+    def generate_from_ids(self, sources: Iterable[list[int]], options: Options | None = None) -> list[Result]:
+        """As `generate`, for sources that are the encoder's input already, special tokens included."""
+        return list(self._generate(iter(sources), self._checked(options), self._prepare_ids))
 
     def stream(self, text: str, options: Options | None = None) -> Iterator[Chunk]:
         """Text as it is accepted. The chunks join to the result's text. A bad input raises `InputError`."""
         return self._stream(self._prepare(text, self._checked(options)))
 
+    def drafter(self, choice: str | Drafter) -> Drafter | None:
+        """The drafter that `Options(drafter=choice)` stands for."""
+        if isinstance(choice, str) and choice not in self._drafters:
+            raise OptionError(
+                "This bundle has no trained drafter. Make one with `blockdraft train`, "
+                f"or choose from: {', '.join(self._drafters)}."
+            )
+        return self._drafters[choice] if isinstance(choice, str) else choice
+
     def close(self) -> None:
         with self._lock:
             if not self._closed:
                 self._closed = True
+                self._drafters = dict.fromkeys(self._drafters)
                 del self._scheduler, self.verifier
 
     def __enter__(self) -> Self:
@@ -105,12 +124,11 @@ class Generator:
     def _checked(self, options: Options | None) -> Options:
         """Refuse options that do not suit this model before any input is read."""
         options, manifest = options or Options(), self.bundle.manifest
-        if isinstance(options.drafter, str) and options.drafter not in self._drafters:
-            raise OptionError(
-                f"This bundle has no trained drafter. Choose from: {', '.join(self._drafters)}."
-            )
+        self.drafter(options.drafter)
         if options.beta > manifest.model.candidates:
             raise OptionError(f"--beta is {options.beta}. Give at most {manifest.model.candidates}.")
+        if options.pretokenized and manifest.model.family != "fairseq":
+            raise OptionError("--pretokenized is for fairseq checkpoints alone. Leave it out.")
         source, _ = language_choice(manifest.text.languages, options)
         if source != options.source_lang and not self._named_default_language:
             self._named_default_language = True
@@ -123,16 +141,24 @@ class Generator:
         if not text.strip():  # a model would invent something
             return Result(finish_reason="stop")
         prompt = self.prompter.build(text, options)
-        drafter = self._drafters[options.drafter] if isinstance(options.drafter, str) else options.drafter
-        return Sequence(prompt, options, drafter, self.bundle.manifest.model)
+        return Sequence(prompt, options, self.drafter(options.drafter), self.bundle.manifest.model)
 
-    def _generate(self, texts: Iterator[str], options: Options) -> Iterator[Result]:
+    def _prepare_ids(self, source_ids: list[int], options: Options) -> Sequence:
+        prompt = self.prompter.from_ids(source_ids, options)
+        return Sequence(prompt, options, self.drafter(options.drafter), self.bundle.manifest.model)
+
+    def _generate(
+        self,
+        inputs: Iterator[Input],
+        options: Options,
+        prepare: Callable[[Input, Options], Sequence | Result],
+    ) -> Iterator[Result]:
         window = 1 if options.batch_size == 1 else options.batch_size * WINDOW_BATCHES
-        while group := list(islice(texts, window)):
+        while group := list(islice(inputs, window)):
             rows: list[Sequence | Result] = []
-            for text in group:
+            for source in group:
                 try:
-                    rows.append(self._prepare(text, options))
+                    rows.append(prepare(source, options))
                 except InputError as error:
                     rows.append(Result(finish_reason="error", error=str(error)))
             sequences = [row for row in rows if isinstance(row, Sequence)]
@@ -146,13 +172,14 @@ class Generator:
     def _stream(self, row: Sequence | Result) -> Iterator[Chunk]:
         sent_text = sent_ids = 0
         if isinstance(row, Sequence):
+            tokenizer = self.tokenizer.variant(pretokenized=row.options.pretokenized)
             with self._submitted([row]):
                 while True:
                     self._advance()
                     ids = row.output_ids
                     if row.finish_reason is not None:
                         break
-                    if len(text := self.tokenizer.decode_settled(ids)) > sent_text:
+                    if len(text := tokenizer.decode_settled(ids)) > sent_text:
                         yield Chunk(text[sent_text:], ids[sent_ids:])
                         sent_text, sent_ids = len(text), len(ids)
             row = self._result(row)
@@ -185,7 +212,7 @@ class Generator:
         assert sequence.finish_reason is not None
         ids = [] if sequence.error else sequence.output_ids
         return Result(
-            text=self.tokenizer.decode(ids),
+            text=self.tokenizer.variant(pretokenized=sequence.options.pretokenized).decode(ids),
             token_ids=ids,
             finish_reason=sequence.finish_reason,
             verifier_passes=sequence.verifier_passes,

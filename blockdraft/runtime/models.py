@@ -6,12 +6,13 @@ import os
 import re
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 import xxhash
 from filelock import FileLock
 
-from blockdraft.bundle.folder import MANIFEST, Bundle
+from blockdraft.bundle.folder import Bundle
 from blockdraft.errors import BundleError, CheckpointError, OptionError, require_extra
 
 logger = logging.getLogger(__name__)
@@ -27,9 +28,9 @@ def cache_folder() -> Path:
 
 def find_bundle(model: str | Path, *, task: str | None, prefix: str | None, precision: str) -> Bundle:
     path = Path(model)
-    is_folder = (path / "config.json").is_file() and not (path / MANIFEST).is_file()
+    is_local = path.suffix == ".pt" or (path / "config.json").is_file()
     is_hub_id = isinstance(model, str) and not path.exists() and _HUB_ID.fullmatch(model)
-    if not (is_folder or is_hub_id):
+    if Bundle.exists(path) or not (is_local or is_hub_id):
         bundle = Bundle.open(path)
         if task is not None or prefix is not None:
             raise OptionError(
@@ -37,20 +38,20 @@ def find_bundle(model: str | Path, *, task: str | None, prefix: str | None, prec
             )
         return bundle
 
-    name = str(path.resolve()) if is_folder else str(model)
-    request = {"checkpoint": name, "task": task, "prefix": prefix, "precision": precision}
-    # A folder's files are part of the key, so that a checkpoint saved again is exported again.
-    files = (
-        [(it.name, it.stat().st_size, it.stat().st_mtime_ns) for it in _model_files(path)]
-        if is_folder
-        else []
+    name = (
+        str(path.resolve() if path.is_dir() else path.absolute())
+        if is_local and path.exists()
+        else str(model)
     )
+    request = {"checkpoint": name, "task": task, "prefix": prefix, "precision": precision}
+    # Local files are part of the key, so that a checkpoint saved again is exported again.
+    files = [(it.name, it.stat().st_size, it.stat().st_mtime_ns) for it in _model_files(path)]
     key = xxhash.xxh3_64_hexdigest(json.dumps([request, files]).encode())
     destination = cache_folder() / f"{Path(name).name}-{key}"
-    if not (destination / MANIFEST).is_file():
+    if not Bundle.exists(destination):
         try:
             with FileLock(cache_folder() / "locks" / key):
-                if not (destination / MANIFEST).is_file():  # or another process exported it while we waited
+                if not Bundle.exists(destination):  # or another process exported it while we waited
                     _export_in_child(request | {"destination": str(destination)})
         except OSError as error:
             raise BundleError(
@@ -59,11 +60,12 @@ def find_bundle(model: str | Path, *, task: str | None, prefix: str | None, prec
     return Bundle.open(destination)
 
 
-def _model_files(folder: Path) -> list[Path]:
-    suffixes = (".json", ".safetensors", ".bin", ".model", ".spm")
-    return sorted(
-        it for it in folder.iterdir() if it.is_file() and (it.suffix in suffixes or it.name == "merges.txt")
-    )
+def _model_files(checkpoint: Path) -> list[Path]:
+    if checkpoint.is_file():
+        beside = (checkpoint.parent.glob(it) for it in ("dict*.txt", "bpe*", "*.bpe", "*code*"))
+        return sorted({checkpoint}.union(it for it in chain(*beside) if it.is_file()))
+    patterns = ("*.json", "*.safetensors", "*.bin", "*.model", "*.spm", "merges.txt")
+    return sorted(it for it in chain(*map(checkpoint.glob, patterns)) if it.is_file())
 
 
 def _export_in_child(request: dict[str, str | None]) -> None:

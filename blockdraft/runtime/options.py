@@ -23,6 +23,7 @@ class Options:
     source_lang: str | None = None
     target_lang: str | None = None
     truncate: bool = False
+    pretokenized: bool = False  # fairseq: skip word tokenisation and detokenisation, but not BPE
     batch_size: int = 8
     batch_tokens: int = 8192  # rows times the longest source; a lone row may exceed it
     # Present so that asking for them is refused with a reason.

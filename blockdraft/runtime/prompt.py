@@ -29,7 +29,7 @@ class Prompter:
         spec, model = self._manifest.text, self._manifest.model
         source, target = language_choice(spec.languages, options)
         warnings: list[str] = []
-        body = self._encode(text, target, warnings)
+        body = self._encode(text, options, target, warnings)
         before, after = (self._in_language(ids, source) for ids in (spec.before, spec.after))
         length, limit = len(before) + len(body) + len(after), model.max_source_tokens
         if length > limit:
@@ -47,7 +47,18 @@ class Prompter:
             )
         return Prompt(before + body + after, self._rules(options, target), warnings)
 
-    def _encode(self, text: str, target: str | None, warnings: list[str]) -> list[int]:
+    def from_ids(self, source_ids: list[int], options: Options) -> Prompt:
+        model, ids = self._manifest.model, [int(token) for token in source_ids]
+        if not 0 < len(ids) <= model.max_source_tokens:
+            raise InputError(f"The source has {len(ids)} ids. Give 1 to {model.max_source_tokens}.")
+        if min(ids) < 0 or max(ids) >= model.source_vocabulary:
+            raise InputError(
+                f"The source has an unknown id. Give ids from 0 to {model.source_vocabulary - 1}."
+            )
+        _, target = language_choice(self._manifest.text.languages, options)
+        return Prompt(ids, self._rules(options, target), [])
+
+    def _encode(self, text: str, options: Options, target: str | None, warnings: list[str]) -> list[int]:
         spec = self._manifest.text
         try:
             text.encode()
@@ -56,7 +67,7 @@ class Prompter:
                 f"The source is not valid UTF-8 at character {error.start + 1}. Save it as UTF-8."
             ) from error
         if spec.languages is None or spec.languages.target_slot != "source":
-            return self._tokenizer.encode(spec.prefix + text)
+            return self._tokenizer.variant(pretokenized=options.pretokenized).encode(spec.prefix + text)
         text, tokens = spec.prefix + text, spec.languages.tokens
         if written := _MARIAN_CODE.match(text):
             if written[1] not in tokens:

@@ -41,7 +41,9 @@ class Scheduler:
                 sequence.started_at = time.perf_counter()
                 self._running.append(sequence)
         if joined := self._running[live:]:
-            self._verifier.add([sequence.source_ids for sequence in joined])
+            states = self._verifier.add([sequence.source_ids for sequence in joined])
+            for sequence, own in zip(joined, states, strict=True):
+                sequence.encoder_states = own
 
     def _fits(self, sequence: Sequence) -> bool:
         batch = [*self._running, sequence]
@@ -54,5 +56,6 @@ class Scheduler:
         for row in reversed(range(len(self._running))):
             if (reason := self._running[row].finish_reason) is not None:
                 self._verifier.remove(row, failed=reason == "error")
+                self._running[row].encoder_states = None
                 self._running[row] = self._running[-1]
                 self._running.pop()

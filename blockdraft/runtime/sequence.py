@@ -2,6 +2,9 @@
 
 import time
 
+import numpy as np
+from numpy.typing import NDArray
+
 from blockdraft.bundle.manifest import Model
 from blockdraft.runtime.drafters import Drafter
 from blockdraft.runtime.options import Options
@@ -17,6 +20,7 @@ class Sequence:
     def __init__(self, prompt: Prompt, options: Options, drafter: Drafter | None, model: Model) -> None:
         assert prompt.rules.start_token is not None
         self.source_ids = prompt.source_ids
+        self.encoder_states: NDArray[np.float32] | None = None  # [source, width], while in the batch
         self.tokens = [prompt.rules.start_token]
         self.options = options
         self.drafter = drafter
@@ -27,7 +31,7 @@ class Sequence:
         self.error: str | None = None
         self.verifier_passes = 0
         self.started_at = self.finished_at = 0.0
-        self._eos_tokens = prompt.rules.eos_tokens
+        self.eos_tokens = prompt.rules.eos_tokens
         self._wanted = prompt.rules.max_new_tokens
         self._limit = min(self._wanted, model.decoder_positions or self._wanted)
         self._vocabulary = model.target_vocabulary
@@ -44,7 +48,7 @@ class Sequence:
 
     @property
     def eos_token(self) -> int | None:
-        return self.tokens[-1] if self.generated and self.tokens[-1] in self._eos_tokens else None
+        return self.tokens[-1] if self.generated and self.tokens[-1] in self.eos_tokens else None
 
     @property
     def output_ids(self) -> list[int]:
@@ -65,7 +69,7 @@ class Sequence:
         self.verifier_passes += 1
         for token in accepted:
             self.tokens.append(token)
-            if token in self._eos_tokens:
+            if token in self.eos_tokens:
                 return self.finish("stop" if self.rules.forced(self.generated - 1) is None else "length")
         if self.generated == self._limit:
             if self._limit < self._wanted:

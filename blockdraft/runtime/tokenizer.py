@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from typing import Self
 
 import msgspec
 
@@ -17,9 +18,17 @@ class Tokenizer(ABC):
     def __init__(self, bundle: Bundle) -> None:
         self._clean_up_spaces = bundle.manifest.text.clean_up_spaces
 
+    def variant(self, *, pretokenized: bool) -> Self:
+        """For text that is split into words already. Only fairseq's tokenizer has such a step to skip."""
+        return self
+
     @abstractmethod
     def encode(self, text: str) -> list[int]:
         """Ids without the special tokens that surround a source."""
+
+    def encode_target(self, text: str) -> list[int]:
+        """The same for text in the model's output language."""
+        return self.encode(text)
 
     @abstractmethod
     def _join(self, ids: list[int]) -> str:
@@ -71,6 +80,7 @@ class PieceTokenizer(Tokenizer):
         self._source = SentencePieceProcessor(model_proto=files["source"])
         self._target = SentencePieceProcessor(model_proto=files["target"])
         self._tables = msgspec.json.decode(files["vocabulary"], type=PieceTables)
+        self._target_ids = {piece: token for token, piece in self._tables.target.items()}
         longest_first = sorted(self._tables.added, key=len, reverse=True)
         self._added = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
@@ -85,11 +95,11 @@ class PieceTokenizer(Tokenizer):
                 ]
         return ids
 
+    def encode_target(self, text: str) -> list[int]:
+        pieces = self._target.encode(text, out_type=str)
+        return [self._target_ids.get(it, self._tables.unknown) for it in pieces]
+
     def _join(self, ids: list[int]) -> str:
         pieces = [self._tables.target[token] for token in ids if token in self._tables.target]
-        # A piece that the model does not know, such as Marian's target side, comes back with its marker.
+        # A piece that the model does not know, as on Marian's source side, comes back with its marker.
         return str(self._target.decode_pieces(pieces)).replace("\u2581", " ")
-
-
-def load_tokenizer(bundle: Bundle) -> Tokenizer:
-    return NativeTokenizer(bundle) if bundle.manifest.text.kind == "tokenizers" else PieceTokenizer(bundle)

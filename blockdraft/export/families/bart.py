@@ -46,7 +46,7 @@ def _network(
             embedding_scale=math.sqrt(config.d_model) if config.scale_embedding else 1.0,
             positions=array(positions(module.embed_positions)),
             positionless_token=positionless_token,
-            embedding_norm=layer_norm(embedding_norm) if embedding_norm else None,
+            embedding_norm=layer_norm(embedding_norm) if hasattr(embedding_norm, "weight") else None,
             final_norm=layer_norm(module.layer_norm) if pre_norm else None,
         )
 

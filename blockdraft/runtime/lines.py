@@ -1,17 +1,14 @@
 """Reading one input a line."""
 
 import io
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import TextIO, TypeVar
+from typing import TextIO
 
 import click
 
 from blockdraft.errors import BlockdraftError
-
-Item = TypeVar("Item")
 
 _UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")  # its byte-order marks, read as UTF-8
 
@@ -37,11 +34,6 @@ def read_lines(path: str, limit: int | None) -> list[str]:
     if not any(text.strip() for text in texts):
         raise BlockdraftError(f"{path} holds no text. Give a file with one input a line.")
     return texts
-
-
-def with_progress(items: list[Item]) -> Iterable[Item]:
-    with click.progressbar(items, file=sys.stderr, hidden=not sys.stderr.isatty(), show_pos=True) as bar:
-        yield from bar
 
 
 def _lines(stream: TextIO, path: str) -> Iterator[str]:

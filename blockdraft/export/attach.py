@@ -1,0 +1,161 @@
+"""Giving a bundle a drafter, once it is known to suit the bundle's verifier."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import AttachedDrafter, Manifest
+from blockdraft.bundle.staging import Staging, staged
+from blockdraft.errors import BundleError, CheckpointError
+from blockdraft.export import drafter_graphs
+from blockdraft.export.checkpoint import Checkpoint
+from blockdraft.export.fairseq.model import UNKNOWN
+from blockdraft.export.fairseq.text import SPECIAL, FairseqText, read_dictionary
+from blockdraft.export.network import decoder_graph, encoder_graph
+from blockdraft.export.spec import Network, weights_of
+from blockdraft.export.trained_drafter import TrainedDrafter, VerifierIdentity
+from blockdraft.export.writing import write_graphs
+from blockdraft.runtime.text import load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+NO_DRAFTER = "none"
+_PREFIX = "drafter-"
+_PAPER_BLOCK_SIZE = 25
+
+
+def attach_drafter(bundle: str | Path, drafter: str | Path) -> Bundle:
+    """Replace a bundle's drafter with `drafter`, which is anything that `stage_drafter` takes."""
+    folder = Bundle.open(bundle).folder
+    with staged(folder) as staging:
+        current = Bundle.open(folder)  # as it is under the lock
+        manifest = with_drafter(current.manifest, stage_drafter(str(drafter), current, staging))
+        staging.publish(manifest)
+    return Bundle(folder, manifest)
+
+
+def with_drafter(manifest: Manifest, drafter: AttachedDrafter | None) -> Manifest:
+    return replace(manifest, drafter=drafter)
+
+
+def stage_drafter(name: str, verifier: Bundle, staging: Staging) -> AttachedDrafter | None:
+    """`name` is a checkpoint, a trained drafter's safetensors file, a bundle that holds one, or `none`."""
+    path = Path(name)
+    if name == NO_DRAFTER:
+        return None
+    if Bundle.exists(path):
+        donor = Bundle.open(path)
+        if donor.manifest.drafter is None or donor.manifest.drafter.trained is None:
+            raise CheckpointError(f"The bundle {name} holds no trained drafter. Give a drafter's checkpoint.")
+        path = donor.verified(donor.manifest.drafter.trained)
+    if path.suffix == ".safetensors":
+        return stage_trained(TrainedDrafter.load(path), verifier.manifest, staging)
+    logger.info("Loading %s", name)
+    return _stage_checkpoint(Checkpoint.load(name), verifier, staging)
+
+
+def carry_over(manifest: Manifest, staging: Staging) -> AttachedDrafter | None:
+    """The drafter of the bundle that is being written over. Training is never lost unasked."""
+    try:
+        old = Bundle.open(staging.destination)
+        if (drafter := old.manifest.drafter) is None:
+            return None
+        files = {
+            file: old.verified(file) for file in ([drafter.trained] if drafter.trained else drafter.files())
+        }
+    except BundleError:
+        return None
+    before, now = VerifierIdentity.of(old.manifest), VerifierIdentity.of(manifest)
+    if not before.matches(now):
+        if drafter.trained:
+            raise CheckpointError(
+                f"{old.folder} holds a drafter trained for {before}, which does not suit {now}. "
+                f"Export to another folder, or discard the drafter with --drafter {NO_DRAFTER}."
+            )
+        return None
+    logger.info("Keeping the bundle's %s drafter", drafter.kind)
+    if drafter.trained:
+        staged_again = stage_trained(TrainedDrafter.load(files[drafter.trained]), manifest, staging)
+        return replace(staged_again, held_out_tokens_per_pass=drafter.held_out_tokens_per_pass)
+    return drafter
+
+
+def stage_trained(drafter: TrainedDrafter, manifest: Manifest, staging: Staging) -> AttachedDrafter:
+    if not drafter.verifier.matches(verifier := VerifierIdentity.of(manifest)):
+        raise CheckpointError(
+            f"The drafter was trained for {drafter.verifier}, not for {verifier}. "
+            "Train one for this model with `blockdraft train`."
+        )
+    encoder = partial(drafter_graphs.trained_encoder_graph, drafter)
+    decoder = partial(drafter_graphs.trained_decoder_graph, drafter, manifest.model.source_vocabulary)
+    drafter.save(staging.folder / "drafter.safetensors")
+    return AttachedDrafter(
+        kind=drafter.kind,
+        name="trained on the verifier's encoder"
+        if drafter.encoder is None
+        else "trained with its own encoder",
+        parameters=_size(drafter),
+        precisions={"fp32": write_graphs(staging, encoder, decoder, _PREFIX)},
+        block_size=drafter.block_size,
+        mask_token=drafter.mask_token,
+        trained=staging.adopt("drafter.safetensors"),
+    )
+
+
+def _stage_checkpoint(checkpoint: Checkpoint, verifier: Bundle, staging: Staging) -> AttachedDrafter:
+    network = checkpoint.network()
+    _require_same_vocabulary(checkpoint, network, verifier)
+    describe = partial(
+        AttachedDrafter,
+        name=checkpoint.origin(staging.destination).name,
+        parameters=_size(network),
+        max_source_tokens=None if network.encoder.positions is None else len(network.encoder.positions),
+    )
+    if checkpoint.fairseq is None or not checkpoint.fairseq.is_drafter:
+        decoder = partial(
+            decoder_graph, network, candidates=verifier.manifest.model.candidates, repetition_penalty=1
+        )
+        graphs = write_graphs(staging, partial(encoder_graph, network), decoder, _PREFIX)
+        return describe(kind="sibling", precisions={"fp32": graphs})
+    decoder = partial(drafter_graphs.fairseq_decoder_graph, network, checkpoint.fairseq.copy_weight, UNKNOWN)
+    graphs = write_graphs(staging, partial(drafter_graphs.fairseq_encoder_graph, network), decoder, _PREFIX)
+    block_size = int(checkpoint.fairseq.settings.get("block_size") or _PAPER_BLOCK_SIZE)
+    return describe(kind="fairseq", precisions={"fp32": graphs}, block_size=block_size, mask_token=UNKNOWN)
+
+
+def _require_same_vocabulary(drafter: Checkpoint, network: Network, verifier: Bundle) -> None:
+    def refusal(ours: str, theirs: str) -> CheckpointError:
+        return CheckpointError(
+            f"The drafter {drafter.name} has another vocabulary than {verifier.manifest.origin.name}: "
+            f"{ours} against {theirs}. Use one with the same, or make one with `blockdraft train`."
+        )
+
+    model = verifier.manifest.model
+    for size, wanted in (
+        (len(network.encoder.embedding), model.source_vocabulary),
+        (len(network.projection.weight), model.target_vocabulary),
+    ):
+        if size != wanted:
+            raise refusal(f"{size:,} tokens", f"{wanted:,}")
+    tokenizer = load_tokenizer(verifier).variant(pretokenized=True)
+    for token, spelling in _spellings(drafter, verifier.manifest).items():
+        if spelling != (expected := tokenizer.decode([token])):
+            raise refusal(f"token {token} is {spelling!r}", repr(expected))
+
+
+def _spellings(drafter: Checkpoint, verifier: Manifest) -> dict[int, str]:
+    if drafter.fairseq is None:
+        tokens = range(min(len(drafter.tokenizer), verifier.model.target_vocabulary))
+        return {it: drafter.tokenizer.decode([it], skip_special_tokens=True).strip() for it in tokens}
+    # A fairseq checkpoint does not hold its vocabulary, so only a dictionary beside it can tell.
+    path = FairseqText().dictionary("target", Path(drafter.name), drafter.fairseq.settings)
+    if path is None or verifier.text.kind != "moses":
+        return {}
+    return {token: it.strip() for token, it in enumerate(read_dictionary(path)) if token >= len(SPECIAL)}
+
+
+def _size(description: object) -> int:
+    return sum({weight.ctypes.data: weight.size for weight in weights_of(description)}.values())

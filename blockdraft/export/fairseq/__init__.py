@@ -1,0 +1,1 @@
+"""Checkpoints of the SpecDec paper, read without fairseq."""

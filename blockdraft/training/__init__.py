@@ -1,0 +1,9 @@
+"""Distilling a verifier and training a drafter for it. Needs the `export` extra."""
+
+from blockdraft.errors import require_extra
+
+require_extra("export")
+
+from blockdraft.training.pipeline import Outcome, TrainingOptions, train_drafter  # noqa: E402
+
+__all__ = ["Outcome", "TrainingOptions", "train_drafter"]

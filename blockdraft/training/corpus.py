@@ -1,0 +1,98 @@
+"""Training examples on disk, in shards that are written whole or not at all and read a few at a time."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file
+
+from blockdraft.export.tensor_files import write_tensors
+
+_WINDOW = 8  # shards that are shuffled together
+_FP16_LIMIT = float(np.finfo(np.float16).max)
+
+
+@dataclass(frozen=True)
+class Example:
+    source: NDArray[np.int32]
+    target: NDArray[np.int32]  # the decoder's start token, the output and its EOS
+    states: NDArray[np.float16] | None = None  # the verifier's encoder output: [source, width]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """`NAME.ids` holds the tokens, and `NAME.states` the encoder output, for drafters that read it."""
+
+    path: Path
+
+    @property
+    def has_states(self) -> bool:
+        return self.path.with_suffix(".states").exists()
+
+    def write_ids(self, sources: list[list[int]], targets: list[list[int]]) -> None:
+        arrays = {}
+        for name, rows in (("source", sources), ("target", targets)):
+            arrays[name] = np.array([token for row in rows for token in row], np.int32)
+            arrays[f"{name}_ends"] = np.cumsum([len(row) for row in rows], dtype=np.int64)
+        write_tensors(self.path, arrays)
+
+    def write_states(self, states: list[NDArray[np.float32]]) -> None:
+        halves = [it.clip(-_FP16_LIMIT, _FP16_LIMIT).astype(np.float16) for it in states]
+        write_tensors(self.path.with_suffix(".states"), {"states": np.concatenate(halves)})
+
+    def read(self, *, states: bool) -> list[Example]:
+        arrays = load_file(self.path)
+
+        def rows(array: NDArray[Any], side: str) -> list[NDArray[Any]]:
+            return np.split(array, arrays[f"{side}_ends"])[:-1]
+
+        columns = [rows(arrays[side], side) for side in ("source", "target")]
+        if states:
+            columns.append(rows(load_file(self.path.with_suffix(".states"))["states"], "source"))
+        return list(map(Example, *columns))
+
+
+@dataclass(frozen=True)
+class Corpus:
+    shards: list[Shard]
+    held_out: list[Example]
+    with_states: bool
+
+    def token_counts(self, vocabulary: int) -> NDArray[np.int64]:
+        """How often each token is a target."""
+        counts = np.zeros(vocabulary, np.int64)
+        for shard in self.shards:
+            tokens = np.concatenate([example.target[1:] for example in shard.read(states=False)])
+            counts += np.bincount(tokens, minlength=vocabulary)
+        return counts
+
+    def batches(self, tokens: int, seed: int) -> Iterator[list[Example]]:
+        """Shuffled batches, for ever."""
+        order = random.Random(seed)
+        while True:
+            shards = order.sample(self.shards, len(self.shards))
+            windows = -(-len(shards) // _WINDOW)
+            for first in range(windows):
+                examples = [
+                    it for shard in shards[first::windows] for it in shard.read(states=self.with_states)
+                ]
+                order.shuffle(examples)
+                batches = by_length(examples, tokens)
+                yield from order.sample(batches, len(batches))
+
+
+def by_length(examples: list[Example], tokens: int) -> list[list[Example]]:
+    """Batches of similar lengths, each of about `tokens` target tokens; long sources count as well."""
+    batches: list[list[Example]] = [[]]
+    size = 0
+    for example in sorted(examples, key=lambda it: (len(it.target) // 2, len(it.source))):
+        if size >= tokens:
+            batches.append([])
+            size = 0
+        batches[-1].append(example)
+        size += max(len(example.target), len(example.source) // 4)
+    return batches

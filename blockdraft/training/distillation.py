@@ -1,0 +1,148 @@
+"""From text to a corpus: the verifier's outputs and encoder states. What is on disk is not made again."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from blockdraft.bundle import tensors
+from blockdraft.errors import InputError, TrainingError
+from blockdraft.runtime.cached_model import States, source_inputs
+from blockdraft.runtime.generator import Generator
+from blockdraft.runtime.options import Options
+from blockdraft.runtime.prompt import Prompt
+from blockdraft.runtime.sequence import Sequence
+from blockdraft.training.corpus import Corpus, Shard
+from blockdraft.training.progress import Ticker
+from blockdraft.training.text_files import Line, TextFiles
+
+logger = logging.getLogger(__name__)
+
+SHARD_TOKENS = 12_000  # of sources
+_ENCODER_TOKENS = 512  # a batch
+
+Item = tuple[Line, Prompt]
+
+
+class _StateKeeper:
+    """Drafts nothing. It keeps the encoder's states as they pass, which saves encoding twice."""
+
+    def __init__(self) -> None:
+        self.states: dict[tuple[int, ...], States] = {}
+
+    def draft(self, batch: list[Sequence], limits: list[int]) -> list[list[int]]:
+        for sequence in batch:
+            if not sequence.generated and sequence.encoder_states is not None:
+                self.states[tuple(sequence.source_ids)] = sequence.encoder_states
+        return [[] for _ in batch]
+
+
+class Distiller:
+    def __init__(self, generator: Generator, options: Options, folder: Path) -> None:
+        self._generator, self._folder = generator, folder
+        self._keeper = _StateKeeper()
+        self._options = replace(options, drafter=self._keeper, batch_size=64, batch_tokens=4096)
+        self._left_out: list[str] = []
+
+    def prepare(self, text: TextFiles, deadline: float, *, with_states: bool) -> Corpus:
+        """Work through the text until `deadline`, and for one shard at least."""
+        # Always the verifier's own output, so that the tokens a pass measured on it are true.
+        held_out = Shard(self._folder / "held-out.ids")
+        if held_out.path.exists() or self._write(held_out, list(self._prompts(text.held_out))):
+            self._add_states(held_out)
+        shards: list[Shard] = []
+        ticker = Ticker()
+        for shard in self._shards(text, deadline):
+            if with_states and not shard.has_states:
+                if shards and time.monotonic() > deadline:
+                    continue
+                self._add_states(shard)
+            self._keeper.states.clear()
+            shards.append(shard)
+            if ticker.due():
+                logger.info("Prepared %s of %s lines", f"{int(shard.path.stem):,}", f"{text.length:,}")
+        if self._left_out:
+            logger.warning("Some lines are left out, such as %s", self._left_out[0])
+        if not shards or not held_out.path.exists():
+            raise TrainingError(
+                f"Too few lines of {text.sources} can be decoded. Mend them, or give other text."
+            )
+        return Corpus(shards, held_out.read(states=True), with_states)
+
+    def _shards(self, text: TextFiles, deadline: float) -> Iterator[Shard]:
+        """Each is named after its last line, which is where the next begins."""
+        stored = sorted(self._folder.glob("[0-9]*.ids"))
+        yield from map(Shard, stored)
+        done = int(stored[-1].stem) if stored else 0
+        for items in _in_groups(self._prompts(text.training_lines(after=done))):
+            if done and time.monotonic() > deadline:
+                logger.info(
+                    "Training on the first %s of %s lines. A longer or a second run prepares more.",
+                    *(f"{it:,}" for it in (done, text.length)),
+                )
+                return
+            if self._write(shard := Shard(self._folder / f"{items[-1][0].number:010}.ids"), items):
+                done = items[-1][0].number
+                yield shard
+
+    def _prompts(self, lines: Iterable[Line]) -> Iterator[Item]:
+        for line in lines:
+            try:
+                if line.target is not None and any("\udc80" <= it <= "\udcff" for it in line.target):
+                    raise InputError("The target is not valid UTF-8. Save it as UTF-8.")
+                yield line, self._generator.prompter.build(line.source, self._options)
+            except InputError as error:
+                self._left_out = self._left_out or [f"line {line.number}: {error}"]
+
+    def _write(self, shard: Shard, items: list[Item]) -> bool:
+        """Returns whether there was any example to write."""
+        if items and items[0][0].target is not None:
+            outputs = [self._tokenise(line.target or "", prompt) for line, prompt in items]
+        else:
+            results = self._generator.generate_from_ids([it.source_ids for _, it in items], self._options)
+            outputs = [it.token_ids + ([] if it.eos_token is None else [it.eos_token]) for it in results]
+        kept = [(prompt, ids) for (_, prompt), ids in zip(items, outputs, strict=True) if ids]
+        if kept:
+            targets = [[prompt.rules.start_token or 0, *ids] for prompt, ids in kept]
+            shard.write_ids([prompt.source_ids for prompt, _ in kept], targets)
+        return bool(kept)
+
+    def _tokenise(self, target: str, prompt: Prompt) -> list[int]:
+        rules, manifest = prompt.rules, self._generator.bundle.manifest
+        opening = () if manifest.text.languages else manifest.text.before
+        ids = [*(opening if rules.forced_bos is None else [rules.forced_bos])]
+        tokenizer = self._generator.tokenizer.variant(pretokenized=self._options.pretokenized)
+        ids += [*tokenizer.encode_target(target), *rules.eos_tokens[:1]]
+        return [token for token in ids if token < manifest.model.target_vocabulary][: rules.max_new_tokens]
+
+    def _add_states(self, shard: Shard) -> None:
+        if shard.has_states:
+            return
+        known, encoder = self._keeper.states, self._generator.verifier.encoder
+        sources = [tuple(example.source.tolist()) for example in shard.read(states=False)]
+        missing = sorted(set(sources) - known.keys(), key=len)
+        while missing:
+            longest = len(missing[-1])
+            batch = [missing.pop()]
+            while missing and len(missing[-1]) >= 0.93 * longest and len(batch) * longest < _ENCODER_TOKENS:
+                batch.append(missing.pop())
+            states = np.empty((len(batch), longest, encoder.outputs[tensors.ENCODER_STATES][-1]), np.float32)
+            encoder.bind(source_inputs(list(map(list, batch))), {tensors.ENCODER_STATES: states})
+            encoder.run()
+            encoder.unbind()
+            known |= {source: row[: len(source)] for source, row in zip(batch, states, strict=True)}
+        shard.write_states([known[source] for source in sources])
+
+
+def _in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
+    group, tokens = [], 0
+    for item in items:
+        group.append(item)
+        if (tokens := tokens + len(item[1].source_ids)) >= SHARD_TOKENS:
+            yield group
+            group, tokens = [], 0
+    if group:
+        yield group

@@ -1,0 +1,104 @@
+"""A new drafter's first weights."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from blockdraft.bundle import tensors
+from blockdraft.bundle.folder import Bundle
+from blockdraft.export.spec import Attention, FeedForward, Layer, Linear, Norm, Stack, Weight, sinusoids
+from blockdraft.export.trained_drafter import Bridge, Kind, TrainedDrafter, VerifierIdentity
+from blockdraft.training.corpus import Corpus
+from blockdraft.training.recipe import HEAD_SIZE, Recipe
+
+_POSITIONS = 512  # later ones share the last vector
+_REACH = 12  # of the relative position bias
+_SHORTEST_SHORTLIST = 16
+
+
+def new_drafter(
+    bundle: Bundle, corpus: Corpus, kind: Kind, block_size: int, encoder: Stack | None, recipe: Recipe
+) -> TrainedDrafter:
+    random, width = np.random.default_rng(0), recipe.width
+
+    def linear(outputs: int = width, inputs: int = width, gain: float = 1.0) -> Linear:
+        return Linear(random.standard_normal((outputs, inputs), np.float32) * np.float32(gain / inputs**0.5))
+
+    def norm() -> Norm:
+        return Norm(np.ones(width, np.float32), np.zeros(width, np.float32), 1e-5)
+
+    def attention() -> Attention:
+        return Attention(linear(), linear(), linear(), linear(gain=0.3), norm())
+
+    def layer() -> Layer:
+        up, down = linear(recipe.expansion * width), linear(inputs=recipe.expansion * width, gain=0.3)
+        return Layer(attention(), attention(), FeedForward(up, down, norm()))
+
+    shortlist = choose_shortlist(corpus, bundle.manifest.model.target_vocabulary, recipe)
+    embedding = _narrowed(_verifier_embedding(bundle), shortlist, width)
+    slopes = 2.0 ** -np.arange(width // HEAD_SIZE)  # heads start out near-sighted to different degrees
+    states = np.concatenate([it.states for it in corpus.held_out if it.states is not None], dtype=np.float32)
+    return TrainedDrafter(
+        kind=kind,
+        verifier=VerifierIdentity.of(bundle.manifest),
+        block_size=block_size,
+        encoder=encoder,
+        bridge=Bridge(
+            states.mean(0),
+            1 / (states.std(0) + 1e-3 * states.std()),
+            linear(inputs=states.shape[1]),
+            0.5 * sinusoids(_POSITIONS, width),
+            norm(),
+        ),
+        decoder=Stack(
+            embedding=np.pad(embedding, ((0, 1), (0, 0))),
+            layers=[layer() for _ in range(recipe.layers)],
+            heads=width // HEAD_SIZE,
+            activation="relu",
+            pre_norm=True,
+            positions=sinusoids(_POSITIONS, width),
+            relative_bias=-np.outer(slopes, abs(np.arange(-_REACH, _REACH + 1))).astype(np.float32),
+            final_norm=norm(),
+        ),
+        shortlist=shortlist,
+        bias=np.zeros(len(embedding) + 1, np.float32),
+        pointer=linear(gain=0.3),
+        follow_bonus=np.ones(1, np.float32),
+    )
+
+
+def continued(drafter: TrainedDrafter, corpus: Corpus, block_size: int, recipe: Recipe) -> TrainedDrafter:
+    """The same weights, with the shortlist of this corpus."""
+    shortlist = choose_shortlist(corpus, drafter.mask_token, recipe)
+    return replace(drafter, block_size=block_size, shortlist=shortlist)
+
+
+def choose_shortlist(corpus: Corpus, vocabulary: int, recipe: Recipe) -> NDArray[np.int64]:
+    counts = corpus.token_counts(vocabulary)
+    commonest = np.argsort(-counts, kind="stable")
+    size = int(np.searchsorted(counts[commonest].cumsum(), recipe.shortlist_coverage * counts.sum())) + 1
+    return commonest[: min(max(size, _SHORTEST_SHORTLIST), recipe.longest_shortlist)]
+
+
+def _verifier_embedding(bundle: Bundle) -> Weight:
+    """Mapped from the bundle's own weights, so that training needs no checkpoint."""
+    graphs = bundle.manifest.precisions["fp32"]
+    graph = onnx.load(bundle.folder / graphs.decoder.name, load_external_data=False).graph
+    name = next(it.input[0] for it in graph.node if it.op_type == "Gather" and it.input[1] == tensors.TOKENS)
+    table = next(it for it in graph.initializer if it.name == name)
+    offset = next(int(it.value) for it in table.external_data if it.key == "offset")
+    return np.memmap(bundle.folder / graphs.weights.name, np.float32, "r", offset, tuple(table.dims))
+
+
+def _narrowed(table: Weight, shortlist: NDArray[np.int64], width: int) -> Weight:
+    """Project onto the directions in which the shortlist varies most; rows get a mean square of 1."""
+    mean = table[shortlist].mean(0)
+    listed = table[shortlist] - mean
+    directions = np.linalg.eigh(listed.T @ listed).eigenvectors[:, ::-1][:, :width]
+    narrow = np.pad(table @ directions - mean @ directions, ((0, 0), (0, width - directions.shape[1])))
+    # A rotation spreads the leading directions over all features, which suits norms and Adam.
+    narrow = narrow @ np.linalg.qr(np.random.default_rng(0).standard_normal((width, width))).Q
+    narrowed: Weight = (narrow / np.sqrt((narrow**2).mean(1, keepdims=True) + 1e-12)).astype(np.float32)
+    return narrowed

@@ -1,0 +1,109 @@
+"""What a drafter is trained on: next tokens, and for a block drafter, masked blocks with glancing."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+
+from blockdraft.training.corpus import Example
+from blockdraft.training.network import PADDING, DrafterNetwork, Places, Source
+from blockdraft.training.recipe import Recipe
+
+
+def loss(network: DrafterNetwork, batch: list[Example], recipe: Recipe, progress: float) -> Tensor:
+    source, targets = _encode(network, batch)
+    if network.drafter.kind == "step" or network.drafter.block_size == 1:
+        places = _with_blocks(network, targets, targets[:, :0])
+        return network.losses(source, places).sum() / (places.labels != PADDING).sum()
+    # Several random cuts share one pass over the prefix, which is causal and never sees a mask.
+    odds = pad(targets[:, 2:] != PADDING, (0, 1)) + 1e-9  # a later cut leaves no mask with a label
+    cuts = odds.multinomial(min(recipe.blocks_per_example, odds.shape[1]))
+    first, last = recipe.glancing
+    ratio = first + (last - first) * progress
+    places = _glance(network, source, _with_blocks(network, targets, cuts), cuts, ratio)
+    decay = recipe.place_decay ** torch.arange(1, network.drafter.block_size, device=network.device)
+    weights = torch.cat([decay.new_ones(targets.shape[1] - 1), decay.repeat(cuts.shape[1])])
+    return (network.losses(source, places) * weights).sum() / ((places.labels != PADDING) * weights).sum()
+
+
+@torch.no_grad()
+def tokens_per_pass(network: DrafterNetwork, batches: list[list[Example]]) -> float:
+    """What exact verification at the drafter's block size would give, counting EOS."""
+    size, tokens, passes = network.drafter.block_size, 0, 0
+    for batch in batches:
+        source, targets = _encode(network, batch)
+        length = targets.shape[1] - 1
+        if network.drafter.kind == "step":
+            places = _with_blocks(network, targets, targets[:, :0])
+            hits = pad(network.hits(source, places, places.labels != PADDING), (0, size))
+            drafts = hits.unfold(1, size, 1)
+        else:
+            every = torch.arange(length, device=network.device).expand(len(batch), -1)
+            drafts = torch.cat([_block_hits(network, source, targets, it) for it in every.split(16, 1)], 1)
+        for example, accepted in zip(batch, drafts.int().cumprod(2).sum(2).tolist(), strict=True):
+            done = 0
+            while done < len(example.target) - 1:
+                done, passes = done + accepted[done] + 1, passes + 1
+            tokens += len(example.target) - 1
+    return tokens / passes
+
+
+def _block_hits(network: DrafterNetwork, source: Source, targets: Tensor, cuts: Tensor) -> Tensor:
+    """[batch, cuts, block]."""
+    places, length = _with_blocks(network, targets, cuts), targets.shape[1] - 1
+    hits = network.hits(source, places, places.labels != PADDING)
+    masks = hits[:, length:].reshape(*cuts.shape, network.drafter.block_size - 1)
+    return torch.cat([hits.gather(1, cuts)[..., None], masks], 2)
+
+
+def _encode(network: DrafterNetwork, batch: list[Example]) -> tuple[Source, Tensor]:
+    def stacked(name: str, padding: int) -> Tensor:
+        rows = [torch.from_numpy(getattr(example, name)) for example in batch]
+        return pad_sequence(rows, batch_first=True, padding_value=padding).to(network.device)
+
+    states = stacked("states", 0).float() if network.drafter.encoder is None else None
+    return network.encode(stacked("source", PADDING).long(), states), stacked("target", PADDING).long()
+
+
+def _with_blocks(network: DrafterNetwork, targets: Tensor, cuts: Tensor) -> Places:
+    """The targets, then masks after each of `cuts`, [batch, blocks]. Each place predicts the next token."""
+    masks, length = network.drafter.block_size - 1, targets.shape[1] - 1
+    prefix = torch.arange(length, device=network.device)[None]
+    if not cuts.shape[1] or not masks:
+        return Places(
+            targets[:, :-1].clamp(min=0), targets[:, 1:], prefix, prefix[:, None] <= prefix[..., None]
+        )
+    prefix = prefix.expand(len(targets), -1)
+    offsets = torch.arange(1, masks + 1, device=network.device)
+    positions = torch.cat([prefix, (cuts[..., None] + offsets).flatten(1)], 1)
+    horizons = torch.cat([prefix, cuts.repeat_interleave(masks, 1)], 1)
+    blocks = (
+        torch.arange(positions.shape[1], device=network.device) - length
+    ) // masks  # below 0: the prefix
+    visible = torch.where(blocks < 0, positions[:, None] <= horizons[..., None], blocks == blocks[:, None])
+    tokens = pad(targets[:, :-1].clamp(min=0), (0, cuts.shape[1] * masks), value=network.drafter.mask_token)
+    labels = pad(targets, (0, masks + 1), value=PADDING).gather(1, positions + 1)
+    return Places(tokens, labels, positions, visible)
+
+
+@torch.no_grad()
+def _glance(network: DrafterNetwork, source: Source, places: Places, cuts: Tensor, ratio: float) -> Places:
+    """Reveal some of each block, more where the drafter is more wrong, and leave that out of the loss."""
+    if not ratio:
+        return places
+    shape = (*cuts.shape, network.drafter.block_size - 1)
+    labelled = (places.labels != PADDING) & (places.tokens == network.drafter.mask_token)
+
+    def blocks(values: Tensor) -> Tensor:
+        return values[:, -shape[1] * shape[2] :].view(shape)
+
+    wrong = blocks(labelled & ~network.hits(source, places, labelled)).sum(2, keepdim=True)
+    eligible = blocks(labelled).clone()
+    eligible[..., -1] = False  # a label is revealed as the input of the next place, and the last has none
+    ranks = torch.rand(shape, device=network.device).masked_fill(~eligible, 2).argsort().argsort()
+    revealed = torch.zeros_like(labelled)
+    blocks(revealed).copy_(eligible & (ranks < (wrong * ratio).floor()))
+    tokens = torch.where(revealed.roll(1, 1), places.labels.roll(1, 1), places.tokens)
+    return replace(places, tokens=tokens, labels=places.labels.masked_fill(revealed, PADDING))

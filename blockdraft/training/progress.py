@@ -1,0 +1,14 @@
+"""Pacing what a long run does now and then."""
+
+import time
+
+
+class Ticker:
+    def __init__(self, seconds: float = 30) -> None:
+        self._seconds = seconds
+        self._last = time.monotonic()
+
+    def due(self) -> bool:
+        if due := time.monotonic() - self._last >= self._seconds:
+            self._last = time.monotonic()
+        return due

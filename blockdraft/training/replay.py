@@ -1,0 +1,42 @@
+"""Tokens a pass for any drafter, by replaying outputs that are known instead of running the verifier."""
+
+from dataclasses import replace
+
+import numpy as np
+from msgspec import structs
+
+from blockdraft.bundle.manifest import Manifest
+from blockdraft.runtime.drafters import Drafter
+from blockdraft.runtime.drafting import propose
+from blockdraft.runtime.options import Options
+from blockdraft.runtime.prompt import Prompt
+from blockdraft.runtime.sequence import Sequence
+from blockdraft.training.corpus import Example, by_length
+
+_BATCH_TOKENS = 512
+
+
+def replay(drafter: Drafter, examples: list[Example], manifest: Manifest, options: Options) -> float:
+    """With exact verification at `options.block_size`, counting EOS."""
+    options, passes = replace(options, beta=1), 0
+    for batch in by_length(examples, _BATCH_TOKENS):
+        targets = {_begin(it, drafter, manifest, options): it.target.tolist() for it in batch}
+        while live := [it for it, target in targets.items() if len(it.tokens) < len(target)]:
+            for sequence, draft in zip(live, propose(live), strict=True):
+                rest = targets[sequence][len(sequence.tokens) :]
+                pairs = enumerate(zip(draft, rest, strict=False))
+                accepted = next((at for at, (ours, theirs) in pairs if ours != theirs), len(draft))
+                sequence.tokens += rest[: accepted + 1]
+            passes += len(live)
+    return sum(len(example.target) - 1 for example in examples) / passes
+
+
+def _begin(example: Example, drafter: Drafter, manifest: Manifest, options: Options) -> Sequence:
+    assert example.states is not None
+    start, first = example.target[:2].tolist()
+    rules = structs.replace(manifest.rules, start_token=start)
+    if (languages := manifest.text.languages) and languages.target_slot == "forced_bos":
+        rules = structs.replace(rules, forced_bos=first)
+    sequence = Sequence(Prompt(example.source.tolist(), rules, []), options, drafter, manifest.model)
+    sequence.encoder_states = example.states.astype(np.float32)
+    return sequence

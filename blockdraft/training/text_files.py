@@ -1,0 +1,87 @@
+"""The user's training text: checked in one pass before any work, then read as a stream."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from blockdraft.errors import TrainingError
+from blockdraft.runtime.lines import open_lines
+
+MIN_LINES = 100
+_HELD_OUT_LINES = 300
+_HELD_OUT_CHARACTERS = 40_000  # they are distilled first, so long texts get fewer
+
+
+class Line(NamedTuple):
+    number: int
+    source: str
+    target: str | None
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    sources: Path
+    targets: Path | None
+    digest: str
+    length: int
+    held_out: list[Line]
+
+    @classmethod
+    def survey(cls, sources: Path, targets: Path | None) -> "TextFiles":
+        """Hold out the sources with the lowest hashes: they tend to be held out from any other file too."""
+        digest, length = xxhash.xxh3_64(), 0
+        lowest: list[tuple[int, str, int]] = []  # a heap of distinct sources, by negated hash
+        members: set[str] = set()
+        for line in _read(sources, targets):
+            length = line.number
+            digest.update(ascii(line).encode())
+            if line.source and line.source not in members:
+                members.add(line.source)
+                rank = -xxhash.xxh3_64_intdigest(ascii(line.source).encode())
+                heapq.heappush(lowest, (rank, line.source, line.number))
+                if len(lowest) > 10 * _HELD_OUT_LINES:
+                    members.remove(heapq.heappop(lowest)[1])
+        if len(lowest) < MIN_LINES:
+            raise TrainingError(
+                f"{sources} has {len(lowest)} different lines of text, which is too little to train on. "
+                f"Give at least {MIN_LINES}; a good drafter needs tens of thousands."
+            )
+        held_out: list[Line] = []
+        characters = 0
+        for _, source, number in heapq.nlargest(len(lowest) // 10, lowest):
+            if characters < _HELD_OUT_CHARACTERS or len(held_out) < MIN_LINES // 10:
+                held_out.append(Line(number, source, None))
+                characters += len(source)
+        return cls(sources, targets, digest.hexdigest(), length, held_out)
+
+    def training_lines(self, after: int) -> Iterator[Line]:
+        held_out = {line.source for line in self.held_out}
+        for line in _read(self.sources, self.targets):
+            if line.number > after and line.source and line.target != "" and line.source not in held_out:
+                yield line
+
+
+def _read(sources: Path, targets: Path | None) -> Iterator[Line]:
+    if targets is None:
+        yield from (Line(number, text, None) for number, text in enumerate(_lines(sources), 1))
+        return
+    for number, (source, target) in enumerate(zip_longest(_lines(sources), _lines(targets)), 1):
+        if source is None or target is None:
+            counts = [sum(1 for _ in _lines(path)) for path in (sources, targets)]
+            raise TrainingError(
+                f"{sources} has {counts[0]:,} lines and {targets} has {counts[1]:,}. "
+                "Give one target for each source, or leave out --targets to have them generated."
+            )
+        yield Line(number, source, target)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    if str(path) == "-" or (path.exists() and not path.is_file() and not path.is_dir()):
+        raise TrainingError(f"{path} is a stream, and training reads its text twice. Save it to a file.")
+    with open_lines(str(path)) as lines:
+        yield from (line if line.strip() else "" for line in lines)
