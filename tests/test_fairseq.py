@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import shutil
 import sys
 
@@ -160,6 +161,12 @@ def test_nothing_that_a_pickle_names_is_imported_or_run(cli, folder, tmp_path, m
     assert cli("export", folder / "verifier.pt", "-o", tmp_path / "bundle").exit_code == 0
     assert "unexpected" not in sys.modules
     assert not marker.exists()
+
+
+def test_a_pickle_that_names_the_shell_is_refused(cli, folder, tmp_path):
+    rewrite(folder / "verifier.pt", extra=Call(os.system, f"touch {tmp_path / 'marker'}"))
+    assert "holds code" in cli("export", folder / "verifier.pt", "-o", tmp_path / "bundle").stderr
+    assert not (tmp_path / "marker").exists()
 
 
 def test_fairseq_flags_are_refused_for_other_models(cli, tiny, tmp_path):

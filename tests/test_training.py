@@ -9,12 +9,13 @@ import torch
 
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
+from blockdraft.export import attach_drafter
 from blockdraft.export.trained_drafter import TrainedDrafter
 from blockdraft.training import TrainingOptions, distillation, objective, train_drafter
 from blockdraft.training.corpus import Shard
 from blockdraft.training.network import DrafterNetwork
 from blockdraft.training.text_files import TextFiles
-from tests.drafters import full_ids
+from tests.drafters import Recorded, full_ids
 from tests.tiny import CORPUS
 
 QUICK = TrainingOptions(epochs=0.2, width=64, block_size=4, device="cpu", threads=1)
@@ -68,15 +69,26 @@ def test_progress_shows_the_rise(cli, bundle, sources, kind):
     ("family", "target_lang"), [("nllb", "deu_Latn"), ("mbart", "de_DE"), ("marian-separate", None)]
 )
 def test_other_families_train_on_given_targets(tiny, bundle_copy, sources, family, target_lang):
-    bundle = bundle_copy(tiny(family).bundle)
-    manifest = bundle / "manifest.json"
-    manifest.write_text(re.sub(r'"max_new_tokens": \d+', '"max_new_tokens": 12', manifest.read_text()))
+    bundle = bundle_copy(tiny(family, max_length=12).bundle)
     train_drafter(bundle, sources, sources, replace(QUICK, target_lang=target_lang))
     generator = Generator.load(bundle, threads=1)
     drafted, plain = (
         generator.generate(CORPUS, Options(drafter=it, target_lang=target_lang)) for it in ("model", "none")
     )
     assert list(map(full_ids, drafted)) == list(map(full_ids, plain))
+
+
+def test_a_source_token_that_the_target_vocabulary_lacks_is_never_drafted(tiny, bundle_copy, sources):
+    bundle = bundle_copy(tiny("marian-separate", max_length=12).bundle)
+    weights = train_drafter(bundle, sources, options=QUICK).weights
+    pointing = TrainedDrafter.load(weights)
+    pointing.bias[:] = -100  # only the source's tokens are left
+    pointing.save(weights)
+    generator = Generator(attach_drafter(bundle, weights), threads=1)
+    drafter = Recorded(generator.drafter("model"))
+    generator.generate(CORPUS, Options(drafter=drafter, block_size=6))
+    drafted = [token for _, _, draft in drafter.drafts for token in draft]
+    assert max(drafted) < generator.bundle.manifest.model.target_vocabulary <= max(drafter.drafts[0][0])
 
 
 def test_given_targets_are_what_is_learnt_and_held_out_lines_are_not(model, bundle, sources, tmp_path):

@@ -16,8 +16,8 @@ logger = logging.getLogger(__name__)
 @click.option("--minutes", type=float, help="For the whole run, preparation included.  [default: 45]")
 @click.option("--epochs", type=float, help="Stop sooner, after this many.  [default: 40]")
 @click.option("--block-size", type=int, help="The block to train for and to measure at.  [default: 8]")
-@click.option("--width", type=int, help="Of the drafter's decoder.  [default: 192]")
-@click.option("--layers", type=int, help="Likewise.  [default: 2]")
+@click.option("--width", type=int, help="Of the drafter's decoder.  [default: 128]")
+@click.option("--layers", type=int, help="Likewise.  [default: 3]")
 @click.option(
     "--own-encoder", is_flag=True, help="Train a copy of the verifier's encoder too, as the paper does."
 )
@@ -51,3 +51,8 @@ def train(bundle: str, sources: str, targets: str | None, **flags: Any) -> None:
     else:
         click.echo(f"Did not attach the new drafter: {figure}.")
         logger.info("To use it anyway: blockdraft attach %s %s", bundle, outcome.weights)
+    if outcome.copy_tokens_per_pass > outcome.tokens_per_pass:
+        logger.warning(
+            "Copying from the source gives %.2f, so --drafter copy is likely to be faster on such text.",
+            outcome.copy_tokens_per_pass,
+        )

@@ -27,7 +27,8 @@ class VerifierIdentity:
 
     @classmethod
     def of(cls, manifest: Manifest) -> "VerifierIdentity":
-        return cls(manifest.origin.name, manifest.model.fingerprint, manifest.text.prefix)
+        fingerprint = manifest.model.fingerprint or manifest.precisions["fp32"].weights.xxh3
+        return cls(manifest.origin.name, fingerprint, manifest.text.prefix)
 
     def matches(self, other: "VerifierIdentity") -> bool:
         return (self.fingerprint, self.prefix) == (other.fingerprint, other.prefix)

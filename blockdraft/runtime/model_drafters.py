@@ -40,10 +40,12 @@ class _Row:
 
     def take(self, ids: list[int], chances: list[float]) -> bool:
         """Draft the best candidate that the rules allow. Returns whether another may follow."""
-        sequence = self.sequence
-        if (token := sequence.rules.forced(len(self.tokens) - 1)) is None:
+        sequence, generated = self.sequence, len(self.tokens) - 1
+        if (token := sequence.rules.forced(generated)) is None:
             banned = sequence.rules.banned(self.tokens)
-            best = next((at for at, it in enumerate(ids) if it not in banned), 0)
+            best = next((at for at, it in enumerate(ids) if sequence.allows(it, generated, banned)), None)
+            if best is None:
+                return False
             token, self.chance = ids[best], self.chance * chances[best]
         if not self.expects(WORTH_VERIFYING):
             return False

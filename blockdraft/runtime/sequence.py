@@ -60,7 +60,7 @@ class Sequence:
         for token in [*draft, None]:
             lists.banned.append(self.rules.banned(history))
             lists.penalised.append(self.rules.penalised(history))
-            if token is None or not self._allows(token, len(history) - 1, lists.banned[-1]):
+            if token is None or not self.allows(token, len(history) - 1, lists.banned[-1]):
                 break
             history.append(token)
         return history[len(self.tokens) :], lists
@@ -80,7 +80,7 @@ class Sequence:
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
         self.finish_reason, self.error, self.finished_at = reason, error, time.perf_counter()
 
-    def _allows(self, token: int, generated: int, banned: list[int]) -> bool:
+    def allows(self, token: int, generated: int, banned: list[int]) -> bool:
         if (forced := self.rules.forced(generated)) is not None:
             return token == forced
         return 0 <= token < self._vocabulary and token not in banned

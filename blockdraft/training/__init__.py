@@ -4,6 +4,8 @@ from blockdraft.errors import require_extra
 
 require_extra("export")
 
-from blockdraft.training.pipeline import Outcome, TrainingOptions, train_drafter  # noqa: E402
+from blockdraft.training.options import TrainingOptions  # noqa: E402
+from blockdraft.training.pipeline import train_drafter  # noqa: E402
+from blockdraft.training.selection import Outcome  # noqa: E402
 
 __all__ = ["Outcome", "TrainingOptions", "train_drafter"]

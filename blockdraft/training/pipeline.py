@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 import msgspec
 import torch
@@ -19,20 +18,17 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.staging import staged
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import OptionError, TrainingError, summarise
-from blockdraft.export.attach import stage_trained, with_drafter
 from blockdraft.export.parity import load_origin
 from blockdraft.export.spec import Stack
-from blockdraft.export.trained_drafter import Kind, TrainedDrafter, VerifierIdentity
+from blockdraft.export.trained_drafter import TrainedDrafter, VerifierIdentity
 from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.model_drafters import load_drafter
 from blockdraft.runtime.models import cache_folder
-from blockdraft.runtime.options import Options, require_count
 from blockdraft.runtime.prompt import language_choice
-from blockdraft.training.corpus import Corpus
 from blockdraft.training.distillation import Distiller
 from blockdraft.training.initial import continued, new_drafter
-from blockdraft.training.recipe import HEAD_SIZE, Recipe
-from blockdraft.training.replay import replay
+from blockdraft.training.options import TrainingOptions
+from blockdraft.training.recipe import Recipe
+from blockdraft.training.selection import Outcome, attach_if_better
 from blockdraft.training.text_files import TextFiles
 from blockdraft.training.trainer import Budget, Snapshot, Trainer
 
@@ -40,53 +36,6 @@ logger = logging.getLogger(__name__)
 
 _PREPARATION_SHARE = 0.5  # of the time, at most
 _CLOSING_SHARE, _CLOSING_SECONDS = 0.1, 20  # kept for export and comparison, whichever is less
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingOptions:
-    kind: Kind | None = None  # `step` on a CPU, `block` on a GPU or with its own encoder
-    minutes: float = 45
-    epochs: float = 40
-    block_size: int = 8
-    width: int = Recipe.width
-    layers: int = Recipe.layers
-    own_encoder: bool = False
-    checkpoint: str | None = None  # where an own encoder starts from, if the bundle's origin has moved
-    source_lang: str | None = None
-    target_lang: str | None = None
-    pretokenized: bool = False
-    fresh: bool = False
-    replace: bool = False
-    device: str = "auto"
-    threads: int | None = None
-    work_dir: Path | None = None
-
-    def __post_init__(self) -> None:
-        if self.kind not in (None, *get_args(Kind)):
-            raise OptionError(f"There is no --kind {self.kind!r}. Choose from: {', '.join(get_args(Kind))}.")
-        for name in ("minutes", "epochs"):
-            if not 0 < getattr(self, name) < float("inf"):
-                raise OptionError(f"--{name} is {getattr(self, name)}. Give a number above 0.")
-        for name in ("width", "layers"):
-            require_count(name, getattr(self, name))
-        if self.width % HEAD_SIZE:
-            raise OptionError(f"--width is {self.width}. Give a multiple of {HEAD_SIZE}.")
-        self.decoding()
-
-    def design(self) -> str:
-        return f"{self.kind}-{self.layers}x{self.width}{'-own-encoder' * self.own_encoder}"
-
-    def decoding(self) -> Options:
-        shared = ("block_size", "source_lang", "target_lang", "pretokenized")
-        return Options(truncate=True, **{name: getattr(self, name) for name in shared})
-
-
-@dataclass(frozen=True)
-class Outcome:
-    tokens_per_pass: float  # on the held-out lines
-    rival_tokens_per_pass: float | None  # of the drafter that was attached, on the same lines
-    attached: bool
-    weights: Path
 
 
 def train_drafter(
@@ -120,10 +69,8 @@ def train_drafter(
             corpus = distiller.prepare(text, deadline, with_states=not options.own_encoder)
         recipe = Recipe(width=options.width, layers=options.layers)
         if not isinstance(start, TrainedDrafter):
-            action, start = (
-                "Training a new",
-                new_drafter(opened, corpus, kind, options.block_size, start, recipe),
-            )
+            action = "Training a new"
+            start = new_drafter(opened, corpus, kind, options.block_size, start, recipe)
         elif resuming:
             action = "Resuming the interrupted"
         else:
@@ -132,12 +79,16 @@ def train_drafter(
         deadline = started + seconds - min(_CLOSING_SHARE * seconds, _CLOSING_SECONDS)
         torch.set_num_threads(options.threads or 1)
         torch.manual_seed(0)
-        trained = Trainer(start, corpus, recipe, device).run(
-            Budget(started, deadline, options.epochs), snapshot
-        )
-        trained.save(snapshot.weights)
+        budget = Budget(started, deadline, options.epochs)
+        try:
+            Trainer(start, corpus, recipe, device).run(budget, snapshot).save(snapshot.weights)
+        except torch.OutOfMemoryError as error:
+            raise TrainingError(
+                f"{_describe(device)} ran out of memory. Free some, or use --device cpu."
+            ) from error
+        outcome = attach_if_better(opened.folder, snapshot.weights, corpus.held_out, options)
         snapshot.state.unlink(missing_ok=True)
-        return _attach_if_better(opened.folder, trained, snapshot.weights, corpus, options)
+        return outcome
 
 
 def _choose_device(name: str) -> torch.device:
@@ -162,7 +113,13 @@ def _without_drafter(bundle: Bundle) -> Bundle:
 def _work_folder(bundle: Bundle, text: TextFiles, options: TrainingOptions) -> Iterator[Path]:
     """Named after all that decides the corpus, so that what it holds can never be stale."""
     manifest = bundle.manifest
-    key: list[object] = [manifest.model, manifest.rules, manifest.text, text.digest]
+    key: list[object] = [
+        VerifierIdentity.of(manifest),
+        manifest.model,
+        manifest.rules,
+        manifest.text,
+        text.digest,
+    ]
     key += [options.source_lang, options.target_lang, options.pretokenized]
     name = f"{Path(manifest.origin.name).name}-{xxhash.xxh3_64_hexdigest(msgspec.json.encode(key))}"
     folder = (options.work_dir or cache_folder() / "training") / name
@@ -200,26 +157,3 @@ def _starting_point(bundle: Bundle, options: TrainingOptions) -> TrainedDrafter 
             "Name the bundle's own with --checkpoint."
         )
     return deepcopy(network.encoder)
-
-
-def _attach_if_better(
-    folder: Path, trained: TrainedDrafter, weights: Path, corpus: Corpus, options: TrainingOptions
-) -> Outcome:
-    def measure(bundle: Bundle) -> float | None:
-        if bundle.manifest.drafter is None:
-            return None
-        drafter = load_drafter(bundle, bundle.manifest.drafter, "fp32", options.threads or 1)
-        return replay(drafter, corpus.held_out, bundle.manifest, options.decoding())
-
-    with staged(folder) as staging:
-        current = Bundle.open(folder)  # as it is now, and under the lock
-        drafter = stage_trained(trained, current.manifest, staging)
-        ours, rival = (
-            measure(Bundle(staging.folder, with_drafter(current.manifest, drafter))),
-            measure(current),
-        )
-        assert ours is not None
-        if attach := options.replace or rival is None or ours >= rival:
-            drafter = msgspec.structs.replace(drafter, held_out_tokens_per_pass=round(ours, 2))
-            staging.publish(with_drafter(current.manifest, drafter))
-    return Outcome(ours, rival, attach, weights)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from blockdraft.export.fairseq.model import BOS, EOS
 logger = logging.getLogger(__name__)
 
 SPECIAL = ("<s>", "<pad>", "</s>", "<unk>")
+_LANGUAGE = re.compile(r"[a-z]{2}(?![a-z])")  # fairseq also takes names such as `src`
 _CODES = ("bpe.*", "*.codes", "*.bpe", "bpecodes", "codes", "codes.*", "code")
 
 Side = Literal["source", "target"]
@@ -71,12 +73,12 @@ def export_fairseq_text(
         tokenizer = _gpt2_tokenizer(source, merges, codes.with_name("encoder.json"))
         files = {"tokenizer": staging.write("tokenizer.json", tokenizer.encode())}
         return Text(kind="tokenizers", files=files, prefix=prefix, before=before, after=(EOS,))
-    languages = [given.language(side, settings) for side in ("source", "target")]
-    if not all(it and len(it) == 2 for it in languages):
+    languages = [_LANGUAGE.match(given.language(side, settings) or "") for side in ("source", "target")]
+    if not all(languages):
         logger.warning(
             "Splitting and joining words as in English; --source-lang and --target-lang change that."
         )
-    tables = WordTables(source, target, *(it or "en" for it in languages))
+    tables = WordTables(source, target, *(it[0] if it else "en" for it in languages))
     files = {
         "vocabulary": staging.write("vocabulary.json", msgspec.json.encode(tables)),
         "merges": staging.write("merges.txt", "\n".join([header, *map(" ".join, merges)]).encode()),

@@ -1,0 +1,49 @@
+"""Training options, checked when they are made. `docs/drafters.md` describes them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from blockdraft.errors import OptionError
+from blockdraft.export.trained_drafter import Kind
+from blockdraft.runtime.options import Options, require_count
+from blockdraft.training.recipe import HEAD_SIZE, Recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions:
+    kind: Kind | None = None  # `step` on a CPU, `block` on a GPU or with its own encoder
+    minutes: float = 45
+    epochs: float = 40
+    block_size: int = 8
+    width: int = Recipe.width
+    layers: int = Recipe.layers
+    own_encoder: bool = False
+    checkpoint: str | None = None  # where an own encoder starts from, if the bundle's origin has moved
+    source_lang: str | None = None
+    target_lang: str | None = None
+    pretokenized: bool = False
+    fresh: bool = False
+    replace: bool = False
+    device: str = "auto"
+    threads: int | None = None
+    work_dir: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in (None, *get_args(Kind)):
+            raise OptionError(f"There is no --kind {self.kind!r}. Choose from: {', '.join(get_args(Kind))}.")
+        for name in ("minutes", "epochs"):
+            if not 0 < getattr(self, name) < float("inf"):
+                raise OptionError(f"--{name} is {getattr(self, name)}. Give a number above 0.")
+        for name in ("width", "layers"):
+            require_count(name, getattr(self, name))
+        if self.width % HEAD_SIZE:
+            raise OptionError(f"--width is {self.width}. Give a multiple of {HEAD_SIZE}.")
+        self.decoding()
+
+    def design(self) -> str:
+        return f"{self.kind}-{self.layers}x{self.width}{'-own-encoder' * self.own_encoder}"
+
+    def decoding(self) -> Options:
+        shared = ("block_size", "source_lang", "target_lang", "pretokenized")
+        return Options(truncate=True, **{name: getattr(self, name) for name in shared})

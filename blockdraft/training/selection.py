@@ -1,0 +1,49 @@
+"""Whether a new drafter replaces the attached one. Both are measured as they would be run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.staging import staged
+from blockdraft.export.attach import stage_trained, with_drafter
+from blockdraft.export.trained_drafter import TrainedDrafter
+from blockdraft.runtime.copy_drafter import CopyDrafter
+from blockdraft.runtime.drafters import Drafter
+from blockdraft.runtime.model_drafters import load_drafter
+from blockdraft.runtime.text import load_tokenizer
+from blockdraft.training.corpus import Example
+from blockdraft.training.options import TrainingOptions
+from blockdraft.training.replay import replay
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All figures are for the same held-out lines."""
+
+    tokens_per_pass: float
+    rival_tokens_per_pass: float | None  # of the drafter that was attached
+    copy_tokens_per_pass: float
+    attached: bool
+    weights: Path
+
+
+def attach_if_better(
+    folder: Path, weights: Path, held_out: list[Example], options: TrainingOptions
+) -> Outcome:
+    with staged(folder) as staging:
+        current = Bundle.open(folder)  # as it is now, and under the lock
+        manifest, threads = current.manifest, options.threads or 1
+
+        def measure(drafter: Drafter) -> float:
+            return replay(drafter, held_out, manifest, options.decoding())
+
+        new = stage_trained(TrainedDrafter.load(weights), manifest, staging)
+        ours = measure(load_drafter(Bundle(staging.folder, manifest), new, "fp32", threads))
+        old = manifest.drafter
+        rival = None if old is None else measure(load_drafter(current, old, "fp32", threads))
+        copying = measure(CopyDrafter(load_tokenizer(current)))
+        if attach := options.replace or rival is None or ours >= rival:
+            staging.publish(with_drafter(manifest, replace(new, held_out_tokens_per_pass=round(ours, 2))))
+    return Outcome(ours, rival, copying, attach, weights)
