@@ -14,7 +14,6 @@ from blockdraft.export import drafter_graphs
 from blockdraft.export.checkpoint import Checkpoint
 from blockdraft.export.fairseq.model import UNKNOWN
 from blockdraft.export.fairseq.text import SPECIAL, FairseqText, read_dictionary
-from blockdraft.export.network import decoder_graph, encoder_graph
 from blockdraft.export.spec import Network, weights_of
 from blockdraft.export.trained_drafter import TrainedDrafter, VerifierIdentity
 from blockdraft.export.writing import write_graphs
@@ -114,16 +113,17 @@ def _stage_checkpoint(checkpoint: Checkpoint, verifier: Bundle, staging: Staging
         parameters=_size(network),
         max_source_tokens=None if network.encoder.positions is None else len(network.encoder.positions),
     )
-    if checkpoint.fairseq is None or not checkpoint.fairseq.is_drafter:
-        decoder = partial(
-            decoder_graph, network, candidates=verifier.manifest.model.candidates, repetition_penalty=1
-        )
-        graphs = write_graphs(staging, partial(encoder_graph, network), decoder, _PREFIX)
-        return describe(kind="sibling", precisions={"fp32": graphs})
-    decoder = partial(drafter_graphs.fairseq_decoder_graph, network, checkpoint.fairseq.copy_weight, UNKNOWN)
-    graphs = write_graphs(staging, partial(drafter_graphs.fairseq_encoder_graph, network), decoder, _PREFIX)
-    block_size = int(checkpoint.fairseq.settings.get("block_size") or _PAPER_BLOCK_SIZE)
-    return describe(kind="fairseq", precisions={"fp32": graphs}, block_size=block_size, mask_token=UNKNOWN)
+    encoder, paper = partial(drafter_graphs.checkpoint_encoder_graph, network), checkpoint.fairseq
+    if paper is None or not paper.is_drafter:
+        decoder = partial(drafter_graphs.sibling_decoder_graph, network)
+        return describe(kind="sibling", precisions={"fp32": write_graphs(staging, encoder, decoder, _PREFIX)})
+    decoder = partial(drafter_graphs.fairseq_decoder_graph, network, paper.copy_weight, UNKNOWN)
+    return describe(
+        kind="fairseq",
+        precisions={"fp32": write_graphs(staging, encoder, decoder, _PREFIX)},
+        block_size=int(paper.settings.get("block_size") or _PAPER_BLOCK_SIZE),
+        mask_token=UNKNOWN,
+    )
 
 
 def _require_same_vocabulary(drafter: Checkpoint, network: Network, verifier: Bundle) -> None:

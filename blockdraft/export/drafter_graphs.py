@@ -84,13 +84,23 @@ def trained_decoder_graph(drafter: TrainedDrafter, source_vocabulary: int, weigh
     )
     chances = graph.op("Concat", listed, graph.op("Add", pointed, shared), axis=2)
     tokens = graph.op("Expand", graph.constant(drafter.shortlist), graph.op("Shape", listed))
+    source = graph.op("Min", source, graph.ints(drafter.mask_token - 1))  # the two vocabularies may differ
     _select_best(graph, chances, graph.op("Concat", tokens, source, axis=2))
     return graph
 
 
-def fairseq_encoder_graph(network: Network, weights: WeightFile) -> Graph:
+def checkpoint_encoder_graph(network: Network, weights: WeightFile) -> Graph:
     graph = Graph("encoder", weights)
     write_cross_cache(graph, *write_encoder(graph, network.encoder), network.decoder)
+    return graph
+
+
+def sibling_decoder_graph(network: Network, weights: WeightFile) -> Graph:
+    graph = Graph("decoder", weights)
+    graph.input(tensors.READS, ["batch", "draft"])
+    layers, states = write_cached_decoder(graph, network.decoder)
+    states = layers.scale(_read(graph, layers, states), network.output_scale)
+    _select_best(graph, graph.op("Softmax", _project(graph, layers, states, network.projection), axis=-1))
     return graph
 
 

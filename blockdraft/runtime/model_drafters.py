@@ -11,9 +11,7 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import AttachedDrafter
 from blockdraft.runtime.cached_model import CachedModel, open_graphs, padded
 from blockdraft.runtime.drafters import Drafter
-from blockdraft.runtime.rules import RuleLists
 from blockdraft.runtime.sequence import Sequence
-from blockdraft.runtime.verifier import Verifier
 
 Guesses = tuple[NDArray[np.int64], NDArray[np.float32]]  # ids and chances: [batch, reads, candidates]
 
@@ -127,18 +125,6 @@ class StepDrafter(_ModelDrafter):
             ]
 
 
-class SiblingDrafter(StepDrafter):
-    """A smaller checkpoint, whose graphs are a verifier's."""
-
-    _model: Verifier
-
-    def _guess(self, blocks: list[list[int]], positions: list[int], reads: list[list[int]]) -> Guesses:
-        ids, scores = self._model.score(blocks, positions, [RuleLists([], [])] * len(blocks))
-        places = np.arange(len(blocks))[:, None], reads
-        odds = np.exp(scores[places] - scores[places][..., :1])  # the candidates hold nearly all the mass
-        return ids[places], odds / odds.sum(-1, keepdims=True)
-
-
 class BlockDrafter(_ModelDrafter):
     """Drafts a whole block in one run, by filling in masks."""
 
@@ -164,7 +150,5 @@ class BlockDrafter(_ModelDrafter):
 
 
 def load_drafter(bundle: Bundle, spec: AttachedDrafter, precision: str, threads: int) -> Drafter:
-    engines = open_graphs(bundle, spec.precisions[precision], threads)
-    if spec.kind == "sibling":
-        return SiblingDrafter(Verifier(*engines, bundle.manifest.model.target_vocabulary), spec)
-    return (StepDrafter if spec.kind == "step" else BlockDrafter)(CachedModel(*engines), spec)
+    model = CachedModel(*open_graphs(bundle, spec.precisions[precision], threads))
+    return (StepDrafter if spec.kind in ("step", "sibling") else BlockDrafter)(model, spec)
