@@ -11,7 +11,7 @@ demo: .venv/.export
 	$(BIN)/blockdraft bench $(DEMO)
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-large: .venv/.dev
 	$(BIN)/pytest -m large

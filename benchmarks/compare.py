@@ -9,9 +9,9 @@ import click
 import numpy as np
 
 from benchmarks.peers import Blockdraft, CTranslate2, Decoder, Transformers
-from benchmarks.race import Record, race, report
+from benchmarks.race import Record, device_flag, load_on, race, report
 from benchmarks.workload import read_inputs
-from blockdraft import Generator, Options
+from blockdraft import Options
 from blockdraft.export.parity import load_origin
 
 BASELINE = "CTranslate2"
@@ -41,6 +41,7 @@ def table(records: dict[str, Record], truth: str) -> list[list[str]]:
 @click.option("--skip", type=click.IntRange(min=0), default=0, help="Start after this many inputs.")
 @click.option("--batch-size", type=click.IntRange(min=1), default=1, show_default=True)
 @click.option("--threads", type=click.IntRange(min=1))
+@device_flag
 @click.option("--transformers/--no-transformers", default=True)
 def main(
     checkpoint: str,
@@ -50,23 +51,23 @@ def main(
     skip: int,
     batch_size: int,
     threads: int | None,
+    device: str,
     transformers: bool,
 ) -> None:
     texts = read_inputs(inputs)[skip : skip + limit]
     options = Options(truncate=True, batch_size=batch_size)
-    with Generator.load(checkpoint, task=task, threads=threads) as generator:
-        manifest, threads = generator.bundle.manifest, generator.threads
+    with load_on(device, checkpoint, threads, task) as generator:
         loaded = load_origin(generator.bundle)
         sides: dict[str, Decoder] = {
             "Blockdraft, copy drafter": Blockdraft(generator, replace(options, drafter="copy")),
             "Blockdraft, plain": Blockdraft(generator, replace(options, drafter="none")),
-            BASELINE: CTranslate2(loaded, manifest, options, threads),
+            BASELINE: CTranslate2(loaded, generator, options),
         }
         if transformers:
-            sides["transformers"] = Transformers(loaded, manifest, options, threads)
+            sides["transformers"] = Transformers(loaded, generator, options)
         records = race(sides, texts, batch_size)
     rows = table(records, "transformers" if transformers else BASELINE)
-    click.echo(report(checkpoint, len(texts), batch_size, threads, rows))
+    click.echo(report(generator, len(texts), batch_size, rows))
 
 
 if __name__ == "__main__":

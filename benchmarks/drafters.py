@@ -10,9 +10,9 @@ import click
 from sacrebleu import BLEU
 
 from benchmarks.peers import Blockdraft, CTranslate2, Decoder
-from benchmarks.race import race, report
+from benchmarks.race import device_flag, load_on, race, report
 from benchmarks.workload import read_inputs
-from blockdraft import Generator, Options
+from blockdraft import Options
 from blockdraft.export.parity import load_origin
 
 GREEDY, BEAM, PLAIN = "CTranslate2, greedy", "CTranslate2, beam 5", "Blockdraft, plain"
@@ -27,6 +27,7 @@ RELAXED = ((3, 1), (5, 3))
 @click.option("--block-size", type=click.IntRange(min=1), default=8, show_default=True)
 @click.option("--batch-size", type=click.IntRange(min=1), default=1, show_default=True)
 @click.option("--threads", type=click.IntRange(min=1))
+@device_flag
 @click.option("--exact-only", is_flag=True, help="Leave out beam search and relaxed verification.")
 def main(
     sources: str,
@@ -36,13 +37,14 @@ def main(
     block_size: int,
     batch_size: int,
     threads: int | None,
+    device: str,
     exact_only: bool,
 ) -> None:
     texts, truth = read_inputs(sources)[:limit], read_inputs(references)[:limit]
     options = Options(drafter="model", truncate=True, batch_size=batch_size)
-    generators = {path.name: Generator.load(path, threads=threads) for path in bundles}
+    generators = {path.name: load_on(device, str(path), threads) for path in bundles}
     first = generators[bundles[0].name]
-    peer = (load_origin(first.bundle), first.bundle.manifest, options, first.threads)
+    peer = (load_origin(first.bundle), first, options)
     sides: dict[str, Decoder] = {GREEDY: CTranslate2(*peer)}
     if not exact_only:
         sides[BEAM] = CTranslate2(*peer, beams=5)
@@ -60,7 +62,7 @@ def main(
         score = bleu.corpus_score([output.text for output in it.outputs], [truth]).score
         speeds = [it.speed_over(records[baseline]) for baseline in baselines.values()]
         table.append([name, it.tokens_per_pass(), f"{score:.1f}", *speeds, it.agreement(records[PLAIN])])
-    click.echo(report(first.bundle.manifest.origin.name, len(texts), batch_size, first.threads, table))
+    click.echo(report(first, len(texts), batch_size, table))
     click.echo(f"\nBlock {block_size} unless adaptive. sacreBLEU {bleu.get_signature()}")
 
 

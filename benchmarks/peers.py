@@ -1,16 +1,18 @@
-"""Decoders from text to text, set up alike: the same threads, FP32, rules and truncation."""
+"""Decoders from text to text, set up alike: the same device, precision, threads, rules and truncation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import ctranslate2
 import torch
 
 from blockdraft import Generator, Options
-from blockdraft.bundle.manifest import Manifest, Rules
+from blockdraft.bundle.manifest import Rules
 from blockdraft.export.checkpoint import Checkpoint
 from blockdraft.export.reference import Reference
 from blockdraft.runtime.models import cache_folder
+
+_DTYPES = {"fp32": "float32", "fp16": "float16"}
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,14 @@ class Blockdraft:
 
 
 class Transformers:
-    def __init__(self, checkpoint: Checkpoint, manifest: Manifest, options: Options, threads: int) -> None:
-        torch.set_num_threads(threads)
+    def __init__(self, checkpoint: Checkpoint, like: Generator, options: Options) -> None:
+        torch.set_num_threads(like.threads)
+        manifest, dtype = like.bundle.manifest, getattr(torch, _DTYPES[like.precision])
+        # Loaded again rather than cast, so that `transformers` keeps in FP32 what it knows to overflow.
+        model = type(checkpoint.model).from_pretrained(
+            checkpoint.name, revision=checkpoint.revision, dtype=dtype
+        )
+        checkpoint = replace(checkpoint, model=model.to("cuda" if like.gpu else "cpu"))
         self._reference = Reference(checkpoint, manifest, options)
         self._eos_tokens = manifest.rules.eos_tokens
 
@@ -47,20 +55,26 @@ class Transformers:
         inputs = reference.tokenizer.pad(
             {"input_ids": [reference.tokenise(it) for it in texts]}, return_tensors="pt"
         )
-        for ids in reference.model.generate(**inputs, **reference.settings)[:, 1:].tolist():
+        for ids in reference.model.generate(**inputs.to(reference.model.device), **reference.settings)[
+            :, 1:
+        ].tolist():
             ids = ids[: next((at for at, token in enumerate(ids) if token in self._eos_tokens), None)]
             outputs.append(Output(reference.tokenizer.decode(ids, skip_special_tokens=True), ids))
         return outputs
 
 
 class CTranslate2:
-    def __init__(
-        self, checkpoint: Checkpoint, manifest: Manifest, options: Options, threads: int, beams: int = 1
-    ) -> None:
-        folder = cache_folder() / "ctranslate2" / manifest.precisions["fp32"].weights.xxh3
+    def __init__(self, checkpoint: Checkpoint, like: Generator, options: Options, beams: int = 1) -> None:
+        manifest = like.bundle.manifest
+        folder = cache_folder() / "ctranslate2" / manifest.model.fingerprint
         if not (folder / "model.bin").exists():
             ctranslate2.converters.TransformersConverter(checkpoint.name).convert(str(folder), force=True)
-        self._translator = ctranslate2.Translator(str(folder), compute_type="float32", intra_threads=threads)
+        self._translator = ctranslate2.Translator(
+            str(folder),
+            "cuda" if like.gpu else "cpu",
+            compute_type=_DTYPES[like.precision],
+            intra_threads=like.threads,
+        )
         self._reference = Reference(checkpoint, manifest, options)
         self._tokenizer = checkpoint.tokenizer
         self._rules, self._beams = manifest.rules, beams

@@ -2,13 +2,35 @@
 
 import time
 from dataclasses import dataclass, field
-from importlib.metadata import version
+from importlib import import_module
+
+import click
 
 from benchmarks.peers import Decoder, Output
 from benchmarks.workload import cpu_name
+from blockdraft import Generator
 from blockdraft.cli.progress import with_progress
+from blockdraft.engines.backends import BACKENDS
+from blockdraft.engines.tensorrt.build import build_engines
+from blockdraft.runtime.models import find_bundle
 
 SETTLE_SECONDS = 0.05  # lets one side's spinning threads fall asleep before the next is timed
+
+device_flag = click.option(
+    "--device",
+    type=click.Choice(BACKENDS[1:]),
+    default="cpu",
+    help="Our backend. With any but cpu, every side runs on the GPU in FP16.",
+)
+
+
+def load_on(device: str, model: str, threads: int | None, task: str | None = None) -> Generator:
+    """Exports a checkpoint, and builds engines, if that has not been done."""
+    precision = "fp32" if device == "cpu" else "fp16"
+    bundle = find_bundle(model, task=task, prefix=None, precision=precision)
+    if device.startswith("tensorrt"):
+        build_engines(bundle.folder, backend=device, precision=precision)
+    return Generator(bundle, backend=device, precision=precision, threads=threads)
 
 
 @dataclass
@@ -43,14 +65,16 @@ def race(sides: dict[str, Decoder], texts: list[str], batch_size: int) -> dict[s
     return records
 
 
-def report(model: str, inputs: int, batch_size: int, threads: int, table: list[list[str]]) -> str:
+def report(generator: Generator, inputs: int, batch_size: int, table: list[list[str]]) -> str:
     """The set-up, then `table` in Markdown. Its first row is the header."""
+    device = f"{generator.gpu.name} by {generator.backend}, " if generator.gpu else ""
     packages = ("onnxruntime", "ctranslate2", "transformers", "torch")
     rows = [table[0], ["---"] * len(table[0]), *table[1:]]
     return "\n".join(
         [
-            f"{model}, {inputs} inputs, FP32, batch {batch_size}, {threads} threads, {cpu_name()}",
-            ", ".join(f"{name} {version(name)}" for name in packages) + "\n",
+            f"{generator.bundle.manifest.origin.name}, {inputs} inputs, {generator.precision}, "
+            f"batch {batch_size}, {device}{generator.threads} threads, {cpu_name()}",
+            ", ".join(f"{name} {import_module(name).__version__}" for name in packages) + "\n",
             *(f"| {' | '.join(row)} |" for row in rows),
         ]
     )

@@ -2,7 +2,13 @@
 
 from importlib.util import find_spec
 
-_EXTRAS = {"cpu": ("onnxruntime",), "export": ("onnxruntime", "onnx", "torch", "transformers")}
+_EXTRAS = {
+    "cpu": ("onnxruntime",),
+    "cuda": ("onnxruntime",),
+    "export": ("onnxruntime", "onnx", "torch", "transformers"),
+    "tensorrt": ("onnx",),
+    "tensorrt-rtx": ("onnx",),
+}
 
 
 class BlockdraftError(Exception):

@@ -11,10 +11,10 @@ import transformers
 from click.testing import CliRunner
 from hypothesis import settings
 
-from blockdraft import Generator
 from blockdraft.cli import main
 from blockdraft.export import export_bundle
 from blockdraft.training import TrainingOptions, train_drafter
+from tests import backends
 from tests.tiny import CORPUS, save_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -31,7 +31,10 @@ class Exported:
     def __post_init__(self):
         self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(self.checkpoint).requires_grad_(False)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)
-        self.generator = Generator.load(self.bundle, threads=1 if isinstance(self.checkpoint, Path) else None)
+
+    @property
+    def generator(self):
+        return backends.load(self.bundle, threads=1 if isinstance(self.checkpoint, Path) else None)
 
     def greedy(self, text, **settings):
         """Output ids, with the final EOS."""
@@ -43,17 +46,24 @@ class Exported:
         return self.model(**inputs).logits[0].numpy()
 
 
+@pytest.fixture(scope="module", params=backends.UNDER_TEST)
+def backend(request, tmp_path_factory):
+    """A module that uses this runs once on each backend, which is where `backends.load` then loads."""
+    with backends.selected(request.param, tmp_path_factory.getbasetemp() / "engines"):
+        yield request.param
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family, **generation_settings)`, exported once for all tests. Do not change its files."""
     made = {}
 
-    def get(family, **settings):
-        key = json.dumps([family, settings], sort_keys=True)
+    def get(family, precision="fp32", **settings):
+        key = json.dumps([family, precision, settings], sort_keys=True)
         if key not in made:
             folder = tmp_path_factory.mktemp(family)
             checkpoint = save_checkpoint(folder / "checkpoint", family, **settings)
-            export_bundle(checkpoint, folder / "bundle")
+            export_bundle(checkpoint, folder / "bundle", precision=precision)
             made[key] = Exported(checkpoint, folder / "bundle")
         return made[key]
 

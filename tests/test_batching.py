@@ -13,6 +13,8 @@ from blockdraft.runtime.drafting import shared_width
 from tests.drafters import Scripted, full_ids, oracle
 from tests.tiny import CORPUS, POSITIONS
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 TEXTS = [text[:length] for length in (9, 30, 90) for text in CORPUS]
 
 
@@ -85,6 +87,17 @@ def test_a_token_without_an_embedding_fails_its_row(tiny):
     assert f"id {model.tokenizer.mask_token_id}" in result.error
 
 
+def poison_row(generator, row):
+    cached = generator.verifier.model
+    if generator.gpu is None:
+        for array in [*cached._own.arrays.values(), *cached._cross.arrays.values()]:
+            array[row] = np.inf
+        return
+    for name in [*cached._own, *cached._cross]:
+        target = cached._decoder.views(row + 1, cached._width)[name].rows(row, row + 1)
+        cached._transfers.send(target, np.full((1, 1, 1, 1), np.inf))
+
+
 @pytest.mark.parametrize("row", [0, 2])
 def test_a_row_that_overflows_fails_alone_and_leaves_nothing_behind(model, answers, row):
     generator, poisoned = model.generator, []
@@ -92,9 +105,7 @@ def test_a_row_that_overflows_fails_alone_and_leaves_nothing_behind(model, answe
     def poison_once(sequence):
         if not poisoned:
             poisoned.append(True)
-            for buffers in (generator.verifier._own, generator.verifier._cross):
-                for array in buffers.arrays.values():
-                    array[row] = np.inf
+            poison_row(generator, row)
         return []
 
     results = generator.generate(TEXTS, Options(drafter=Scripted(poison_once), batch_size=3))
@@ -113,10 +124,12 @@ def test_the_generator_survives_an_interrupt(model, answers):
 
 
 def test_the_cache_is_updated_in_place_and_used_again(model):
+    if model.generator.gpu:
+        pytest.skip("test_executor shows that a GPU allocates nothing")
     addresses = set()
 
     def note_addresses(sequence):
-        verifier = model.generator.verifier
+        verifier = model.generator.verifier.model
         addresses.add(
             tuple(it.ctypes.data for it in [*verifier._own.arrays.values(), *verifier._cross.arrays.values()])
         )

@@ -34,7 +34,7 @@ def test_a_moved_bundle_decodes_offline_without_torch(tiny, tmp_path, family):
     expected = tiny(family).tokenizer.decode(
         tiny(family).greedy(CORPUS[0], max_new_tokens=9), skip_special_tokens=True
     )
-    assert (done.stdout, done.stderr) == (expected.strip() + "\n", "")
+    assert (done.stdout, done.stderr) == (expected.strip() + "\n", "Using the cpu backend in fp32\n")
 
 
 def test_a_checkpoint_without_the_export_extra_names_the_remedy(tiny):

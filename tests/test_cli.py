@@ -30,7 +30,7 @@ def test_generate_reads_arguments_a_pipe_or_a_file(cli, model, lines, source, tm
     assert cli("generate", model.bundle, *CORPUS).stdout.splitlines() == lines
     assert cli("generate", model.bundle, stdin=source.read_bytes()).stdout.splitlines() == lines
     done = cli("generate", model.bundle, "-i", source, "-o", tmp_path / "out.txt")
-    assert (done.exit_code, done.output) == (0, "")
+    assert (done.exit_code, done.stdout) == (0, "")
     assert (tmp_path / "out.txt").read_text(encoding="utf-8").splitlines() == lines
 
 
@@ -50,7 +50,7 @@ def test_failed_lines_keep_their_place_and_set_the_status(cli, model, lines):
     text = f"{CORPUS[0]}\n{'word ' * 600}\n\n".encode() + b"caf\xe9\n" + CORPUS[1].encode()
     done = cli("generate", model.bundle, stdin=text)
     assert (done.exit_code, done.stdout.splitlines()) == (1, [lines[0], "", "", "", lines[1]])
-    long, broken = done.stderr.splitlines()
+    _, long, broken = done.stderr.splitlines()
     assert long.startswith("Line 2: ")
     assert "limit of 512" in long
     assert broken.startswith("Line 4: The source is not valid UTF-8")
@@ -86,7 +86,7 @@ def test_json_rows_have_the_documented_fields(cli, model):
         ("--min-new-tokens 9 --max-new-tokens 3", "above --max-new-tokens"),
         ("--threads 0", "--threads"),
         ("--drafter model", "no trained drafter"),
-        ("--backend cuda", "not available"),
+        ("--backend cuda", "CUDA"),
         ("--precision int8", "no int8 graphs"),
         ("--target-lang de", "no language codes"),
         ("--task summarization", "task is fixed"),
@@ -120,7 +120,7 @@ def test_bad_files_are_explained(cli, model, source, tmp_path):
         "not a bundle": ["info", model.checkpoint],
         "Cannot find the model": ["export", tmp_path / "absent", "-o", tmp_path / "bundle"],
         "not both": ["export", model.checkpoint, "-o", tmp_path / "bundle", "--task=a", "--prefix=b"],
-        "--precision fp32": ["export", model.checkpoint, "-o", tmp_path / "bundle", "--precision=fp8"],
+        "from: fp32, fp16": ["export", model.checkpoint, "-o", tmp_path / "bundle", "--precision=fp8"],
     }
     for message, arguments in cases.items():
         done = cli(*arguments)

@@ -208,7 +208,7 @@ def test_a_destination_that_is_taken_is_refused(checkpoint, tmp_path):
         with pytest.raises(BundleError, match="exists and is not a bundle"):
             export_bundle(checkpoint, destination)
     assert contents(checkpoint) == before
-    with staged(tmp_path / "busy"), pytest.raises(BundleError, match="Another export"):
+    with staged(tmp_path / "busy"), pytest.raises(BundleError, match="Another process"):
         export_bundle(checkpoint, tmp_path / "busy")
 
 

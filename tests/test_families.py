@@ -14,6 +14,8 @@ from blockdraft.runtime.rules import RuleLists
 from tests.drafters import Scripted, full_ids, oracle
 from tests.tiny import CORPUS, FAMILIES
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 TEXTS = [*CORPUS, "a", "  Spaces   and\ttabs, ＷＩＤＥ letters and unknown 漢字 🙂 "]  # noqa: RUF001
 # family: (source code, target code, the `generate` argument that names the target)
 LANGUAGES = {

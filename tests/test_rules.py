@@ -11,6 +11,8 @@ from blockdraft.export.rules import DEFAULT_MAX_NEW_TOKENS
 from tests.drafters import Scripted, full_ids, oracle
 from tests.tiny import CORPUS, POSITIONS
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 EOS = 2  # in BART
 LENGTH = {"max_length": 31}
 

@@ -1,13 +1,15 @@
-"""The graphs stay within what TensorRT accepts. Building needs no GPU; the engines are not run."""
+"""`build`, with the real TensorRT-RTX builder. It needs no GPU; the engines are not run."""
 
-import subprocess
+import json
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
-import onnx
 import pytest
 
+from blockdraft.bundle.folder import Bundle
+from blockdraft.engines.limits import Limits
+from blockdraft.engines.tensorrt.build import Job, build_engines, compile_in_child
+from blockdraft.errors import EngineError
 from blockdraft.export import export_bundle
 from tests.tiny import FAMILIES
 from tests.tiny_fairseq import save_translator
@@ -17,37 +19,60 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def build(*graphs):
-    script = Path(__file__).with_name("rtx_build.py")
-    return subprocess.run([sys.executable, script, *graphs], capture_output=True, text=True)
+def build(bundle, folder, **settings):
+    engines = build_engines(bundle, backend="tensorrt-rtx", engine_dir=folder / "engines", **settings)
+    assert all(it.read_bytes().startswith(b"vtrt") for it in engines)  # the format's magic number
+    return [it.stem for it in engines]
 
 
-@pytest.mark.parametrize(
-    ("family", "rules"), [*((it, {}) for it in FAMILIES), ("t5", {"repetition_penalty": 1.3})], ids=str
-)
-def test_both_graphs_compile(tiny, family, rules):
-    built = build(*tiny(family, **rules).bundle.glob("*.onnx"))
-    assert built.returncode == 0, built.stderr
-    assert [int(size) > 0 for size in built.stdout.split()] == [True, True]
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_compiles_in_fp16(tiny, family, tmp_path):
+    assert build(tiny(family, "fp32,fp16").bundle, tmp_path) == [
+        "verifier-encoder-fp16",
+        "verifier-decoder-fp16",
+    ]
 
 
-@pytest.mark.parametrize(("kind", "own_encoder"), [("step", False), ("block", True)])
-def test_a_trained_drafter_compiles(trained, kind, own_encoder):
-    built = build(*trained(kind, own_encoder)[0].glob("drafter-*.onnx"))
-    assert len(built.stdout.split()) == 2, built.stderr
+def test_the_command_compiles_fp32_with_a_penalty_records_it_and_then_skips_it(cli, tiny, bundle_copy):
+    bundle = bundle_copy(tiny("t5", repetition_penalty=1.3).bundle)
+    command = ["build", bundle, "--backend=tensorrt-rtx", "--max-batch-size=1", "--max-new-tokens=50"]
+    assert "Building verifier-decoder-fp32.engine (2 of 2)" in cli(*command).stderr
+    record = json.loads(next(bundle.glob("engines/*/*/verifier-decoder-fp32.json")).read_text())
+    assert record["graph"] == Bundle.open(bundle).manifest.precisions["fp32"].decoder.xxh3
+    assert (record["profile"]["block"], record["profile"]["capacity"]) == ([1, 16, 32], [82, 82, 82])
+    assert cli(*command).stderr.count("is up to date") == 2
 
 
-def test_a_fairseq_drafter_compiles(tmp_path):
-    verifier, drafter = save_translator(tmp_path)
-    built = build(*export_bundle(verifier, tmp_path / "bundle", drafter=drafter).folder.glob("*.onnx"))
-    assert len(built.stdout.split()) == 4, built.stderr
+def test_every_kind_of_drafter_compiles_in_fp16(tiny, trained, tmp_path):
+    checkpoint = tiny("t5", calm=True, max_length=14).checkpoint
+    drafters = [checkpoint, trained("step")[0], trained("block", True)[0]]
+    for verifier, drafter in [*((checkpoint, it) for it in drafters), save_translator(tmp_path / "paper")]:
+        export_bundle(verifier, tmp_path / "bundle", precision="fp16", drafter=drafter)
+        assert build(tmp_path / "bundle", tmp_path)[-2:] == ["drafter-encoder-fp16", "drafter-decoder-fp16"]
 
 
-def test_the_builder_rejects_a_cache_that_it_cannot_alias(tiny, tmp_path):
-    model = onnx.load(next(tiny("t5").bundle.glob("decoder*.onnx")))
-    for value in [*model.graph.input, *model.graph.output]:
-        for axis in value.type.tensor_type.shape.dim:
-            if axis.dim_param == "capacity":
-                axis.dim_param = "history"  # left dynamic
-    onnx.save(model, tmp_path / "dynamic.onnx")
-    assert build(tmp_path / "dynamic.onnx").returncode != 0
+@pytest.mark.real
+def test_t5_small_compiles_in_fp16(tmp_path):
+    export_bundle("google-t5/t5-small", tmp_path / "bundle", precision="fp16")
+    assert len(build(tmp_path / "bundle", tmp_path)) == 2
+
+
+def test_what_the_builder_rejects_becomes_a_message(tiny, tmp_path):
+    bundle = Bundle.open(tiny("t5").bundle)
+    axes = Limits.of(bundle.manifest).axes(bundle.manifest, "verifier")
+    profile = {axis: (1, size, size) for axis, size in axes.items()}  # a cache that cannot be aliased
+    graph = bundle.folder / bundle.manifest.precisions["fp32"].decoder.name
+    with pytest.raises(EngineError, match="builder failed on decoder"):
+        compile_in_child(
+            Job("tensorrt-rtx", str(graph), str(tmp_path / "engine"), str(tmp_path / "cache"), profile)
+        )
+
+
+def test_a_crash_becomes_a_message_and_leaves_no_engine(tiny, tmp_path, monkeypatch):
+    bundle, crasher = tiny("t5").bundle, tmp_path / "python"
+    crasher.write_text("#!/bin/sh\nkill -SEGV $$\n")
+    crasher.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(crasher))
+    with pytest.raises(EngineError, match=r"crashed \(Segmentation fault"):
+        build(bundle, tmp_path)
+    assert not list(tmp_path.rglob("verifier*"))

@@ -1,12 +1,15 @@
 """Relaxed Spec-Verification, against the paper's rule applied to `transformers` logits."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockdraft import Options
 from tests.drafters import Scripted
 from tests.tiny import CORPUS
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 LIMIT, BLOCK = 16, 4
 

@@ -144,8 +144,14 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if missing := _TEXT_FILES[self.text.kind] - self.text.files.keys():
             raise ValueError(f"it lists no {min(missing)} file")
+        if not self.precisions or (self.drafter and self.precisions.keys() - self.drafter.precisions.keys()):
+            raise ValueError("it lacks graphs")
         if self.rules.start_token is None and not self.text.starts_with_language:
             raise ValueError("it has no start_token")
+
+    @property
+    def fullest_precision(self) -> str:
+        return "fp32" if "fp32" in self.precisions else next(iter(self.precisions))
 
     def files(self) -> list[File]:
         drafter = self.drafter.files() if self.drafter else []

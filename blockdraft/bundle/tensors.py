@@ -17,15 +17,13 @@ READS = "reads"
 POINTER_KEYS = "cross_key.pointer"
 BEST_CHANCES = "best_chances"
 
-CROSS_KEY, CROSS_VALUE, SELF_KEY, SELF_VALUE = "cross_key.", "cross_value.", "self_key.", "self_value."
-
 
 def cross_cache(layer: int) -> tuple[str, str]:
-    return f"{CROSS_KEY}{layer}", f"{CROSS_VALUE}{layer}"
+    return f"cross_key.{layer}", f"cross_value.{layer}"
 
 
 def self_cache(layer: int) -> tuple[str, str]:
-    return f"{SELF_KEY}{layer}", f"{SELF_VALUE}{layer}"
+    return f"self_key.{layer}", f"self_value.{layer}"
 
 
 def updated(name: str) -> str:

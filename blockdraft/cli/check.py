@@ -40,7 +40,7 @@ def check(
         )
     lines = [*texts, *(read_lines(input_path, limit) if input_path else [])]
     with load(bundle) as generator:
-        from blockdraft.export import parity  # imports torch
+        from blockdraft.export import parity, ranges  # imports torch
 
         if not lines:
             lines, options = list(parity.SAMPLES), parity.sample_options(generator.bundle.manifest, options)
@@ -54,6 +54,14 @@ def check(
         for it in parity.compare(generator, origin, lines, settings, with_progress):
             click.echo(f"Line {it.line} ({it.setting}): {'a tie: ' if it.is_tie else ''}{it.message}")
             findings.append(it)
+        peak = None
+        if generator.precision == "fp16":
+            faulty = {it.line for it in findings if it.setting == "input"}
+            if usable := [it for line, it in enumerate(lines, 1) if it.strip() and line not in faulty]:
+                peak = ranges.highest_peak(
+                    generator.bundle, ranges.decoded_examples(generator, usable, options)
+                )
+                click.echo(f"{'No overflow' if peak.is_safe else 'Risk of overflow'}: {peak}.")
     failed = {it.line for it in findings if not it.is_tie}
     tied = {it.line for it in findings} - failed
     total = sum(bool(line.strip()) for line in lines)
@@ -61,5 +69,5 @@ def check(
         f"{total - len(failed) - len(tied)} of {total} inputs match {origin.name} exactly, "
         f"{len(tied)} part at a tie and {len(failed)} fail ({'; '.join(settings)})."
     )
-    if failed:
+    if failed or (peak and not peak.is_safe):
         sys.exit(1)

@@ -18,6 +18,9 @@ _DEFAULTS = Options()
 
 task_flag = click.option("--task", metavar="NAME", help="Take the prefix and rules of this checkpoint task.")
 prefix_flag = click.option("--prefix", metavar="TEXT", help="Put this text before every input.")
+engine_dir_flag = click.option(
+    "--engine-dir", metavar="FOLDER", help="For TensorRT engines.  [default: in the bundle]"
+)
 input_flag = partial(
     click.option, "-i", "--input", "input_path", type=click.Path(allow_dash=True), metavar="FILE"
 )
@@ -40,7 +43,10 @@ _DECODING = [
         "--batch-tokens", type=int, help=f"Source tokens a batch.  [default: {_DEFAULTS.batch_tokens}]"
     ),
     click.option("--backend", type=click.Choice(BACKENDS), default="auto", show_default=True),
-    click.option("--precision", type=click.Choice(["fp32", "fp16", "int8"]), help="[default: fp32]"),
+    click.option(
+        "--precision", type=click.Choice(["fp32", "fp16", "int8"]), help="[default: fp32; on a GPU, fp16]"
+    ),
+    engine_dir_flag,
     click.option("--threads", type=click.IntRange(min=1), help="[default: the cores available]"),
     # Asking for these is refused with a reason, rather than as an unknown flag.
     click.option("--num-beams", "--beam-size", "--beams", type=int, hidden=True),
@@ -58,7 +64,7 @@ def decoding_flags(**defaults: Any) -> Callable[[Command], Command]:
         def gather(**flags: Any) -> None:
             flags["do_sample"] |= flags.pop("cutoff") is not None
             given = {it.name: value for it in fields(Options) if (value := flags.pop(it.name)) is not None}
-            loading = ("backend", "precision", "threads", "task", "prefix")
+            loading = ("backend", "precision", "threads", "task", "prefix", "engine_dir")
             load = partial(Generator.load, **{name: flags.pop(name, None) for name in loading})
             command(options=Options(**defaults | given), load=load, **flags)
 

@@ -1,22 +1,128 @@
-"""Choosing a backend."""
+"""Choosing a backend, and opening a bundle's graphs on it."""
 
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
+from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import Graphs
 from blockdraft.engines.base import Engine
+from blockdraft.engines.cuda import Cuda, Device
+from blockdraft.engines.limits import Limits, Role, models_of
+from blockdraft.engines.precision import choose_precision
+from blockdraft.engines.tensorrt.build import open_store
+from blockdraft.engines.tensorrt.executor import load_engines
+from blockdraft.engines.tensorrt.library import MODULES, import_tensorrt
+from blockdraft.engines.tensorrt.store import Store
 from blockdraft.errors import EngineError, require_extra
 
-BACKENDS = ("auto", "cpu", "cuda", "tensorrt", "tensorrt-rtx")
+logger = logging.getLogger(__name__)
+
+BACKENDS = ("auto", "cpu", "cuda", *MODULES)
+
+_CUDA_NEW_TOKENS = 512  # at least; that backend has no build, at which limits could be set
 
 
-def choose_backend(backend: str) -> str:
-    if backend not in ("auto", "cpu"):
-        cause = "is not available in this release" if backend in BACKENDS else "does not exist"
-        raise EngineError(f"The backend {backend!r} {cause}. Use --backend cpu.")
-    require_extra("cpu")
-    return "cpu"
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    device: Device
+    limits: Limits
 
 
-def open_engine(graph: Path, threads: int) -> Engine:
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    precision: str
+    engines: dict[Role, Sequence[Engine]]  # the encoder and the decoder
+    gpu: Gpu | None = None
+
+
+def require_backend(name: str) -> None:
+    """Refuse a backend that this machine cannot run, whatever the bundle."""
+    if name not in BACKENDS:
+        raise EngineError(f"The backend {name!r} does not exist. Choose from: {', '.join(BACKENDS)}.")
+    if name in MODULES:
+        import_tensorrt(name)
+    elif name != "auto":
+        require_extra(name)
+    if name == "cuda" and not _has_cuda_provider():
+        raise EngineError(
+            "This onnxruntime has no CUDA provider. The CPU package overwrites the GPU one, so run `pip "
+            "uninstall onnxruntime onnxruntime-gpu`, then in Blockdraft's folder: pip install '.[cuda]'"
+        )
+    if name not in ("auto", "cpu"):
+        Cuda()
+
+
+def open_backend(
+    bundle: Bundle, name: str, precision: str | None, threads: int, engine_dir: Path | None
+) -> Backend:
+    require_backend(name)
+    if name != "auto":
+        return _open(
+            bundle, name, choose_precision(bundle, precision, on_gpu=name != "cpu"), threads, engine_dir
+        )
+    candidates = [it for it in MODULES if (Store.root(bundle, engine_dir) / it).is_dir()]
+    for candidate in candidates + ["cuda"] * _has_cuda_provider():
+        try:
+            backend = open_backend(bundle, candidate, precision, threads, engine_dir)
+            break
+        except EngineError as error:
+            logger.warning("Not using %s: %s", candidate, str(error))
+    else:
+        backend = open_backend(bundle, "cpu", precision, threads, engine_dir)
+    place = f" on {backend.gpu.name}" if backend.gpu else ""
+    logger.info("Using the %s backend in %s%s", backend.name, backend.precision, place)
+    return backend
+
+
+def open_graphs(bundle: Bundle, graphs: Graphs, threads: int, stream: int | None = None) -> list[Engine]:
     from blockdraft.engines.onnx_runtime import OnnxRuntimeEngine  # an optional dependency
 
-    return OnnxRuntimeEngine(graph, threads)
+    bundle.verified(graphs.weights)
+    return [
+        OnnxRuntimeEngine(bundle.verified(it), threads, stream) for it in (graphs.encoder, graphs.decoder)
+    ]
+
+
+def _open(bundle: Bundle, name: str, precision: str, threads: int, engine_dir: Path | None) -> Backend:
+    manifest, models = bundle.manifest, models_of(bundle.manifest, precision)
+
+    def with_onnx_runtime(stream: int | None) -> list[Engine]:
+        return [engine for it in models.values() for engine in open_graphs(bundle, it, threads, stream)]
+
+    def paired(engines: Sequence[Engine]) -> dict[Role, Sequence[Engine]]:
+        return {role: engines[2 * index : 2 * index + 2] for index, role in enumerate(models)}
+
+    def on_gpu(limits: Limits, load: Callable[[Device], Sequence[Engine]]) -> Backend:
+        device = Device(cuda := Cuda())
+        try:
+            return Backend(name, precision, paired(load(device)), Gpu(cuda.gpu, device, limits))
+        except BaseException:
+            device.close()
+            raise
+
+    if name == "cpu":
+        return Backend(name, precision, paired(with_onnx_runtime(None)))
+    if name == "cuda":
+        import onnxruntime
+
+        onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip puts them
+        limits = Limits.of(manifest, max_new_tokens=max(manifest.rules.max_new_tokens, _CUDA_NEW_TOKENS))
+        return on_gpu(limits, lambda device: with_onnx_runtime(device.stream))
+    store = open_store(bundle, name, precision, engine_dir)
+    records = store.records()
+    return on_gpu(next(iter(records.values())).limits, lambda device: load_engines(store, records, device))
+
+
+def _has_cuda_provider() -> bool:
+    if find_spec("onnxruntime") is None:
+        return False
+    import onnxruntime
+
+    from blockdraft.engines.onnx_runtime import CUDA_PROVIDER
+
+    return CUDA_PROVIDER in onnxruntime.get_available_providers()

@@ -1,25 +1,67 @@
 """What the runtime needs from a backend."""
 
+import math
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
-Buffers = Mapping[str, NDArray[Any]]
-Shapes = Mapping[str, tuple[int, ...]]  # -1 for a dynamic axis
+
+class Tensor(NamedTuple):
+    """An input or output of a graph. A dynamic axis is given by its name."""
+
+    shape: tuple[int | str, ...]
+    dtype: str
+
+    def sized(self, axes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(axes[size] if isinstance(size, str) else size for size in self.shape)
+
+    @property
+    def width(self) -> int:
+        """The last axis, which must be static."""
+        return int(self.shape[-1])
+
+
+class DeviceArray(NamedTuple):
+    """Contiguous memory on the GPU."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def rows(self, start: int, stop: int) -> "DeviceArray":
+        assert 0 <= start <= stop <= self.shape[0]
+        address = self.address + start * (self.nbytes // self.shape[0])
+        return DeviceArray(address, (stop - start, *self.shape[1:]), self.dtype)
+
+    def view(self, shape: tuple[int, ...]) -> "DeviceArray":
+        """The start of the same memory, in another shape."""
+        assert math.prod(shape) <= math.prod(self.shape)
+        return DeviceArray(self.address, shape, self.dtype)
+
+
+Buffers = Mapping[str, NDArray[Any] | DeviceArray]
 
 
 class Engine(Protocol):
     """One graph. The caller owns every buffer, and an output may share its buffer with an input."""
 
-    inputs: Shapes
-    outputs: Shapes
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
 
     def bind(self, inputs: Buffers, outputs: Buffers) -> None:
         """Point tensors at contiguous buffers. A tensor stays bound until it is bound again."""
 
     def run(self) -> None:
-        """Compute the bound outputs in place."""
+        """Compute the bound outputs in place. On a GPU this only queues the work on the device's stream."""
+
+    def warm_up(self) -> None:
+        """Run, and prepare for these very shapes and addresses to come again."""
 
     def unbind(self) -> None:
         """Let go of every buffer."""

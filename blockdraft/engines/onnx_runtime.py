@@ -1,47 +1,70 @@
-"""ONNX Runtime on the CPU, through IO binding."""
+"""ONNX Runtime through IO binding, on the CPU or on a CUDA stream."""
 
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
-from blockdraft.engines.base import Buffers, Shapes
+from blockdraft.engines.base import Buffers, DeviceArray, Tensor
 from blockdraft.errors import EngineError, summarise
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+
+_DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(int64)": "int64"}
 
 
 class OnnxRuntimeEngine:
-    def __init__(self, graph: Path, threads: int) -> None:
-        options = onnxruntime.SessionOptions()
+    def __init__(self, graph: Path, threads: int, stream: int | None = None) -> None:
+        options, self._run_options = onnxruntime.SessionOptions(), onnxruntime.RunOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 4  # failures reach the user as exceptions
         # Graphs take turns. Each pool spins within a run and sleeps after it, so they share one budget.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_mem_pattern = False  # it keeps a plan for every shape ever seen
+        provider: object = "CPUExecutionProvider"
+        if stream is not None:
+            provider = CUDA_PROVIDER, {"user_compute_stream": str(stream), "use_tf32": "0"}
+            self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         try:
-            self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(graph, options, providers=[provider])
         except Exception as error:  # its exceptions share no base class
             raise EngineError(
                 f"ONNX Runtime {onnxruntime.__version__} cannot load {graph}: {summarise(error)}. "
                 "Upgrade onnxruntime, or export the bundle again."
             ) from error
-        self.inputs, self.outputs = _shapes(self._session.get_inputs()), _shapes(self._session.get_outputs())
+        self._session.disable_fallback()
+        if stream is not None and CUDA_PROVIDER not in self._session.get_providers():  # it would use the CPU
+            raise EngineError(
+                "ONNX Runtime could not start its CUDA provider. Install the CUDA and cuDNN libraries "
+                "that it needs with: pip install 'onnxruntime-gpu[cuda,cudnn]'"
+            )
+        self.inputs, self.outputs = (
+            _tensors(self._session.get_inputs()),
+            _tensors(self._session.get_outputs()),
+        )
         self._binding = self._session.io_binding()
         self._bound: dict[str, object] = {}  # the binding holds bare addresses, so this keeps them alive
 
     def bind(self, inputs: Buffers, outputs: Buffers) -> None:
         for bind, buffers in ((self._binding.bind_input, inputs), (self._binding.bind_output, outputs)):
             for name, buffer in buffers.items():
-                assert buffer.flags.c_contiguous, name
-                bind(name, "cpu", 0, buffer.dtype, buffer.shape, buffer.ctypes.data)
+                if isinstance(buffer, DeviceArray):
+                    bind(name, "cuda", 0, buffer.dtype, buffer.shape, buffer.address)
+                else:
+                    assert buffer.flags.c_contiguous, name
+                    bind(name, "cpu", 0, buffer.dtype, buffer.shape, buffer.ctypes.data)
                 self._bound[name] = buffer
 
     def run(self) -> None:
         try:
-            self._session.run_with_iobinding(self._binding)
+            self._session.run_with_iobinding(self._binding, self._run_options)
         except Exception as error:
             raise EngineError(
                 f"ONNX Runtime failed: {summarise(error)}. If memory ran out, lower --batch-tokens."
             ) from error
+
+    def warm_up(self) -> None:
+        self.run()
 
     def unbind(self) -> None:
         self._binding.clear_binding_inputs()
@@ -49,5 +72,5 @@ class OnnxRuntimeEngine:
         self._bound.clear()
 
 
-def _shapes(values: list[Any]) -> Shapes:
-    return {it.name: tuple(size if isinstance(size, int) else -1 for size in it.shape) for it in values}
+def _tensors(values: list[Any]) -> dict[str, Tensor]:
+    return {it.name: Tensor(tuple(it.shape), _DTYPES[it.type]) for it in values}

@@ -75,6 +75,11 @@ def carry_over(manifest: Manifest, staging: Staging) -> AttachedDrafter | None:
                 f"Export to another folder, or discard the drafter with --drafter {NO_DRAFTER}."
             )
         return None
+    if not drafter.trained and manifest.precisions.keys() - drafter.precisions.keys():
+        logger.warning(
+            "Dropping the drafter %s, which lacks a precision. Give it as --drafter.", drafter.name
+        )
+        return None
     logger.info("Keeping the bundle's %s drafter", drafter.kind)
     if drafter.trained:
         staged_again = stage_trained(TrainedDrafter.load(files[drafter.trained]), manifest, staging)
@@ -97,7 +102,7 @@ def stage_trained(drafter: TrainedDrafter, manifest: Manifest, staging: Staging)
         if drafter.encoder is None
         else "trained with its own encoder",
         parameters=_size(drafter),
-        precisions={"fp32": write_graphs(staging, encoder, decoder, _PREFIX)},
+        precisions=write_graphs(staging, manifest.precisions, encoder, decoder, _PREFIX),
         block_size=drafter.block_size,
         mask_token=drafter.mask_token,
         trained=staging.adopt("drafter.safetensors"),
@@ -105,7 +110,7 @@ def stage_trained(drafter: TrainedDrafter, manifest: Manifest, staging: Staging)
 
 
 def _stage_checkpoint(checkpoint: Checkpoint, verifier: Bundle, staging: Staging) -> AttachedDrafter:
-    network = checkpoint.network()
+    network, manifest = checkpoint.network(), verifier.manifest
     _require_same_vocabulary(checkpoint, network, verifier)
     describe = partial(
         AttachedDrafter,
@@ -116,11 +121,13 @@ def _stage_checkpoint(checkpoint: Checkpoint, verifier: Bundle, staging: Staging
     encoder, paper = partial(drafter_graphs.checkpoint_encoder_graph, network), checkpoint.fairseq
     if paper is None or not paper.is_drafter:
         decoder = partial(drafter_graphs.sibling_decoder_graph, network)
-        return describe(kind="sibling", precisions={"fp32": write_graphs(staging, encoder, decoder, _PREFIX)})
+        return describe(
+            kind="sibling", precisions=write_graphs(staging, manifest.precisions, encoder, decoder, _PREFIX)
+        )
     decoder = partial(drafter_graphs.fairseq_decoder_graph, network, paper.copy_weight, UNKNOWN)
     return describe(
         kind="fairseq",
-        precisions={"fp32": write_graphs(staging, encoder, decoder, _PREFIX)},
+        precisions=write_graphs(staging, manifest.precisions, encoder, decoder, _PREFIX),
         block_size=int(paper.settings.get("block_size") or _PAPER_BLOCK_SIZE),
         mask_token=UNKNOWN,
     )

@@ -37,7 +37,7 @@ def trained_encoder_graph(drafter: TrainedDrafter, weights: WeightFile) -> Graph
     states = layers.unflatten(layers.linear(states, bridge.projection), decoder.width)
     states = graph.op("Add", states, _rows(graph, bridge.positions, graph.arange(tensors.SOURCE_IDS, 1)))
     states = layers.norm(graph.op("Reshape", states, graph.ints([-1, decoder.width])), bridge.norm)
-    keys = graph.output(tensors.POINTER_KEYS, cross_cache(decoder, 0)[0][1])
+    keys = graph.output(tensors.POINTER_KEYS, cross_cache(decoder, 0)[0][1], graph.cache_type)
     pointer = layers.linear(states, drafter.pointer)
     layers.to_heads(pointer, decoder.heads, decoder.head_size, length_last=True, into=keys)
     write_cross_cache(graph, layers, states, decoder)
@@ -48,7 +48,7 @@ def trained_decoder_graph(drafter: TrainedDrafter, source_vocabulary: int, weigh
     graph, stack = Graph("decoder", weights), drafter.decoder
     reads = graph.input(tensors.READS, ["batch", "draft"])
     source = graph.input(tensors.SOURCE_IDS, ["batch", "source"])
-    keys = graph.input(tensors.POINTER_KEYS, cross_cache(stack, 0)[0][1], TensorProto.FLOAT)
+    keys = graph.input(tensors.POINTER_KEYS, cross_cache(stack, 0)[0][1], graph.cache_type)
 
     def horizon(positions: str) -> str:
         """Masks see each other. Accepted tokens do not see them, and so can be cached."""

@@ -7,13 +7,19 @@ from typing import Any, BinaryIO
 import numpy as np
 import onnx
 import xxhash
+from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
+from blockdraft.errors import CheckpointError
 from blockdraft.export.spec import Weight
 
 OPSET = 24  # the first with TensorScatter, and the last that TensorRT 11 parses
 _IR_VERSION = 11
 _ALIGNMENT = 256
+_FP16_LIMIT = float(np.finfo(np.float16).max)
+# These only move values, so FP16 stays FP16. Any other node gets FP32, unless all that it takes is FP16.
+_MOVES = {"Gather", "GatherND", "Relu", "Reshape", "Slice", "Split", "TensorScatter", "Transpose"}
+_PRODUCTS = {"Gemm", "MatMul"}
 
 Shape = Sequence[int | str]
 
@@ -21,11 +27,12 @@ Shape = Sequence[int | str]
 class WeightFile:
     """Stores each distinct array once, which is what keeps tied embeddings tied."""
 
-    def __init__(self, stream: BinaryIO) -> None:
+    def __init__(self, stream: BinaryIO, *, mixed: bool = False) -> None:
+        self.mixed = mixed  # whether its graphs multiply matrices in FP16
         self._stream = stream
         self._offsets: dict[bytes, int] = {}
 
-    def add(self, weight: Weight) -> int:
+    def add(self, weight: NDArray[Any]) -> int:
         content = np.ascontiguousarray(weight).data.cast("B")
         digest = xxhash.xxh3_128_digest(content)
         if digest not in self._offsets:
@@ -40,12 +47,18 @@ class Graph:
 
     def __init__(self, name: str, weights: WeightFile) -> None:
         self.scope = name
+        self.mixed = weights.mixed
+        self.cache_type = TensorProto.FLOAT16 if self.mixed else TensorProto.FLOAT
+        self._halves: set[str] = set()  # the values that are FP16
+        self._casts: dict[str, str] = {}
         self._graph = onnx.GraphProto(name=name)
         self._weights = weights
         self._uses: Counter[str] = Counter()
         self._initializers: dict[object, str] = {}
 
     def input(self, name: str, shape: Shape, element: int = TensorProto.INT64) -> str:
+        if element == TensorProto.FLOAT16:
+            self._halves.add(name)
         self._graph.input.append(helper.make_tensor_value_info(name, element, shape))
         return name
 
@@ -58,8 +71,28 @@ class Graph:
         return self.multi_op(kind, inputs, [into or self._name(kind)], **attributes)[0]
 
     def multi_op(self, kind: str, inputs: Sequence[str], outputs: list[str], **attributes: Any) -> list[str]:
+        if (kind in _MOVES and inputs[0] in self._halves) or (
+            kind in _PRODUCTS and self._halves.issuperset(inputs)
+        ):
+            self._halves.update(outputs)
+        elif kind not in ("Cast", "Shape"):
+            inputs = [self.full(it) for it in inputs]
         self._graph.node.append(helper.make_node(kind, inputs, outputs, name=outputs[0], **attributes))
         return outputs
+
+    def half(self, value: str) -> str:
+        """`value` for a matrix product: in FP16, if the graph is of mixed precision."""
+        if self.mixed and value not in self._halves:
+            self._halves.add(value := self._cast(value, TensorProto.FLOAT16))
+        return value
+
+    def full(self, value: str) -> str:
+        return self._cast(value, TensorProto.FLOAT) if value in self._halves else value
+
+    def _cast(self, value: str, element: int) -> str:
+        if value not in self._casts:
+            self._casts[value] = self.op("Cast", value, to=element)
+        return self._casts[value]
 
     def split(self, value: str, parts: int, axis: int) -> list[str]:
         outputs = [self._name("Split") for _ in range(parts)]
@@ -86,19 +119,24 @@ class Graph:
             self._graph.initializer.append(numpy_helper.from_array(value, self._initializers[key]))
         return self._initializers[key]
 
-    def weight(self, weight: Weight) -> str:
+    def weight(self, values: Weight, *, half: bool = False) -> str:
+        if (half := half and self.mixed) and max(values.max(), -values.min()) > _FP16_LIMIT:
+            raise CheckpointError(f"A weight of {self.scope} is too large for FP16. Use --precision fp32.")
+        weight = values.astype(np.float16) if half else values
         offset = self._weights.add(weight)
-        key = (offset, weight.shape)
+        key = (offset, weight.shape, half)
         if key not in self._initializers:
             self._initializers[key] = self._name("weight")
             tensor = self._graph.initializer.add(
                 name=self._initializers[key],
-                data_type=TensorProto.FLOAT,
+                data_type=helper.np_dtype_to_tensor_dtype(weight.dtype),
                 dims=weight.shape,
                 data_location=TensorProto.EXTERNAL,
             )
             tensor.external_data.add(key="offset", value=str(offset))
             tensor.external_data.add(key="length", value=str(weight.nbytes))
+            if half:
+                self._halves.add(tensor.name)
         return self._initializers[key]
 
     def serialise(self, weights_name: str) -> bytes:

@@ -1,6 +1,7 @@
 """Transformer layers as ONNX nodes.
 
 States are flat, [batch * length, width], so that every projection is one Gemm on the weight as stored.
+In mixed precision only matrix products and the caches are FP16: see `Graph.multi_op`.
 """
 
 from collections.abc import Callable
@@ -37,8 +38,10 @@ class Layers:
     def embed(self, positions: str) -> str:
         graph, stack = self._graph, self.stack
         # Widened like the output projection, so that a tied embedding is still stored once.
-        spare = _spare_columns(stack.width)
-        states = graph.op("Gather", graph.weight(_widen(Linear(stack.embedding), spare).weight), self._tokens)
+        spare = self._spare_columns(stack.width)
+        states = graph.op(
+            "Gather", graph.weight(_widen(Linear(stack.embedding), spare).weight, half=True), self._tokens
+        )
         if spare:
             states = graph.op("Slice", states, graph.ints([0]), graph.ints([stack.width]), graph.ints([2]))
         states = self.scale(states, stack.embedding_scale)
@@ -82,20 +85,22 @@ class Layers:
 
     def feed_forward(self, states: str, spec: FeedForward) -> str:
         # Every activation keeps 0 at 0, so the wide hidden state gets its spare columns without a copy.
-        spare = _spare_columns(len(spec.up.weight))
+        spare = self._spare_columns(len(spec.up.weight))
         inputs = self._enter(states, spec.norm)
         hidden = self._activate(self.linear(inputs, _widen(spec.gate or spec.up, outputs=spare)))
         if spec.gate:
             hidden = self._graph.op("Mul", hidden, self.linear(inputs, _widen(spec.up, outputs=spare)))
-        return self._leave(states, self.linear(hidden, _widen(spec.down, spare)), spec.norm)
+        return self._leave(
+            states, self.linear(hidden, _widen(spec.down, spare), full=self.stack.overflows), spec.norm
+        )
 
-    def linear(self, states: str, spec: Linear) -> str:
-        if spare := _spare_columns(spec.weight.shape[1]):
+    def linear(self, states: str, spec: Linear, *, full: bool = False) -> str:
+        if spare := self._spare_columns(spec.weight.shape[1]):
             if states not in self._padded:
                 self._padded[states] = self._graph.op("Pad", states, self._graph.ints([0, 0, 0, spare]))
             states, spec = self._padded[states], _widen(spec, spare)
-        weights = [self._graph.weight(it) for it in (spec.weight, spec.bias) if it is not None]
-        return self._graph.op("Gemm", states, *weights, transB=1)
+        weights = [self._graph.weight(it, half=not full) for it in (spec.weight, spec.bias) if it is not None]
+        return self._graph.op("Gemm", states if full else self._graph.half(states), *weights, transB=1)
 
     def norm(self, states: str, spec: Norm | None) -> str:
         if spec is None:
@@ -124,8 +129,8 @@ class Layers:
         graph, stack = self._graph, self.stack
         if stack.scale_scores:
             queries = self.scale(queries, stack.head_size**-0.5)
-        scores = graph.op("Add", graph.op("MatMul", queries, memory.keys), memory.bias)
-        mixed = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), memory.values)
+        scores = graph.op("Add", graph.op("MatMul", graph.half(queries), memory.keys), memory.bias)
+        mixed = graph.op("MatMul", graph.half(graph.op("Softmax", scores, axis=-1)), memory.values)
         mixed = graph.op("Transpose", mixed, perm=[0, 2, 1, 3])
         mixed = graph.op("Reshape", mixed, graph.ints([-1, stack.heads * stack.head_size]))
         return self.linear(mixed, spec.output)
@@ -141,21 +146,20 @@ class Layers:
             case "silu":
                 return self._graph.op("Mul", states, self._graph.op("Sigmoid", states))
 
+    def _spare_columns(self, width: int) -> int:
+        """Zero columns to append to a Gemm's input.
+
+        Rows that lie a multiple of 4 KB apart fall into one set of a CPU's L1 cache, and ONNX Runtime's
+        kernel reads more rows at once than a set holds. One cache line of zeros a row spreads them out.
+        """
+        return 16 if width % 1024 == 0 and not self._graph.mixed else 0
+
     def _enter(self, states: str, norm: Norm) -> str:
         return self.norm(states, norm) if self.stack.pre_norm else states
 
     def _leave(self, states: str, update: str, norm: Norm) -> str:
         states = self._graph.op("Add", states, update)
         return states if self.stack.pre_norm else self.norm(states, norm)
-
-
-def _spare_columns(width: int) -> int:
-    """Zero columns to append to a Gemm's input.
-
-    Rows that lie a multiple of 4 KB apart fall into one set of a CPU's L1 cache, and ONNX Runtime's kernel
-    reads more rows at once than a set holds. One cache line of zeros a row spreads them out.
-    """
-    return 16 if width % 1024 == 0 else 0
 
 
 def _widen(spec: Linear, inputs: int = 0, outputs: int = 0) -> Linear:

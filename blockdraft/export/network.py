@@ -15,7 +15,7 @@ def encoder_graph(network: Network, weights: WeightFile) -> Graph:
     graph, stack = Graph("encoder", weights), network.encoder
     layers, states = write_encoder(graph, stack)
     name = graph.output(tensors.ENCODER_STATES, ["batch", "source", stack.width])
-    layers.unflatten(states, stack.width, into=name)
+    layers.unflatten(graph.full(states), stack.width, into=name)
     write_cross_cache(graph, layers, states, network.decoder)
     return graph
 
@@ -49,7 +49,9 @@ def write_cross_cache(graph: Graph, layers: Layers, states: str, decoder: Stack)
     for index, layer in enumerate(decoder.layers):
         assert layer.cross_attention is not None
         graph.scope = f"cross.{index}"
-        keys, values = (graph.output(name, shape) for name, shape in cross_cache(decoder, index))
+        keys, values = (
+            graph.output(name, shape, graph.cache_type) for name, shape in cross_cache(decoder, index)
+        )
         to_heads(layers.linear(states, layer.cross_attention.key), length_last=True, into=keys)
         to_heads(layers.linear(states, layer.cross_attention.value), into=values)
 
@@ -71,8 +73,8 @@ def write_cached_decoder(
 
     def write(name: str, update: str) -> str:
         # TensorRT aliases the cache only if it is a graph input and the result is directly a graph output.
-        cache = graph.input(name, cache_shape, TensorProto.FLOAT)
-        result = graph.output(tensors.updated(name), cache_shape)
+        cache = graph.input(name, cache_shape, graph.cache_type)
+        result = graph.output(tensors.updated(name), cache_shape, graph.cache_type)
         return graph.op("TensorScatter", cache, update, starts, into=result)
 
     def remember(index: int, keys: str, values: str) -> Memory:
@@ -96,7 +98,7 @@ def write_decoder_layer(
     layer = layers.stack.layers[index]
     assert layer.cross_attention is not None
     graph.scope = f"decoder.{index}"
-    keys, values = (graph.input(*it, TensorProto.FLOAT) for it in cross_cache(layers.stack, index))
+    keys, values = (graph.input(*it, graph.cache_type) for it in cross_cache(layers.stack, index))
     states = layers.self_attention(states, layer.self_attention, remember)
     states = layers.cross_attention(states, layer.cross_attention, Memory(keys, values, source))
     return layers.feed_forward(states, layer.feed_forward)

@@ -7,11 +7,10 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Manifest
 from blockdraft.errors import CheckpointError, InputError
 from blockdraft.export.checkpoint import Checkpoint
-from blockdraft.export.reference import Expected, Reference
+from blockdraft.export.reference import TIE_MARGINS, Expected, Reference
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.results import Result
-from blockdraft.runtime.tokenizer import Tokenizer
 
 SAMPLES = (
     "The ferry to the island leaves at 7:45, and the café on board opens ten minutes later.",
@@ -74,26 +73,26 @@ def compare(
             continue
         expected = reference.decode(source_ids)
         for name, result in results.items():
-            if finding := _judge(reference, generator.tokenizer, expected, result, Finding(line, name, "")):
+            if finding := _judge(reference, generator, expected, result, Finding(line, name, "")):
                 yield finding
 
 
 def _judge(
-    reference: Reference, tokenizer: Tokenizer, expected: Expected, result: Result, place: Finding
+    reference: Reference, generator: Generator, expected: Expected, result: Result, place: Finding
 ) -> Finding | None:
     if result.error:
         return replace(place, message=result.error)
     output_ids = result.token_ids + ([] if result.eos_token is None else [result.eos_token])
     if difference := expected.first_difference(output_ids):
         ours, theirs = (
-            f"{token} {(reference.tokenizer or tokenizer).decode([token])!r}"
+            f"{token} {(reference.tokenizer or generator.tokenizer).decode([token])!r}"
             for token in (difference.actual, difference.expected)
         )
         message = (
             f"output token {difference.index + 1} is {ours} where the checkpoint gives {theirs}, "
             f"by a logit margin of {difference.margin:.2e}"
         )
-        return replace(place, message=message, is_tie=difference.is_tie)
+        return replace(place, message=message, is_tie=difference.margin < TIE_MARGINS[generator.precision])
     if reference.tokenizer is None:
         return None
     text = reference.tokenizer.decode(result.token_ids, skip_special_tokens=True).strip()

@@ -5,6 +5,8 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+from msgspec import structs
+
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import FORMAT_VERSION, Graphs, Manifest, Model, Rules, Text
 from blockdraft.bundle.staging import Staging, staged
@@ -17,7 +19,7 @@ from blockdraft.export.rules import read_rules
 from blockdraft.export.self_check import self_check
 from blockdraft.export.spec import Network
 from blockdraft.export.text import export_text
-from blockdraft.export.writing import write_graphs
+from blockdraft.export.writing import PRECISIONS, write_graphs
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +41,11 @@ def export_bundle(
     """Export a Hub id, a folder or a fairseq file, check the result, and only then publish `destination`."""
     if task is not None and prefix is not None:
         raise OptionError("--task sets its own prefix. Give --task or --prefix, not both.")
-    if precision != "fp32":
-        raise OptionError(f"Export cannot write the precision {precision!r}. Use --precision fp32.")
+    precisions = list(dict.fromkeys(it.strip() for it in precision.split(",")))
+    if unknown := [it for it in precisions if it not in PRECISIONS]:
+        raise OptionError(
+            f"Export cannot write the precision {unknown[0]!r}. Choose from: {', '.join(PRECISIONS)}."
+        )
     with staged(Path(destination)) as staging:
         logger.info("Loading %s", checkpoint)
         loaded = Checkpoint.load(str(checkpoint), task=task)
@@ -61,11 +66,14 @@ def export_bundle(
             model=model,
             rules=rules,
             text=text,
-            precisions={precision: _write_graphs(network, model, rules, staging)},
+            precisions=_write_graphs(network, model, rules, precisions, staging),
             versions={name: version(name) for name in ("blockdraft", "transformers")},
         )
         logger.info("Checking the graphs against the checkpoint")
         self_check(Bundle(staging.folder, manifest), loaded)
+        if "fp32" not in precisions:
+            for file in structs.astuple(manifest.precisions.pop("fp32")):
+                (staging.folder / file.name).unlink()
         if drafter is None:
             manifest = with_drafter(manifest, carry_over(manifest, staging))
         else:
@@ -130,8 +138,13 @@ def _write_text(
     return export_text(checkpoint.tokenizer, prefix, checkpoint.generation_settings(), staging)
 
 
-def _write_graphs(network: Network, model: Model, rules: Rules, staging: Staging) -> Graphs:
+def _write_graphs(
+    network: Network, model: Model, rules: Rules, precisions: list[str], staging: Staging
+) -> dict[str, Graphs]:
+    """FP32 is always written, since only it can be checked exactly."""
     decoder = partial(
         decoder_graph, network, candidates=model.candidates, repetition_penalty=rules.repetition_penalty
     )
-    return write_graphs(staging, partial(encoder_graph, network), decoder)
+    return write_graphs(
+        staging, dict.fromkeys(["fp32", *precisions]), partial(encoder_graph, network), decoder
+    )

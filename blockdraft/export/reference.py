@@ -12,7 +12,8 @@ from blockdraft.export.checkpoint import Checkpoint
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.prompt import language_choice
 
-TIE_MARGIN = 1e-4  # closer logits than this are ordered by rounding, in `transformers` too
+# Closer logits than this are ordered by rounding, in `transformers` too. FP16 steps by 0.06 at 100.
+TIE_MARGINS = {"fp32": 1e-4, "fp16": 0.25}
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,6 @@ class Difference:
     expected: int
     actual: int
     margin: float  # by which the checkpoint prefers its token; infinite if its rules forbid ours
-
-    @property
-    def is_tie(self) -> bool:
-        return self.margin < TIE_MARGIN
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ class Stack:
     activation: Activation
     pre_norm: bool
     scale_scores: bool = True  # by 1 / sqrt(head size)
+    overflows: bool = False  # whether what its feed-forward layers give can be too large for FP16
     embedding_scale: float = 1.0
     positions: Weight | None = None  # [limit, width]; row 0 belongs to the first token
     positionless_token: int | None = None  # gets no position vector

@@ -27,7 +27,9 @@ class VerifierIdentity:
 
     @classmethod
     def of(cls, manifest: Manifest) -> "VerifierIdentity":
-        fingerprint = manifest.model.fingerprint or manifest.precisions["fp32"].weights.xxh3
+        fingerprint = (
+            manifest.model.fingerprint or manifest.precisions[manifest.fullest_precision].weights.xxh3
+        )
         return cls(manifest.origin.name, fingerprint, manifest.text.prefix)
 
     def matches(self, other: "VerifierIdentity") -> bool:

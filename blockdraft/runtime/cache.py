@@ -1,6 +1,7 @@
 """KV buffers. Live rows are always the first ones, so a batch is a contiguous slice of each buffer."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +14,11 @@ class KVBuffers:
     so storage starts as zeros and a row that failed is wiped.
     """
 
-    def __init__(self, length_axes: dict[str, int], heads: int, head_size: int) -> None:
+    def __init__(self, length_axes: dict[str, int], heads: int, head_size: int, dtype: str) -> None:
         self._length_axes = length_axes
-        self._heads, self._head_size = heads, head_size
-        self._storage = {name: np.zeros(0, np.float32) for name in length_axes}
-        self.arrays: dict[str, NDArray[np.float32]] = {}
+        self._heads, self._head_size, self._dtype = heads, head_size, dtype
+        self._storage = {name: np.zeros(0, dtype) for name in length_axes}
+        self.arrays: dict[str, NDArray[Any]] = {}
         self.rows = self.length = 0
 
     def shape(self, name: str, rows: int, length: int) -> tuple[int, ...]:
@@ -31,7 +32,7 @@ class KVBuffers:
             shape = self.shape(name, rows, length)
             size = math.prod(shape)
             if live or size > self._storage[name].size:
-                self._storage[name] = np.zeros(size, np.float32)
+                self._storage[name] = np.zeros(size, self._dtype)
             resized = self._storage[name][:size].reshape(shape)
             if live:
                 kept = _corner(self.shape(name, live, min(length, self.length)))
@@ -39,7 +40,7 @@ class KVBuffers:
             self.arrays[name] = resized
         self.rows, self.length = rows, length
 
-    def window(self, row: int, length: int) -> dict[str, NDArray[np.float32]]:
+    def window(self, row: int, length: int) -> dict[str, NDArray[Any]]:
         """Views of the first `length` positions of one row."""
         return {name: it[row:][_corner(self.shape(name, 1, length))] for name, it in self.arrays.items()}
 

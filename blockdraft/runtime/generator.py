@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -9,13 +10,12 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.engines.backends import choose_backend
+from blockdraft.engines.backends import open_backend, require_backend
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import BlockdraftError, InputError, OptionError
-from blockdraft.runtime.cached_model import open_graphs
 from blockdraft.runtime.copy_drafter import CopyDrafter
 from blockdraft.runtime.drafters import Drafter
-from blockdraft.runtime.model_drafters import load_drafter
+from blockdraft.runtime.loading import load_models
 from blockdraft.runtime.models import find_bundle
 from blockdraft.runtime.options import Options, require_count
 from blockdraft.runtime.prompt import Prompter, language_choice
@@ -23,7 +23,6 @@ from blockdraft.runtime.results import Chunk, Result
 from blockdraft.runtime.scheduler import Scheduler
 from blockdraft.runtime.sequence import Sequence
 from blockdraft.runtime.text import load_tokenizer
-from blockdraft.runtime.verifier import Verifier
 
 logger = logging.getLogger(__name__)
 
@@ -40,28 +39,30 @@ class Generator:
         backend: str = "auto",
         precision: str | None = None,
         threads: int | None = None,
+        engine_dir: str | Path | None = None,
     ) -> None:
-        self.bundle = bundle
-        self.backend = choose_backend(backend)
-        self.precision = precision or "fp32"
+        self.bundle, manifest = bundle, bundle.manifest
         self.threads = available_threads() if threads is None else threads
         require_count("threads", self.threads)
-        manifest = bundle.manifest
-        if (graphs := manifest.precisions.get(self.precision)) is None:
-            raise OptionError(
-                f"{bundle.folder} has no {self.precision} graphs. "
-                f"Choose --precision from: {', '.join(manifest.precisions)}."
-            )
         self.tokenizer = load_tokenizer(bundle)
-        self.prompter = Prompter(manifest, self.tokenizer)
-        self.verifier = Verifier(*open_graphs(bundle, graphs, self.threads), manifest.model.target_vocabulary)
-        self._scheduler = Scheduler(self.verifier)
+        opened = open_backend(
+            bundle, backend, precision, self.threads, Path(engine_dir) if engine_dir else None
+        )
+        self.backend, self.precision, self.gpu = opened.name, opened.precision, opened.gpu
+        self._release = weakref.finalize(self, self.gpu.device.close if self.gpu else lambda: None)
+        try:
+            self.verifier, model = load_models(manifest, opened)
+        except BaseException:
+            self._release()
+            raise
+        self.prompter = Prompter(
+            manifest, self.tokenizer, self.gpu.limits.max_source_tokens if self.gpu else None
+        )
+        self._scheduler = Scheduler(self.verifier, self.gpu.limits.max_batch_size if self.gpu else None)
         copy = CopyDrafter(self.tokenizer.variant(pretokenized=True))
-        self._drafters: dict[str, Drafter | None] = {"auto": copy, "copy": copy, "none": None}
-        if manifest.drafter is not None:
-            self._drafters["auto"] = self._drafters["model"] = load_drafter(
-                bundle, manifest.drafter, self.precision, self.threads
-            )
+        self._drafters: dict[str, Drafter | None] = {"auto": model or copy, "copy": copy, "none": None}
+        if model is not None:
+            self._drafters["model"] = model
         self._lock = threading.Lock()
         self._closed = False
         self._named_default_language = False
@@ -76,11 +77,12 @@ class Generator:
         threads: int | None = None,
         task: str | None = None,
         prefix: str | None = None,
+        engine_dir: str | Path | None = None,
     ) -> Self:
         """Open a bundle, or a checkpoint, which is exported with `task` or `prefix` on first use."""
-        choose_backend(backend)  # before an export that could not be used
+        require_backend(backend)  # before an export that could not be used
         bundle = find_bundle(model, task=task, prefix=prefix, precision=precision or "fp32")
-        return cls(bundle, backend=backend, precision=precision, threads=threads)
+        return cls(bundle, backend=backend, precision=precision, threads=threads, engine_dir=engine_dir)
 
     def generate(self, texts: str | Iterable[str], options: Options | None = None) -> list[Result]:
         """One result for each text, in order. An input that fails has `error` set and harms no other."""
@@ -114,6 +116,7 @@ class Generator:
                 self._closed = True
                 self._drafters = dict.fromkeys(self._drafters)
                 del self._scheduler, self.verifier
+                self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -129,6 +132,8 @@ class Generator:
             raise OptionError(f"--beta is {options.beta}. Give at most {manifest.model.candidates}.")
         if options.pretokenized and manifest.model.family != "fairseq":
             raise OptionError("--pretokenized is for fairseq checkpoints alone. Leave it out.")
+        if self.gpu is not None:
+            self.gpu.limits.require_room(manifest, options.block_size, options.max_new_tokens)
         source, _ = language_choice(manifest.text.languages, options)
         if source != options.source_lang and not self._named_default_language:
             self._named_default_language = True

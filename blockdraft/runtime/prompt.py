@@ -21,7 +21,8 @@ class Prompt:
 
 
 class Prompter:
-    def __init__(self, manifest: Manifest, tokenizer: Tokenizer) -> None:
+    def __init__(self, manifest: Manifest, tokenizer: Tokenizer, source_limit: int | None = None) -> None:
+        self._limit = source_limit or manifest.model.max_source_tokens
         self._manifest = manifest
         self._tokenizer = tokenizer
 
@@ -31,11 +32,12 @@ class Prompter:
         warnings: list[str] = []
         body = self._encode(text, options, target, warnings)
         before, after = (self._in_language(ids, source) for ids in (spec.before, spec.after))
-        length, limit = len(before) + len(body) + len(after), model.max_source_tokens
+        length, limit = len(before) + len(body) + len(after), self._limit
         if length > limit:
             if not options.truncate:
+                owner = "this model's" if limit == model.max_source_tokens else "these engines'"
                 raise InputError(
-                    f"The source has {length} tokens, over this model's limit of {limit}. "
+                    f"The source has {length} tokens, over {owner} limit of {limit}. "
                     "Shorten it, or cut it with --truncate."
                 )
             body = body[: limit - length]
@@ -49,8 +51,8 @@ class Prompter:
 
     def from_ids(self, source_ids: list[int], options: Options) -> Prompt:
         model, ids = self._manifest.model, [int(token) for token in source_ids]
-        if not 0 < len(ids) <= model.max_source_tokens:
-            raise InputError(f"The source has {len(ids)} ids. Give 1 to {model.max_source_tokens}.")
+        if not 0 < len(ids) <= self._limit:
+            raise InputError(f"The source has {len(ids)} ids. Give 1 to {self._limit}.")
         if min(ids) < 0 or max(ids) >= model.source_vocabulary:
             raise InputError(
                 f"The source has an unknown id. Give ids from 0 to {model.source_vocabulary - 1}."

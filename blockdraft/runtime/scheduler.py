@@ -10,8 +10,8 @@ from blockdraft.runtime.verifier import Verifier
 
 
 class Scheduler:
-    def __init__(self, verifier: Verifier) -> None:
-        self._verifier = verifier
+    def __init__(self, verifier: Verifier, most_rows: int | None = None) -> None:
+        self._verifier, self._most_rows = verifier, most_rows
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # in the order of the verifier's rows
 
@@ -46,6 +46,8 @@ class Scheduler:
                 sequence.encoder_states = own
 
     def _fits(self, sequence: Sequence) -> bool:
+        if len(self._running) == self._most_rows:
+            return False
         batch = [*self._running, sequence]
         padded_tokens = len(batch) * max(len(it.source_ids) for it in batch)
         return len(batch) == 1 or all(

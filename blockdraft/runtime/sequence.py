@@ -2,10 +2,8 @@
 
 import time
 
-import numpy as np
-from numpy.typing import NDArray
-
 from blockdraft.bundle.manifest import Model
+from blockdraft.runtime.cached_model import States
 from blockdraft.runtime.drafters import Drafter
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.prompt import Prompt
@@ -20,7 +18,7 @@ class Sequence:
     def __init__(self, prompt: Prompt, options: Options, drafter: Drafter | None, model: Model) -> None:
         assert prompt.rules.start_token is not None
         self.source_ids = prompt.source_ids
-        self.encoder_states: NDArray[np.float32] | None = None  # [source, width], while in the batch
+        self.encoder_states: States | None = None  # while in the batch
         self.tokens = [prompt.rules.start_token]
         self.options = options
         self.drafter = drafter

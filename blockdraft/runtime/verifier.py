@@ -4,15 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockdraft.bundle import tensors
-from blockdraft.engines.base import Engine
 from blockdraft.runtime.cached_model import CachedModel
 from blockdraft.runtime.rules import RuleLists
 
 
-class Verifier(CachedModel):
-    def __init__(self, encoder: Engine, decoder: Engine, vocabulary: int) -> None:
-        super().__init__(encoder, decoder)
-        self._spare_token = vocabulary
+class Verifier:
+    def __init__(self, model: CachedModel, vocabulary: int) -> None:
+        self.model, self._spare_token = model, vocabulary
+        self.add, self.remove, self.reset = model.add, model.remove, model.reset
 
     def score(
         self, blocks: list[list[int]], positions: list[int], rules: list[RuleLists]
@@ -20,11 +19,11 @@ class Verifier(CachedModel):
         """Write each row's block into the cache at its position; return the best tokens to follow each."""
         width = max(map(len, blocks))
         inputs = {tensors.BANNED: _pad([it.banned for it in rules], width, self._spare_token)}
-        if tensors.PENALISED in self.decoder.inputs:
+        if tensors.PENALISED in self.model.decoder.inputs:
             inputs[tensors.PENALISED] = _pad([it.penalised for it in rules], width, self._spare_token)
-        ids = np.empty((len(blocks), width, self.decoder.outputs[tensors.BEST_IDS][-1]), np.int64)
+        ids = np.empty((len(blocks), width, self.model.decoder.outputs[tensors.BEST_IDS].width), np.int64)
         scores = np.empty(ids.shape, np.float32)
-        self.run(blocks, positions, inputs, {tensors.BEST_IDS: ids, tensors.BEST_SCORES: scores})
+        self.model.run(blocks, positions, inputs, {tensors.BEST_IDS: ids, tensors.BEST_SCORES: scores})
         return ids, scores
 
 

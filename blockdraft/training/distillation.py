@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from blockdraft.bundle import tensors
 from blockdraft.errors import InputError, TrainingError
-from blockdraft.runtime.cached_model import States, source_inputs
+from blockdraft.runtime.cached_model import source_inputs
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.prompt import Prompt
@@ -31,11 +32,11 @@ class _StateKeeper:
     """Drafts nothing. It keeps the encoder's states as they pass, which saves encoding twice."""
 
     def __init__(self) -> None:
-        self.states: dict[tuple[int, ...], States] = {}
+        self.states: dict[tuple[int, ...], NDArray[np.float32]] = {}
 
     def draft(self, batch: list[Sequence], limits: list[int]) -> list[list[int]]:
         for sequence in batch:
-            if not sequence.generated and sequence.encoder_states is not None:
+            if not sequence.generated and isinstance(sequence.encoder_states, np.ndarray):
                 self.states[tuple(sequence.source_ids)] = sequence.encoder_states
         return [[] for _ in batch]
 
@@ -121,7 +122,7 @@ class Distiller:
     def _add_states(self, shard: Shard) -> None:
         if shard.has_states:
             return
-        known, encoder = self._keeper.states, self._generator.verifier.encoder
+        known, encoder = self._keeper.states, self._generator.verifier.model.encoder
         sources = [tuple(example.source.tolist()) for example in shard.read(states=False)]
         missing = sorted(set(sources) - known.keys(), key=len)
         while missing:
@@ -129,7 +130,9 @@ class Distiller:
             batch = [missing.pop()]
             while missing and len(missing[-1]) >= 0.93 * longest and len(batch) * longest < _ENCODER_TOKENS:
                 batch.append(missing.pop())
-            states = np.empty((len(batch), longest, encoder.outputs[tensors.ENCODER_STATES][-1]), np.float32)
+            states = np.empty(
+                (len(batch), longest, encoder.outputs[tensors.ENCODER_STATES].width), np.float32
+            )
             encoder.bind(source_inputs(list(map(list, batch))), {tensors.ENCODER_STATES: states})
             encoder.run()
             encoder.unbind()

@@ -84,12 +84,15 @@ def choose_shortlist(corpus: Corpus, vocabulary: int, recipe: Recipe) -> NDArray
 
 def _verifier_embedding(bundle: Bundle) -> Weight:
     """Mapped from the bundle's own weights, so that training needs no checkpoint."""
-    graphs = bundle.manifest.precisions["fp32"]
+    graphs = bundle.manifest.precisions[bundle.manifest.fullest_precision]
     graph = onnx.load(bundle.folder / graphs.decoder.name, load_external_data=False).graph
     name = next(it.input[0] for it in graph.node if it.op_type == "Gather" and it.input[1] == tensors.TOKENS)
     table = next(it for it in graph.initializer if it.name == name)
     offset = next(int(it.value) for it in table.external_data if it.key == "offset")
-    return np.memmap(bundle.folder / graphs.weights.name, np.float32, "r", offset, tuple(table.dims))
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(table.data_type)
+    return np.asarray(
+        np.memmap(bundle.folder / graphs.weights.name, dtype, "r", offset, tuple(table.dims)), np.float32
+    )
 
 
 def _narrowed(table: Weight, shortlist: NDArray[np.int64], width: int) -> Weight:

@@ -62,7 +62,7 @@ def train_drafter(
         resuming, seconds = snapshot.state.exists(), 60 * options.minutes
         started -= snapshot.seconds_spent()
         start = TrainedDrafter.load(snapshot.weights) if resuming else _starting_point(opened, options)
-        with Generator(_without_drafter(opened), threads=options.threads) as generator:
+        with Generator(_without_drafter(opened), backend="cpu", threads=options.threads) as generator:
             logger.info("Preparing %s in %s", sources, folder)
             deadline = started + (0 if resuming else _PREPARATION_SHARE * seconds)
             distiller = Distiller(generator, options.decoding(), folder)

@@ -6,12 +6,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import AttachedDrafter
 from blockdraft.bundle.staging import staged
+from blockdraft.engines.backends import open_graphs
 from blockdraft.export.attach import stage_trained, with_drafter
 from blockdraft.export.trained_drafter import TrainedDrafter
 from blockdraft.runtime.copy_drafter import CopyDrafter
 from blockdraft.runtime.drafters import Drafter
-from blockdraft.runtime.model_drafters import load_drafter
+from blockdraft.runtime.host_model import HostModel
+from blockdraft.runtime.model_drafters import model_drafter
 from blockdraft.runtime.text import load_tokenizer
 from blockdraft.training.corpus import Example
 from blockdraft.training.options import TrainingOptions
@@ -36,13 +39,18 @@ def attach_if_better(
         current = Bundle.open(folder)  # as it is now, and under the lock
         manifest, threads = current.manifest, options.threads or 1
 
+        def load(bundle: Bundle, spec: AttachedDrafter) -> Drafter:
+            return model_drafter(
+                HostModel(*open_graphs(bundle, spec.precisions[manifest.fullest_precision], threads)), spec
+            )
+
         def measure(drafter: Drafter) -> float:
             return replay(drafter, held_out, manifest, options.decoding())
 
         new = stage_trained(TrainedDrafter.load(weights), manifest, staging)
-        ours = measure(load_drafter(Bundle(staging.folder, manifest), new, "fp32", threads))
+        ours = measure(load(Bundle(staging.folder, manifest), new))
         old = manifest.drafter
-        rival = None if old is None else measure(load_drafter(current, old, "fp32", threads))
+        rival = None if old is None else measure(load(current, old))
         copying = measure(CopyDrafter(load_tokenizer(current)))
         if attach := options.replace or rival is None or ours >= rival:
             staging.publish(with_drafter(manifest, replace(new, held_out_tokens_per_pass=round(ours, 2))))

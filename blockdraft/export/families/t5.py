@@ -27,6 +27,7 @@ def _stack(stack: Any, config: Any) -> Stack:
         activation=activation(config.dense_act_fn),
         pre_norm=True,
         scale_scores=False,
+        overflows=True,
         relative_bias=array(bias),
         final_norm=rms_norm(stack.final_layer_norm),
     )

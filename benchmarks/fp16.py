@@ -1,0 +1,50 @@
+"""FP16 beside FP32: how often they choose the same next token, and how near FP16 comes to overflow.
+
+python -m benchmarks.fp16 BUNDLE cnndm/articles.jsonl wmt/newstest2013.en-de.en
+
+The bundle needs both precisions. FP32 decodes each input, and both are then forced along its output.
+"""
+
+import click
+
+from benchmarks.workload import read_inputs
+from blockdraft import Generator, Options
+from blockdraft.export.ranges import Example, decoded_examples, highest_peak
+from blockdraft.runtime.rules import RuleLists
+
+BLOCK = 16
+
+
+def choices(generator: Generator, examples: list[Example]) -> list[int]:
+    verifier, chosen = generator.verifier, []
+    for source, tokens in examples:
+        verifier.add([source])
+        for start in range(0, len(tokens), BLOCK):
+            ids, _ = verifier.score([tokens[start : start + BLOCK]], [start], [RuleLists([], [])])
+            chosen += ids[0, :, 0].tolist()
+        verifier.remove(0)
+    return chosen
+
+
+@click.command(help=__doc__)
+@click.argument("bundle")
+@click.argument("inputs", nargs=-1, required=True)
+@click.option("--limit", type=click.IntRange(min=1), default=8, show_default=True, help="Of each file.")
+@click.option("--backend", default="cpu", show_default=True, help="For FP16.")
+@click.option("--threads", type=click.IntRange(min=1))
+def main(bundle: str, inputs: tuple[str, ...], limit: int, backend: str, threads: int | None) -> None:
+    texts = [text for name in inputs for text in read_inputs(name)[:limit]]
+    with Generator.load(bundle, backend="cpu", precision="fp32", threads=threads) as generator:
+        examples = decoded_examples(generator, texts, Options(drafter="copy", max_new_tokens=100))
+        expected = choices(generator, examples)
+    with Generator.load(bundle, backend=backend, precision="fp16", threads=threads) as generator:
+        same = sum(a == b for a, b in zip(choices(generator, examples), expected, strict=True))
+    longest = max(len(source) for source, _ in examples)
+    click.echo(
+        f"{same} of {len(expected)} tokens agree ({same / len(expected):.2%}), on sources of up to {longest}."
+    )
+    click.echo(f"On them {highest_peak(generator.bundle, examples)}.")
+
+
+if __name__ == "__main__":
+    main()

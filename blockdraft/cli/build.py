@@ -1,0 +1,25 @@
+from typing import Any
+
+import click
+
+from blockdraft.cli.flags import engine_dir_flag
+from blockdraft.engines.tensorrt.build import build_engines
+from blockdraft.engines.tensorrt.library import MODULES
+
+
+@click.command()
+@click.argument("bundle")
+@click.option("--backend", type=click.Choice(list(MODULES)), help="[default: the one that is installed]")
+@click.option("--precision", type=click.Choice(["fp32", "fp16"]), help="[default: fp16]")
+@engine_dir_flag
+@click.option("--max-batch-size", type=int, help="[default: 8]")
+@click.option("--max-source-tokens", type=int, help="[default: the bundle's limit]")
+@click.option("--max-block-size", type=int, help="Drafted tokens a pass.  [default: 31]")
+@click.option("--max-new-tokens", type=int, help="[default: the checkpoint's limit]")
+def build(**flags: Any) -> None:
+    """Compile a bundle's graphs into TensorRT engines. Those that are up to date are skipped.
+
+    \b
+    blockdraft build en-de --backend tensorrt
+    """
+    build_engines(**flags)

@@ -1,0 +1,104 @@
+"""The most that a GPU backend must hold. Buffers and TensorRT's profiles are sized from it, once."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from blockdraft.bundle.manifest import Graphs, Manifest
+from blockdraft.errors import OptionError
+
+Role = Literal["verifier", "drafter"]
+
+SMALLEST_BLOCK_LIMIT = 15  # adaptive drafts are this long
+
+
+class Limits(Struct, frozen=True):
+    max_batch_size: int
+    max_source_tokens: int
+    max_block_size: int
+    max_new_tokens: int
+
+    @classmethod
+    def of(
+        cls,
+        manifest: Manifest,
+        max_batch_size: int | None = None,
+        max_source_tokens: int | None = None,
+        max_block_size: int | None = None,
+        max_new_tokens: int | None = None,
+    ) -> "Limits":
+        """Left out, the lengths are the model's own; they are never more than it can use."""
+        model, specials = manifest.model, len(manifest.text.before) + len(manifest.text.after)
+        for name, value, least in (
+            ("batch-size", max_batch_size, 1),
+            ("source-tokens", max_source_tokens, specials + 1),
+            ("block-size", max_block_size, SMALLEST_BLOCK_LIMIT),
+            ("new-tokens", max_new_tokens, 1),
+        ):
+            if value is not None and value < least:
+                raise OptionError(f"--max-{name} is {value}. Give at least {least}.")
+        new_tokens = max_new_tokens or manifest.rules.max_new_tokens
+        return cls(
+            max_batch_size or 8,
+            min(max_source_tokens or model.max_source_tokens, model.max_source_tokens),
+            max_block_size or 31,
+            min(new_tokens, model.decoder_positions or new_tokens),
+        )
+
+    def require_room(self, manifest: Manifest, block_size: int | None, new_tokens: int | None) -> None:
+        for name, wanted, held in (
+            ("block-size", block_size or 0, self.max_block_size),
+            (
+                "max-new-tokens",
+                Limits.of(manifest, max_new_tokens=new_tokens).max_new_tokens,
+                self.max_new_tokens,
+            ),
+        ):
+            if wanted > held:
+                raise OptionError(
+                    f"--{name} is {wanted}, and this backend has room for {held}. Lower it, or make engines "
+                    f"with `blockdraft build --max-{name.removeprefix('max-')} {wanted}`."
+                )
+
+    def axes(self, manifest: Manifest, role: Role) -> dict[str, int]:
+        """The largest size of each dynamic axis in one model's graphs."""
+        rules, drafter = manifest.rules, manifest.drafter if role == "drafter" else None
+        source, block, draft = self.max_source_tokens, self.max_block_size + 1, 1
+        if drafter is not None:
+            source = min(source, drafter.max_source_tokens or source)
+            if drafter.kind in ("block", "fairseq"):  # masks follow the accepted tokens, or all the tokens
+                draft = max(self.max_block_size, drafter.block_size or 0)
+                block = draft + (block if drafter.kind == "block" else self.max_new_tokens)
+        history = self.max_new_tokens + 1
+        lists = (rules.eos_tokens, rules.suppressed, rules.suppressed_at_start, rules.banned_phrases)
+        bans = (
+            sum(map(len, lists))
+            + history * bool(rules.no_repeat_ngram)
+            + source * bool(rules.no_source_ngram)
+        )
+        return {
+            "batch": self.max_batch_size,
+            "source": source,
+            "block": block,
+            "draft": draft,
+            "capacity": self.max_new_tokens + block,
+            "bans": max(bans, 1),
+            "history": history,
+        }
+
+
+def models_of(manifest: Manifest, precision: str) -> dict[Role, Graphs]:
+    models: dict[Role, Graphs] = {"verifier": manifest.precisions[precision]}
+    if manifest.drafter is not None:
+        models["drafter"] = manifest.drafter.precisions[precision]
+    return models
+
+
+def buckets(axis: str, largest: int) -> list[int]:
+    """The sizes that a source or a block is padded to, so that few shapes occur."""
+    size, growth = {"source": (32, 2), "block": (1, 4)}[axis]
+    sizes = []
+    while size < largest:
+        sizes.append(size)
+        size *= growth
+    return [*sizes, largest]

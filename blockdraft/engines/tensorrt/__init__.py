@@ -1,0 +1,1 @@
+"""Building and running engines with `tensorrt` or `tensorrt-rtx`, which share one API."""

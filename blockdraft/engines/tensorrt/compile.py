@@ -1,0 +1,70 @@
+"""The child process of `build`: one graph to one engine. It prints the graph's signature as JSON."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import onnx
+
+from blockdraft.engines.base import Tensor
+from blockdraft.engines.tensorrt.build import Job, Signature
+from blockdraft.engines.tensorrt.library import import_tensorrt
+
+
+def signature(model: onnx.ModelProto) -> Signature:
+    def describe(values: Iterable[onnx.ValueInfoProto]) -> dict[str, Tensor]:
+        return {
+            it.name: Tensor(
+                tuple(axis.dim_param or axis.dim_value for axis in it.type.tensor_type.shape.dim),
+                onnx.helper.tensor_dtype_to_np_dtype(it.type.tensor_type.elem_type).name,
+            )
+            for it in values
+        }
+
+    return describe(model.graph.input), describe(model.graph.output)
+
+
+def compile_graph(job: Job) -> Signature:
+    trt, model = import_tensorrt(job.backend), onnx.load(job.graph, load_external_data=False)
+    inputs, outputs = signature(model)
+    # An axis with one size becomes static. TensorRT updates a cache in place only if its capacity is.
+    for value in [*model.graph.input, *model.graph.output]:
+        for axis in value.type.tensor_type.shape.dim:
+            if axis.dim_param and len(set(job.profile[axis.dim_param])) == 1:
+                axis.dim_value = job.profile[axis.dim_param][0]
+    logger = trt.Logger(trt.Logger.ERROR)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse(model.SerializeToString(), job.graph):  # the path locates the weights
+        sys.exit(str(parser.get_error(0)))
+    profile, config = builder.create_optimization_profile(), builder.create_builder_config()
+    for name, tensor in inputs.items():
+        sizes = (
+            dict(zip(job.profile, column, strict=True)) for column in zip(*job.profile.values(), strict=True)
+        )
+        profile.set_shape(name, *map(tensor.sized, sizes))
+    config.add_optimization_profile(profile)
+    config.clear_flag(trt.BuilderFlag.TF32)  # FP32 is asked for where the precision matters
+    timing_cache = _attach_timing_cache(config, Path(job.timing_cache))
+    if (engine := builder.build_serialized_network(network, config)) is None:
+        sys.exit(1)  # the logger has said why
+    Path(job.engine).write_bytes(engine)
+    if timing_cache is not None:
+        Path(job.timing_cache).write_bytes(timing_cache.serialize())
+    return inputs, outputs
+
+
+def _attach_timing_cache(config: Any, path: Path) -> Any:
+    """One that is damaged, or from another version, is begun again."""
+    for content in (path.read_bytes() if path.exists() else b"", b""):
+        cache = config.create_timing_cache(content)
+        if cache is not None and config.set_timing_cache(cache, False):
+            return cache
+    return None
+
+
+if __name__ == "__main__":
+    print(msgspec.json.encode(compile_graph(msgspec.json.decode(sys.argv[1], type=Job))).decode())

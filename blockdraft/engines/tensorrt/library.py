@@ -1,0 +1,24 @@
+"""Importing TensorRT, which is optional and slow to load."""
+
+import importlib
+import re
+from typing import Any
+
+from blockdraft.errors import EngineError, summarise
+
+MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+
+_OLDEST = (10, 15)  # the first with TensorScatter
+
+
+def import_tensorrt(backend: str) -> Any:
+    try:
+        trt = importlib.import_module(MODULES[backend])
+    except (ImportError, OSError) as error:
+        raise EngineError(
+            f"{backend} cannot be loaded: {summarise(error)}. In Blockdraft's folder, run: "
+            f"pip install '.[{backend}]'"
+        ) from error
+    if backend == "tensorrt" and tuple(map(int, re.findall(r"\d+", trt.__version__))) < _OLDEST:
+        raise EngineError(f"TensorRT {trt.__version__} is too old. Install 10.15 or later.")
+    return trt

@@ -1,0 +1,86 @@
+"""The backends that the decoding suite runs on."""
+
+import sys
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
+
+import pytest
+import xxhash
+
+from blockdraft import BlockdraftError, Generator
+from blockdraft.engines.backends import require_backend
+from blockdraft.engines.cuda import Cuda
+from blockdraft.engines.tensorrt.build import build_engines
+from tests.doubles import tensorrt
+from tests.doubles.cuda import CudaRuntime, Machine, RealMachine
+
+# `double` simulates TensorRT and CUDA. `double-on-gpu` simulates TensorRT alone, on real device memory.
+ON_GPU = ("double-on-gpu", "cuda", "tensorrt", "tensorrt-rtx")
+UNDER_TEST = ["cpu", "double", *(pytest.param(it, marks=pytest.mark.gpu) for it in ON_GPU)]
+ROOMY = {"max_block_size": 49, "max_new_tokens": 512}
+
+_selected = SimpleNamespace(name="cpu", folder=None, machine=None, generators={})
+
+
+@contextmanager
+def simulated(machine, version="11.4.0"):
+    """Within this, the name `tensorrt` and, for a simulated machine, CUDA are the doubles."""
+    library = SimpleNamespace(
+        __version__=version,
+        __spec__=ModuleSpec("tensorrt", None),
+        Logger=tensorrt.Logger,
+        Runtime=type("Runtime", (tensorrt.Runtime,), {"_machine": machine}),
+        ExecutionContextAllocationStrategy=tensorrt.ExecutionContextAllocationStrategy,
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "tensorrt", library)
+        patch.setattr("blockdraft.engines.tensorrt.build.compile_in_child", tensorrt.compile_at_once)
+        if isinstance(machine, Machine):
+            patch.setitem(sys.modules, "cuda.bindings.runtime", CudaRuntime(machine))
+        yield machine
+
+
+def skip_without(backend):
+    try:
+        Cuda() if backend == "double-on-gpu" else require_backend(backend)
+    except BlockdraftError as error:
+        pytest.skip(str(error))
+
+
+@contextmanager
+def selected(name, folder):
+    global _selected
+    if name in ON_GPU:
+        skip_without(name)
+    machine = {"double": Machine, "double-on-gpu": RealMachine}.get(name, lambda: None)()
+    usual, _selected = _selected, SimpleNamespace(name=name, folder=folder, machine=machine, generators={})
+    try:
+        yield
+    finally:
+        for generator in _selected.generators.values():
+            generator.close()
+        _selected = usual
+    assert name != "double" or not machine.leaks()
+
+
+def load(bundle, threads=1):
+    """In FP32 on the selected backend, once for each bundle."""
+    name, generators = _selected.name, _selected.generators
+    if bundle not in generators:
+        with ExitStack() as stack:
+            if _selected.machine is not None:
+                name = "tensorrt"
+                stack.enter_context(simulated(_selected.machine))
+                # Few enough for speed, and so that captured and uncaptured shapes both occur.
+                stack.enter_context(pytest.MonkeyPatch.context()).setattr(
+                    "blockdraft.runtime.device_model.WARM_SHAPES", 6
+                )
+            settings = {"backend": name, "precision": "fp32"}
+            if name.startswith("tensorrt"):
+                settings["engine_dir"] = (
+                    _selected.folder / _selected.name / xxhash.xxh3_64_hexdigest(bytes(bundle))
+                )
+                build_engines(bundle, **settings, **ROOMY)
+            generators[bundle] = Generator.load(bundle, threads=threads, **settings)
+    return generators[bundle]

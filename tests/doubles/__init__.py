@@ -1,0 +1,1 @@
+"""Strict stand-ins for the GPU libraries. They prove our side of each contract, not the real thing."""

@@ -1,0 +1,225 @@
+"""`cuda.bindings.runtime` on host memory. Work waits in its stream until a synchronisation."""
+
+import enum
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+from sortedcontainers import SortedDict
+
+GARBAGE = 0xFF  # NaN as a float, and -1 as an id
+
+
+class Misuse(AssertionError):
+    """What the real library would punish with an error, a crash or wrong numbers."""
+
+
+def require(condition, message):
+    if not condition:
+        raise Misuse(message)
+
+
+class Machine:
+    """The simulated GPU's state, and what tests ask about it."""
+
+    def __init__(self, name="Simulated 1"):
+        self.name = name
+        self.memory = SortedDict()  # address: (kind, bytes)
+        self.streams = {}  # handle: the work that waits in it
+        self.graphs = {}  # handle: its work
+        self.capture = None  # the work that is being recorded
+        self.calls, self.bus_bytes = Counter(), 0
+        self.failing = {}  # function: the call of it, counted from 1, that fails
+        self._handles = iter(range(100, 10**9))
+
+    def leaks(self):
+        return [*self.memory, *self.streams, *self.graphs]
+
+    def handle(self):
+        return next(self._handles)
+
+    def view(self, address, size, kind="device"):
+        start = next(self.memory.irange(maximum=address, reverse=True), 0)
+        found, content = self.memory.get(start, (None, b""))
+        require(
+            address + size <= start + len(content),
+            f"{size} bytes at {address:#x} are not within an allocation",
+        )
+        require(found == kind, f"{found} memory is used as {kind} memory")
+        return content[address - start :][:size]
+
+    def write_back(self, address, content):
+        """`view` gave the memory itself."""
+
+    def submit(self, stream, work):
+        require(stream in self.streams, "the default stream, or an unknown one")
+        (self.streams[stream] if self.capture is None else self.capture).append(work)
+
+    def drain(self, stream):
+        waiting, self.streams[stream] = self.streams[stream], []
+        for work in waiting:
+            work()
+
+    def require_no_capture(self, action):
+        require(self.capture is None, f"{action} during a capture")
+
+    can_capture = True
+
+
+class CudaRuntime:
+    cudaError_t = enum.IntEnum("cudaError_t", {"cudaSuccess": 0, "cudaErrorMemoryAllocation": 2})
+    cudaMemcpyKind = enum.IntEnum(
+        "cudaMemcpyKind", "cudaMemcpyHostToDevice cudaMemcpyDeviceToHost cudaMemcpyDeviceToDevice"
+    )
+    cudaStreamCaptureMode = enum.IntEnum("cudaStreamCaptureMode", "cudaStreamCaptureModeThreadLocal")
+    cudaStreamNonBlocking = 1
+
+    def __init__(self, machine):
+        self._machine = machine
+
+    def __getattribute__(self, name):
+        """Count each call, put its status first, and fail it if a test asks."""
+        member = object.__getattribute__(self, name)
+        if name.startswith("_") or not hasattr(member, "__func__"):
+            return member
+
+        def call(*arguments):
+            self._machine.calls[name] += 1
+            if self._machine.failing.get(name) == self._machine.calls[name]:
+                return self.cudaError_t.cudaErrorMemoryAllocation, None
+            result = member(*arguments)
+            return self.cudaError_t.cudaSuccess, *([] if result is None else [result])
+
+        return call
+
+    def cudaGetErrorString(self, error):
+        return b"out of memory"
+
+    def cudaGetDeviceCount(self):
+        return 1
+
+    def cudaGetDeviceProperties(self, device):
+        return SimpleNamespace(name=self._machine.name.encode(), major=9, minor=0)
+
+    def cudaMalloc(self, size):
+        return self._allocate(size, "device")
+
+    def cudaMallocHost(self, size):
+        return self._allocate(size, "pinned")
+
+    def cudaFree(self, devPtr):
+        self._free(devPtr, "device")
+
+    def cudaFreeHost(self, ptr):
+        self._free(ptr, "pinned")
+
+    def cudaStreamCreateWithFlags(self, flags):
+        self._machine.streams[handle := self._machine.handle()] = []
+        return handle
+
+    def cudaStreamDestroy(self, stream):
+        require(not self._machine.streams.pop(stream), "a stream is destroyed with work in it")
+
+    def cudaStreamSynchronize(self, stream):
+        self._machine.require_no_capture("synchronisation")
+        self._machine.drain(stream)
+
+    def cudaMemsetAsync(self, devPtr, value, count, stream):
+        target = self._machine.view(devPtr, count)
+        self._machine.submit(stream, lambda: target.fill(value))
+
+    def cudaMemcpyAsync(self, dst, src, count, kind, stream):
+        machine, uploading = self._machine, kind == self.cudaMemcpyKind.cudaMemcpyHostToDevice
+        target = machine.view(dst, count, "device" if uploading else "pinned")
+        source = machine.view(src, count, "pinned" if uploading else "device")
+        machine.bus_bytes += count
+        if not uploading:
+            target.fill(GARBAGE)  # which is what a read before the synchronisation finds
+        host = source if uploading else target
+        untouched = host.tobytes()
+
+        def copy():
+            require(host.tobytes() == untouched, "pinned memory was written while a copy was using it")
+            target[:] = source
+
+        machine.submit(stream, copy)
+
+    def cudaMemcpy2DAsync(self, dst, dpitch, src, spitch, width, height, kind, stream):
+        require(kind == self.cudaMemcpyKind.cudaMemcpyDeviceToDevice, "only copies on the device are offered")
+        require(0 < width <= min(dpitch, spitch), "a line is wider than its pitch")
+        target, source = (
+            np.lib.stride_tricks.as_strided(
+                self._machine.view(address, pitch * (height - 1) + width), (height, width), (pitch, 1)
+            )
+            for address, pitch in ((dst, dpitch), (src, spitch))
+        )
+        require(not np.may_share_memory(target, source), "a copy overlaps itself")
+        self._machine.submit(stream, lambda: np.copyto(target, source))
+
+    def cudaStreamBeginCapture(self, stream, mode):
+        self._machine.require_no_capture("a second capture")
+        require(stream in self._machine.streams, "the default stream cannot be captured")
+        self._machine.capture = []
+
+    def cudaStreamEndCapture(self, stream):
+        machine = self._machine
+        machine.graphs[handle := machine.handle()], machine.capture = machine.capture, None
+        return handle
+
+    def cudaGraphInstantiate(self, graph, flags):
+        self._machine.graphs[handle := self._machine.handle()] = list(self._machine.graphs[graph])
+        return handle
+
+    def cudaGraphLaunch(self, graphExec, stream):
+        for work in self._machine.graphs[graphExec]:
+            getattr(work, "check_replay", lambda: None)()
+            self._machine.submit(stream, work)
+
+    def cudaGraphDestroy(self, graph):
+        del self._machine.graphs[graph]
+
+    def cudaGraphExecDestroy(self, graphExec):
+        del self._machine.graphs[graphExec]
+
+    def _allocate(self, size, kind):
+        self._machine.require_no_capture("allocation")
+        block = np.full(size + 256, GARBAGE, np.uint8)
+        content = block[-block.ctypes.data % 256 :][:size]
+        self._machine.memory[content.ctypes.data] = kind, content
+        return content.ctypes.data
+
+    def _free(self, address, kind):
+        self._machine.require_no_capture("freeing")
+        for stream in self._machine.streams:  # freeing waits for the whole device
+            self._machine.drain(stream)
+        require(self._machine.memory.pop(address, (None,))[0] == kind, f"{address:#x} is not {kind} memory")
+
+
+class RealMachine:
+    """In `Machine`'s place for the TensorRT double, so that our real CUDA calls run under it."""
+
+    can_capture, capture = False, None
+
+    def __init__(self):
+        from blockdraft.engines.cuda import Cuda
+
+        self._cuda, self.calls, self.failing = Cuda(), Counter(), {}
+        self._kinds = self._cuda.api.cudaMemcpyKind
+
+    def view(self, address, size):
+        content = np.empty(size, np.uint8)
+        self._cuda.call("cudaMemcpy", content.ctypes.data, address, size, self._kinds.cudaMemcpyDeviceToHost)
+        return content
+
+    def write_back(self, address, content):
+        self._cuda.call(
+            "cudaMemcpy", address, content.ctypes.data, content.nbytes, self._kinds.cudaMemcpyHostToDevice
+        )
+        self._cuda.call("cudaDeviceSynchronize")
+
+    def submit(self, stream, work):
+        self._cuda.call("cudaStreamSynchronize", stream)
+        work()
+
+    def require_no_capture(self, action):
+        pass

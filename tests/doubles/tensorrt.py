@@ -1,0 +1,149 @@
+"""TensorRT's runtime, computing with ONNX Runtime on the bound addresses. An engine is its build job."""
+
+import enum
+import math
+import weakref
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import onnx
+
+from blockdraft.engines.onnx_runtime import OnnxRuntimeEngine
+from blockdraft.engines.tensorrt.build import Job
+from blockdraft.engines.tensorrt.compile import signature
+from tests.doubles.cuda import require
+
+ExecutionContextAllocationStrategy = enum.IntEnum("ExecutionContextAllocationStrategy", {"USER_MANAGED": 2})
+
+
+def compile_at_once(job):
+    """In place of `compile_in_child`."""
+    Path(job.engine).write_bytes(msgspec.json.encode(job))
+    return signature(onnx.load(job.graph, load_external_data=False))
+
+
+class Logger:
+    ERROR = 1
+
+    def __init__(self, min_severity):
+        pass
+
+
+class Runtime:
+    _machine = None  # set by a subclass
+
+    def __init__(self, logger):
+        pass
+
+    def deserialize_cuda_engine(self, serialized_engine):
+        if _fails(self._machine, "deserialize_cuda_engine"):
+            return None
+        return ICudaEngine(self, msgspec.json.decode(serialized_engine, type=Job))
+
+
+class ICudaEngine:
+    device_memory_size_v2 = 1000
+
+    def __init__(self, runtime, job):
+        self._runtime, self._machine, self._profile = weakref.ref(runtime), runtime._machine, job.profile
+        self._graph = OnnxRuntimeEngine(Path(job.graph), threads=1)
+
+    def create_execution_context(self, strategy):
+        self._machine.require_no_capture("making a context")
+        return None if _fails(self._machine, "create_execution_context") else IExecutionContext(self)
+
+
+class IExecutionContext:
+    def __init__(self, engine):
+        self._engine, self._machine = weakref.ref(engine), engine._machine
+        self._shapes, self._addresses, self._scratch, self._last_run = {}, {}, None, None
+
+    def set_device_memory(self, memory, size):
+        require(memory % 256 == 0 and size >= ICudaEngine.device_memory_size_v2, "unfit scratch memory")
+        self._scratch = memory, size
+
+    def set_input_shape(self, name, shape):
+        engine = self._engine()
+        for size, axis in zip(shape, engine._graph.inputs[name].shape, strict=True):
+            least, _, largest = engine._profile.get(axis, (axis,) * 3)
+            require(least <= size <= largest, f"{name} {shape} is outside the profile")
+        self._shapes[name] = shape
+        return not _fails(self._machine, "set_input_shape")
+
+    def set_tensor_address(self, name, memory):
+        require(memory % 256 == 0, f"{name} is misaligned")
+        self._addresses[name] = memory
+        return not _fails(self._machine, "set_tensor_address")
+
+    def is_stream_capturable(self, stream):
+        return self._machine.can_capture
+
+    def execute_async_v3(self, stream_handle):
+        require(self._engine() and self._engine()._runtime(), "a context has outlived its engine or runtime")
+        graph, machine = self._engine()._graph, self._machine
+        require(self._scratch, "no scratch memory")
+        require(self._shapes.keys() == graph.inputs.keys(), "an input has no shape")
+        require(
+            self._addresses.keys() == graph.inputs.keys() | graph.outputs.keys(), "a tensor has no address"
+        )
+        if machine.capture is not None:
+            require(self._last_run == self._shapes, "a shape is captured before it has run")
+        self._last_run = dict(self._shapes)
+        if _fails(machine, "execute_async_v3"):
+            return False
+        machine.submit(stream_handle, _Run(self, graph))
+        return True
+
+
+class _Run:
+    """A context's bindings as they were when it was enqueued."""
+
+    def __init__(self, context, graph):
+        self._context, self._machine, self._graph = weakref.ref(context), context._machine, graph
+        self._shapes, self._addresses, self._scratch = (
+            dict(context._shapes),
+            dict(context._addresses),
+            context._scratch,
+        )
+        self._axes = {}
+        for name, tensor in graph.inputs.items():
+            for axis, size in zip(tensor.shape, self._shapes[name], strict=True):
+                require(self._axes.setdefault(axis, size) == size, f"inputs disagree on {axis}")
+        for name in graph.outputs:
+            if name.endswith(".updated"):
+                require(
+                    self._addresses[name] == self._addresses[name.removesuffix(".updated")], "not aliased"
+                )
+
+    def check_replay(self):
+        context = self._context()
+        require(context is not None, "a graph has outlived its context")
+        require(
+            (context._shapes, context._addresses) == (self._shapes, self._addresses),
+            "a replay after a change",
+        )
+
+    def __call__(self):
+        machine, graph, arrays = self._machine, self._graph, {}
+        machine.view(*self._scratch)
+
+        def array(name, tensor):
+            shape, address = tensor.sized(self._axes), self._addresses[name]
+            if address not in arrays:
+                size = math.prod(shape) * np.dtype(tensor.dtype).itemsize
+                arrays[address] = machine.view(address, size).view(tensor.dtype).reshape(shape)
+            return arrays[address]
+
+        graph.bind(
+            *({name: array(name, it) for name, it in side.items()} for side in (graph.inputs, graph.outputs))
+        )
+        graph.run()
+        graph.unbind()
+        for name in graph.outputs:
+            machine.write_back(self._addresses[name], arrays[self._addresses[name]])
+
+
+def _fails(machine, function):
+    machine.calls[function] += 1
+    return machine.failing.get(function) == machine.calls[function]
