@@ -1,0 +1,24 @@
+# Images that run bundles. Neither can export or train, and neither holds an engine: see docs/gpu.md.
+
+FROM python:3.12.11-slim-bookworm AS cpu
+COPY pyproject.toml constraints.txt README.md LICENSE /src/
+COPY blockdraft /src/blockdraft
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[cpu]" \
+    && useradd --create-home --uid 10001 blockdraft
+USER 10001
+WORKDIR /home/blockdraft
+ENTRYPOINT ["blockdraft"]
+
+FROM nvidia/cuda:13.3.0-runtime-ubuntu24.04 AS gpu
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends "python3-venv=3.12.*" \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH
+COPY pyproject.toml constraints.txt README.md LICENSE /src/
+COPY blockdraft /src/blockdraft
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[tensorrt]" tensorrt==11.4.0.106 \
+    && useradd --create-home --uid 10001 blockdraft
+USER 10001
+WORKDIR /home/blockdraft
+ENTRYPOINT ["blockdraft"]
