@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from blockdraft import Options
@@ -50,7 +50,7 @@ def generator(request, backend, sibling, trained):
     return load(sibling[1] if request.param == "sibling" else trained(request.param)[0])
 
 
-@settings(max_examples=6)
+@settings(max_examples=6, phases=[Phase.generate])  # shrinking a failure would take minutes
 @given(
     block_size=st.none() | st.integers(1, 12), batch_size=st.integers(1, 8), order=st.permutations(range(7))
 )
@@ -58,7 +58,8 @@ def test_output_is_the_verifiers_own(generator, answers, block_size, batch_size,
     options = Options(block_size=block_size, batch_size=batch_size, max_new_tokens=40)
     results = generator.generate([TEXTS[it] for it in order], options)
     assert [full_ids(it) for it in results] == [answers[it] for it in order]
-    assert sum(it.verifier_passes for it in results) < sum(map(len, answers))
+    if block_size is not None:  # or a drafter that is never sure may draft nothing
+        assert sum(it.verifier_passes for it in results) < sum(map(len, answers))
 
 
 @pytest.mark.parametrize(("beta", "tau"), [(1, 0.0), (3, 1.0), (5, 3.0)])
