@@ -9,21 +9,9 @@ import click
 
 from benchmarks.workload import read_inputs
 from blockdraft import Generator, Options
-from blockdraft.export.ranges import Example, decoded_examples, highest_peak
-from blockdraft.runtime.rules import RuleLists
-
-BLOCK = 16
-
-
-def choices(generator: Generator, examples: list[Example]) -> list[int]:
-    verifier, chosen = generator.verifier, []
-    for source, tokens in examples:
-        verifier.add([source])
-        for start in range(0, len(tokens), BLOCK):
-            ids, _ = verifier.score([tokens[start : start + BLOCK]], [start], [RuleLists([], [])])
-            chosen += ids[0, :, 0].tolist()
-        verifier.remove(0)
-    return chosen
+from blockdraft.calibration.fidelity import forced_choices
+from blockdraft.export.probes import decoded_examples
+from blockdraft.export.ranges import highest_peak
 
 
 @click.command(help=__doc__)
@@ -36,9 +24,9 @@ def main(bundle: str, inputs: tuple[str, ...], limit: int, backend: str, threads
     texts = [text for name in inputs for text in read_inputs(name)[:limit]]
     with Generator.load(bundle, backend="cpu", precision="fp32", threads=threads) as generator:
         examples = decoded_examples(generator, texts, Options(drafter="copy", max_new_tokens=100))
-        expected = choices(generator, examples)
+        expected = forced_choices(generator, examples)
     with Generator.load(bundle, backend=backend, precision="fp16", threads=threads) as generator:
-        same = sum(a == b for a, b in zip(choices(generator, examples), expected, strict=True))
+        same = sum(a == b for a, b in zip(forced_choices(generator, examples), expected, strict=True))
     longest = max(len(source) for source, _ in examples)
     click.echo(
         f"{same} of {len(expected)} tokens agree ({same / len(expected):.2%}), on sources of up to {longest}."

@@ -7,10 +7,10 @@ from importlib import import_module
 import click
 
 from benchmarks.peers import Decoder, Output
-from benchmarks.workload import cpu_name
 from blockdraft import Generator
 from blockdraft.cli.progress import with_progress
 from blockdraft.engines.backends import BACKENDS
+from blockdraft.engines.setup import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.runtime.models import find_bundle
 
@@ -22,11 +22,16 @@ device_flag = click.option(
     default="cpu",
     help="Our backend. With any but cpu, every side runs on the GPU in FP16.",
 )
+precision_flag = click.option(
+    "--precision", type=click.Choice(["fp32", "fp16", "int8"]), help="For every side."
+)
 
 
-def load_on(device: str, model: str, threads: int | None, task: str | None = None) -> Generator:
+def load_on(
+    device: str, model: str, threads: int | None, task: str | None = None, precision: str | None = None
+) -> Generator:
     """Exports a checkpoint, and builds engines, if that has not been done."""
-    precision = "fp32" if device == "cpu" else "fp16"
+    precision = precision or ("fp32" if device == "cpu" else "fp16")
     bundle = find_bundle(model, task=task, prefix=None, precision=precision)
     if device.startswith("tensorrt"):
         build_engines(bundle.folder, backend=device, precision=precision)

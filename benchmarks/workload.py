@@ -1,8 +1,7 @@
-"""The text that benchmarks run on, and the machine that they report."""
+"""The text that benchmarks run on."""
 
 import json
 import os
-import platform
 from pathlib import Path
 
 
@@ -24,12 +23,3 @@ def read_inputs(name: str) -> list[str]:
     with path.open(encoding="utf-8") as stream:
         lines = [line.removesuffix("\n") for line in stream if line.strip()]
     return [json.loads(line)["source"] for line in lines] if path.suffix == ".jsonl" else lines
-
-
-def cpu_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    pairs = (line.partition(":") for line in cpuinfo.read_text().splitlines()) if cpuinfo.exists() else ()
-    facts = {key.strip(): value.strip() for key, _, value in pairs}
-    if "model name" not in facts:
-        return platform.processor() or platform.machine()
-    return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"

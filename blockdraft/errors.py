@@ -39,6 +39,10 @@ class TrainingError(BlockdraftError):
     """A drafter cannot be trained from this text, or in this time."""
 
 
+class CalibrationError(BlockdraftError):
+    """A bundle cannot be calibrated on these samples."""
+
+
 def require_extra(extra: str) -> None:
     missing = [module for module in _EXTRAS[extra] if find_spec(module) is None]
     if missing:

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from blockdraft import BlockdraftError, Generator, Options
 from blockdraft.errors import InputError
-from blockdraft.runtime.drafting import shared_width
 from tests.drafters import Scripted, full_ids, oracle
 from tests.tiny import CORPUS, POSITIONS
 
@@ -52,11 +51,6 @@ def test_any_batching_keeps_results_order_and_budget(model, answers, rows, batch
     for lengths in drafter.batches:
         assert len(lengths) <= batch_size
         assert len(lengths) == 1 or len(lengths) * max(lengths) <= batch_tokens
-
-
-def test_adaptive_drafts_shrink_as_the_batch_fills_and_when_few_rows_draft():
-    assert shared_width([15] * 2) > shared_width([15] * 8) > shared_width([15] * 64) == 0
-    assert shared_width([15, 15, 0, 0, 0, 0, 0, 0]) == 0
 
 
 def test_a_bad_input_fails_only_its_own_row(model, answers):

@@ -23,12 +23,16 @@ class Words:
         return " ".join(self.words[it] for it in ids)
 
 
-def draft(source, output, block_size=None, limit=99, forced_bos=None):
-    words = Words()
+def propose(words, source, output, block_size=None, limit=99, forced_bos=None):
     rules = Rules(start_token=0, eos_tokens=(), max_new_tokens=99, forced_bos=forced_bos)
-    sequence = Sequence(Prompt(words.encode(source), rules, []), Options(block_size=block_size), None, MODEL)
+    sequence = Sequence(Prompt(words.encode(source), rules, []), Options(block_size=block_size), [], MODEL)
     sequence.tokens += words.encode(output)
-    return words.decode(CopyDrafter(words).draft([sequence], [block_size or limit])[0])
+    return CopyDrafter(words).draft([sequence], [block_size or limit])[0]
+
+
+def draft(*arguments, **settings):
+    words = Words()
+    return words.decode(propose(words, *arguments, **settings))
 
 
 @pytest.mark.parametrize(
@@ -47,10 +51,10 @@ def test_it_continues_the_best_match(source, output, expected):
     assert draft(source, output, block_size=2) == expected
 
 
-def test_it_drafts_more_after_a_longer_match_and_keeps_to_the_limit():
+def test_it_is_surer_after_a_longer_match_and_keeps_to_the_limit():
     words = [f"w{it}" for it in range(60)]
-    sizes = [len(draft(" ".join(words), " ".join(words[:matched])).split()) for matched in (1, 2, 3, 30)]
-    assert sizes == sorted(set(sizes))
+    firsts = [propose(Words(), " ".join(words), " ".join(words[:it])).confidences[0] for it in (1, 2, 3, 30)]
+    assert firsts == sorted(set(firsts))
     assert draft(" ".join(words), "w0 w1 w2", limit=2) == "w3 w4"
 
 

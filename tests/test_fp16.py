@@ -12,6 +12,7 @@ import transformers
 
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
+from blockdraft.calibration import CalibrationOptions, calibrate_bundle
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.export import export_bundle
 from blockdraft.export.ranges import highest_peak
@@ -85,6 +86,26 @@ def test_an_overflow_anywhere_else_refuses_the_export(cli, tmp_path, factor, cau
     done = cli("export", tmp_path, "-o", tmp_path / "bundle", "--precision=fp16")
     assert (cause in done.stderr, "decoder.1" in done.stderr) == (True, True), done.stderr
     assert not (tmp_path / "bundle").exists()
+
+
+@pytest.mark.parametrize(
+    ("weight", "kept"),
+    [
+        ("1.EncDecAttention.o", {"decoder.1.cross.output"}),
+        ("1.EncDecAttention.q", {"decoder.1.cross.query", "decoder.1.cross.scores"}),
+        ("1.EncDecAttention.v", {"cross.1.value", "decoder.1.cross.output", "cache"}),
+    ],
+)
+def test_calibration_keeps_in_fp32_just_what_would_overflow(tmp_path, sources, weight, kept):
+    magnified(tmp_path, f"decoder.block.1.layer.{weight}.weight", 4e4)
+    bundle = export_bundle(tmp_path, tmp_path / "bundle").folder
+    findings = calibrate_bundle(
+        bundle, sources, options=CalibrationOptions(precision="fp16", minutes=0.05, threads=1)
+    )
+    assert set(findings.precisions[1].full) == kept
+    assert findings.precisions[1].token_agreement > 0.9
+    again = export_bundle(tmp_path, bundle, precision="fp16")  # which the findings now make possible
+    assert highest_peak(again, [(SOURCE, TOKENS)]).is_safe
 
 
 def test_the_production_path_from_an_fp16_export(cli, tiny, bundle_copy, sources):

@@ -1,5 +1,6 @@
 """Drafters that are networks, through the one loop."""
 
+import math
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from blockdraft import Options
 from blockdraft.export import attach_drafter, export_bundle
+from blockdraft.runtime.acceptance import Outlook, TrackRecord
 from tests.backends import load
 from tests.drafters import Recorded, Scripted, full_ids
 from tests.tiny import CORPUS, save_checkpoint
@@ -134,9 +136,17 @@ def test_a_drafter_that_misses_steps_catches_up_or_stays_silent(generator, answe
     assert list(map(full_ids, results)) == answers[:3]
 
 
-def test_a_step_drafter_stops_when_it_is_unsure(trained):
-    generator = load(trained("step")[0])
-    drafter = Recorded(generator.drafter("auto"))
-    generator.generate(TEXTS, Options(drafter=drafter, batch_size=1, max_new_tokens=40))
-    lengths = {len(draft) for _, tokens, draft in drafter.drafts if len(tokens) < 20}
-    assert min(lengths) <= 1 < max(lengths)
+def test_a_step_drafter_stops_when_its_draft_is_unlikely_to_be_accepted(sibling):
+    generator, floor, lengths = load(sibling[1]), 0.02, set()
+    if generator.gpu:
+        pytest.skip("a chain on a GPU runs to its end")
+
+    def script(sequence):
+        [draft] = generator.drafter("model").draft([sequence], [9], [Outlook(TrackRecord(), floor)])
+        assert math.prod(draft.confidences[:-1]) >= floor
+        lengths.add(len(draft))
+        return []
+
+    generator.generate(TEXTS, Options(drafter=Scripted(script), block_size=1, batch_size=1))
+    assert min(lengths) < 9
+    assert max(lengths) > 1

@@ -2,11 +2,14 @@
 
 import json
 import sys
+from collections import Counter
 from importlib.util import find_spec
 
+import onnx
 import pytest
 
 from blockdraft.bundle.folder import Bundle
+from blockdraft.calibration import CalibrationOptions, calibrate_bundle
 from blockdraft.engines.limits import Limits
 from blockdraft.engines.tensorrt.build import Job, build_engines, compile_in_child
 from blockdraft.errors import EngineError
@@ -49,6 +52,25 @@ def test_every_kind_of_drafter_compiles_in_fp16(tiny, trained, tmp_path):
     for verifier, drafter in [*((checkpoint, it) for it in drafters), save_translator(tmp_path / "paper")]:
         export_bundle(verifier, tmp_path / "bundle", precision="fp16", drafter=drafter)
         assert build(tmp_path / "bundle", tmp_path)[-2:] == ["drafter-encoder-fp16", "drafter-decoder-fp16"]
+
+
+@pytest.mark.parametrize("family", ["t5-1.1", "bart"])
+def test_calibrated_int8_compiles(cli, tiny, family, bundle_copy, sources, tmp_path):
+    bundle = bundle_copy(tiny(family, max_length=8).bundle)
+    assert "--precision int8-qdq" in cli("build", bundle, "--backend=tensorrt-rtx", "--precision=int8").stderr
+    options = CalibrationOptions(
+        precision="int8", minutes=0.05, checkpoint=str(tiny(family, max_length=8).checkpoint), threads=1
+    )
+    with pytest.MonkeyPatch.context() as patch:  # random weights are so touchy that little would be quantised
+        patch.setattr("blockdraft.export.sensitivity.TOLERANCE", 100)
+        calibrate_bundle(bundle, sources, options=options)
+    graph = onnx.load(bundle / Bundle.open(bundle).manifest.precisions["int8-qdq"].decoder.name).graph
+    kinds = Counter(node.op_type for node in graph.node)
+    assert kinds["DequantizeLinear"] == 2 * kinds["QuantizeLinear"] == 2 * kinds["Gemm"]
+    assert build(bundle, tmp_path, precision="int8") == [
+        "verifier-encoder-int8-qdq",
+        "verifier-decoder-int8-qdq",
+    ]
 
 
 @pytest.mark.real

@@ -8,6 +8,9 @@ FORMAT_VERSION = 1
 
 TokenId = Annotated[int, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=1)]
+Duration = Annotated[float, Meta(gt=0)]
+
+GPU_INT8 = "int8-qdq"  # the graphs that `--precision int8` stands for on TensorRT
 
 _TEXT_FILES = {
     "tokenizers": {"tokenizer"},
@@ -131,6 +134,59 @@ class AttachedDrafter(Struct, frozen=True, kw_only=True):
         return _graph_files(self.precisions) + ([self.trained] if self.trained else [])
 
 
+class Tuning(Struct, frozen=True, kw_only=True):
+    """What calibration found for one precision. Sites are matrix products, such as `decoder.3.ff.down`."""
+
+    full: tuple[str, ...] = ()  # sites that FP16 could overflow, and `cache` if the KV cache could
+    unquantised: tuple[str, ...] = ()  # sites that are too sensitive for INT8
+    peaks: dict[str, float] = field(default_factory=dict)  # of each site's input, for static INT8 scales
+
+
+class Setup(Struct, frozen=True):
+    """All that a measured time depends on."""
+
+    processor: str
+    threads: int
+    backend: str
+    precision: str
+    drafter: str  # the checksum of its decoder graph, or empty
+
+    def __str__(self) -> str:
+        return f"{self.processor} ({self.backend}, {self.precision}, {self.threads} threads)"
+
+
+class Costs(Struct, frozen=True):
+    """Times in ms. Sizes ascend."""
+
+    rows: Annotated[list[Count], Meta(min_length=1)]
+    widths: Annotated[list[Count], Meta(min_length=2)]
+    passes: list[list[Duration]]  # [rows, widths]
+    drafter: list[Duration] | None  # one run of the bundle's drafter, for each of `rows`
+
+    def __post_init__(self) -> None:
+        if [len(it) for it in self.passes] != [len(self.widths)] * len(self.rows) or (
+            self.drafter is not None and len(self.drafter) != len(self.rows)
+        ):
+            raise ValueError("its costs are incomplete")
+
+
+class Preset(Struct, frozen=True, kw_only=True):
+    """Relaxed verification that kept within a quality budget."""
+
+    beta: Count
+    tau: float
+    metric: str
+    budget: float
+    loss: float  # on samples that the search did not use
+    setup: Setup
+
+
+class Calibration(Struct, frozen=True, kw_only=True):
+    tunings: dict[str, Tuning] = field(default_factory=dict)  # by precision
+    costs: list[tuple[Setup, Costs]] = field(default_factory=list)
+    presets: dict[str, Preset] = field(default_factory=dict)
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int
     origin: Origin
@@ -139,6 +195,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     text: Text
     precisions: dict[str, Graphs]
     drafter: AttachedDrafter | None = None
+    calibration: Calibration = field(default_factory=Calibration)
     versions: dict[str, str] = field(default_factory=dict)  # of the packages that exported it
 
     def __post_init__(self) -> None:
@@ -151,11 +208,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def fullest_precision(self) -> str:
-        return "fp32" if "fp32" in self.precisions else next(iter(self.precisions))
+        return min(self.precisions, key=lambda name: (name != "fp32", name))
 
     def files(self) -> list[File]:
         drafter = self.drafter.files() if self.drafter else []
-        return [*_graph_files(self.precisions), *self.text.files.values(), *drafter]
+        return list(dict.fromkeys([*_graph_files(self.precisions), *self.text.files.values(), *drafter]))
 
 
 def _graph_files(precisions: dict[str, Graphs]) -> list[File]:

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock, Timeout
 
-from blockdraft.bundle.folder import MANIFEST, checksum
+from blockdraft.bundle.folder import MANIFEST, Bundle, checksum
 from blockdraft.bundle.manifest import File, Manifest
 from blockdraft.errors import BundleError
 
@@ -41,10 +41,25 @@ class Staging:
         path = path.replace(path.with_stem(f"{path.stem}-{digest}"))
         return File(path.name, path.stat().st_size, digest)
 
-    def publish(self, manifest: Manifest) -> None:
-        """Files of `manifest` that were not staged must be in the destination already."""
+    def preview(self, manifest: Manifest) -> Bundle:
+        """The staging folder as a whole bundle, with the files that it lacks taken from the destination."""
+        for file in manifest.files():
+            if not (path := self.folder / file.name).exists():
+                try:
+                    path.hardlink_to(self.destination / file.name)
+                except OSError:  # a file system without links
+                    shutil.copyfile(self.destination / file.name, path)
+                    _flush_to_disk(path)
+        self._write_manifest(manifest)
+        return Bundle(self.folder, manifest)
+
+    def _write_manifest(self, manifest: Manifest) -> None:
         (self.folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
         _flush_to_disk(self.folder / MANIFEST)
+
+    def publish(self, manifest: Manifest) -> None:
+        """Files of `manifest` that were not staged must be in the destination already."""
+        self._write_manifest(manifest)
         if not self.destination.exists():
             self.folder.rename(self.destination)
             return

@@ -8,6 +8,7 @@ TOKENS = "tokens"
 POSITIONS = "positions"
 BANNED = "banned"
 PENALISED = "penalised"
+LOGITS = "logits"  # not an output
 BEST_IDS = "best_ids"
 BEST_SCORES = "best_scores"
 

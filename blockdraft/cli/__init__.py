@@ -9,6 +9,7 @@ import click
 from blockdraft.cli.attach import attach
 from blockdraft.cli.bench import bench
 from blockdraft.cli.build import build
+from blockdraft.cli.calibrate import calibrate
 from blockdraft.cli.check import check
 from blockdraft.cli.export import export
 from blockdraft.cli.generate import generate
@@ -44,7 +45,7 @@ class _Commands(click.Group):
             logger.removeHandler(handler)
 
 
-@click.group(cls=_Commands, commands=[export, build, generate, train, attach, check, bench, info])
+@click.group(cls=_Commands, commands=[export, build, generate, train, attach, calibrate, check, bench, info])
 @click.version_option(package_name="blockdraft")
 def main() -> None:
     """Faster translation and summarisation, with the model's own output."""

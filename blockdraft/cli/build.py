@@ -10,7 +10,7 @@ from blockdraft.engines.tensorrt.library import MODULES
 @click.command()
 @click.argument("bundle")
 @click.option("--backend", type=click.Choice(list(MODULES)), help="[default: the one that is installed]")
-@click.option("--precision", type=click.Choice(["fp32", "fp16"]), help="[default: fp16]")
+@click.option("--precision", type=click.Choice(["fp32", "fp16", "int8", "int8-qdq"]), help="[default: fp16]")
 @engine_dir_flag
 @click.option("--max-batch-size", type=int, help="[default: 8]")
 @click.option("--max-source-tokens", type=int, help="[default: the bundle's limit]")

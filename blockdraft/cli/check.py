@@ -34,13 +34,13 @@ def check(
     \b
     blockdraft check en-de -i sentences.txt
     """
-    if options.beta > 1:
+    if options.beta > 1 or options.preset:
         raise click.UsageError(
-            "--beta above 1 departs from the checkpoint on purpose. Leave it out to check."
+            "--beta above 1, like --preset, departs from the checkpoint on purpose. Leave it out to check."
         )
     lines = [*texts, *(read_lines(input_path, limit) if input_path else [])]
     with load(bundle) as generator:
-        from blockdraft.export import parity, ranges  # imports torch
+        from blockdraft.export import parity, probes, ranges  # imports torch
 
         if not lines:
             lines, options = list(parity.SAMPLES), parity.sample_options(generator.bundle.manifest, options)
@@ -59,7 +59,7 @@ def check(
             faulty = {it.line for it in findings if it.setting == "input"}
             if usable := [it for line, it in enumerate(lines, 1) if it.strip() and line not in faulty]:
                 peak = ranges.highest_peak(
-                    generator.bundle, ranges.decoded_examples(generator, usable, options)
+                    generator.bundle, probes.decoded_examples(generator, usable, options)
                 )
                 click.echo(f"{'No overflow' if peak.is_safe else 'Risk of overflow'}: {peak}.")
     failed = {it.line for it in findings if not it.is_tie}

@@ -14,7 +14,7 @@ _file_flag = partial(click.option, type=click.Path(exists=True, dir_okay=False, 
 @click.option("-o", "--output", "destination", required=True, metavar="BUNDLE", help="The folder to write.")
 @task_flag
 @prefix_flag
-@click.option("--precision", default="fp32", show_default=True, help="fp32, fp16 or fp32,fp16.")
+@click.option("--precision", default="fp32", show_default=True, help="Any of fp32,fp16,int8.")
 @click.option(
     "--drafter", metavar="CHECKPOINT", help="Anything that `attach` takes, such as a smaller sibling."
 )

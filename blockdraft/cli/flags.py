@@ -32,6 +32,7 @@ _DECODING = [
     click.option(
         "--tau", type=float, help=f"...if within TAU of the best logit.  [default: {_DEFAULTS.tau}]"
     ),
+    click.option("--preset", metavar="NAME", help="Take beta and tau from a preset that `calibrate` stored."),
     click.option("--max-new-tokens", type=int, help="Counts the final EOS.  [default: the checkpoint's]"),
     click.option("--min-new-tokens", type=int, help="[default: the checkpoint's]"),
     click.option("--source-lang", metavar="CODE", help="For multilingual models; `info` lists the codes."),
@@ -44,7 +45,9 @@ _DECODING = [
     ),
     click.option("--backend", type=click.Choice(BACKENDS), default="auto", show_default=True),
     click.option(
-        "--precision", type=click.Choice(["fp32", "fp16", "int8"]), help="[default: fp32; on a GPU, fp16]"
+        "--precision",
+        type=click.Choice(["fp32", "fp16", "int8", "int8-qdq"]),
+        help="[default: fp32; on a GPU, fp16]",
     ),
     engine_dir_flag,
     click.option("--threads", type=click.IntRange(min=1), help="[default: the cores available]"),

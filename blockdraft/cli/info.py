@@ -55,6 +55,14 @@ def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
         measured = f", {figure:.2f} tokens a pass on held-out text" if figure else ""
         yield "Drafter", f"{drafter.kind}, {drafter.name}, {drafter.parameters:,} parameters{measured}"
     yield "Precisions", ", ".join(manifest.precisions)
+    for precision, tuning in manifest.calibration.tunings.items():
+        kept = f"{len(tuning.unquantised)} products unquantised, {len(tuning.full)} more in FP32"
+        yield "Tuning", f"{precision}: {kept}"
+    for setup, _ in manifest.calibration.costs:
+        yield "Costs", str(setup)
+    for name, it in manifest.calibration.presets.items():
+        loss = f"{it.metric} loss {it.loss:.2f} of {it.budget:g} allowed"
+        yield "Preset", f"{name}: beta {it.beta}, tau {it.tau:g}, {it.setup.precision}, {loss}"
     yield "Size", f"{sum(file.size for file in manifest.files()) / 1e6:,.1f} MB"
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     yield "Format", f"{manifest.format_version}, written by {versions}"

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -62,11 +63,8 @@ def open_backend(
 ) -> Backend:
     require_backend(name)
     if name != "auto":
-        return _open(
-            bundle, name, choose_precision(bundle, precision, on_gpu=name != "cpu"), threads, engine_dir
-        )
-    candidates = [it for it in MODULES if (Store.root(bundle, engine_dir) / it).is_dir()]
-    for candidate in candidates + ["cuda"] * _has_cuda_provider():
+        return _open(bundle, name, choose_precision(bundle, precision, name), threads, engine_dir)
+    for candidate in _gpu_candidates(bundle, engine_dir):
         try:
             backend = open_backend(bundle, candidate, precision, threads, engine_dir)
             break
@@ -77,6 +75,22 @@ def open_backend(
     place = f" on {backend.gpu.name}" if backend.gpu else ""
     logger.info("Using the %s backend in %s%s", backend.name, backend.precision, place)
     return backend
+
+
+def usual_backend(bundle: Bundle, name: str, engine_dir: str | None) -> str:
+    """The backend that `auto` would try first and this machine can run, whether or not engines are stale."""
+    for candidate in (
+        _gpu_candidates(bundle, Path(engine_dir) if engine_dir else None) if name == "auto" else ()
+    ):
+        with suppress(EngineError):
+            require_backend(candidate)
+            return candidate
+    return "cpu" if name == "auto" else name
+
+
+def _gpu_candidates(bundle: Bundle, engine_dir: Path | None) -> list[str]:
+    built = [it for it in MODULES if (Store.root(bundle, engine_dir) / it).is_dir()]
+    return built + ["cuda"] * _has_cuda_provider()
 
 
 def open_graphs(bundle: Bundle, graphs: Graphs, threads: int, stream: int | None = None) -> list[Engine]:

@@ -13,14 +13,21 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 _DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(int64)": "int64"}
 
 
+def session_options(threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # failures reach the user as exceptions
+    # Graphs take turns. Each pool spins within a run and sleeps after it, so they share one budget.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.enable_mem_pattern = False  # it keeps a plan for every shape ever seen
+    # Q/DQ graphs are TensorRT's. Here they are only simulated, since x86 would saturate on their weights.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return options
+
+
 class OnnxRuntimeEngine:
     def __init__(self, graph: Path, threads: int, stream: int | None = None) -> None:
-        options, self._run_options = onnxruntime.SessionOptions(), onnxruntime.RunOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 4  # failures reach the user as exceptions
-        # Graphs take turns. Each pool spins within a run and sleeps after it, so they share one budget.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.enable_mem_pattern = False  # it keeps a plan for every shape ever seen
+        options, self._run_options = session_options(threads), onnxruntime.RunOptions()
         provider: object = "CPUExecutionProvider"
         if stream is not None:
             provider = CUDA_PROVIDER, {"user_compute_stream": str(stream), "use_tf32": "0"}

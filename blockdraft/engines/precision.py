@@ -3,20 +3,29 @@
 import logging
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.errors import OptionError
+from blockdraft.bundle.manifest import GPU_INT8
+from blockdraft.errors import EngineError, OptionError
 
 logger = logging.getLogger(__name__)
 
 
-def choose_precision(bundle: Bundle, asked: str | None, *, on_gpu: bool) -> str:
-    held, usual = bundle.manifest.precisions, "fp16" if on_gpu else "fp32"
-    if asked is not None and asked not in held:
+def choose_precision(bundle: Bundle, asked: str | None, backend: str) -> str:
+    held, usual = bundle.manifest.precisions, "fp32" if backend == "cpu" else "fp16"
+    chosen = asked or (usual if usual in held else bundle.manifest.fullest_precision)
+    if chosen in ("int8", GPU_INT8) and backend == "cuda":
+        raise EngineError("The cuda backend has no INT8. Use another --precision, or TensorRT.")
+    if chosen == "int8" and backend != "cpu":
+        if GPU_INT8 not in held:
+            raise EngineError(
+                f"INT8 on TensorRT needs calibrated scales. Run: blockdraft calibrate {bundle.folder} "
+                f"--samples FILE --precision {GPU_INT8}"
+            )
+        chosen = GPU_INT8
+    if chosen not in held:
         raise OptionError(
             f"{bundle.folder} has no {asked} graphs. "
             f"Choose --precision from: {', '.join(held)}, or export again."
         )
-    if asked is None and usual not in held:
-        other = next(iter(held))
-        logger.warning("Using %s, since the bundle was not exported with --precision %s.", other, usual)
-        return other
-    return asked or usual
+    if asked is None and chosen != usual:
+        logger.warning("Using %s, since the bundle was not exported with --precision %s.", chosen, usual)
+    return chosen

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.bundle.manifest import AttachedDrafter, Manifest
+from blockdraft.bundle.manifest import GPU_INT8, AttachedDrafter, Manifest
 from blockdraft.bundle.staging import Staging, staged
 from blockdraft.errors import BundleError, CheckpointError
 from blockdraft.export import drafter_graphs
@@ -16,13 +16,12 @@ from blockdraft.export.fairseq.model import UNKNOWN
 from blockdraft.export.fairseq.text import SPECIAL, FairseqText, read_dictionary
 from blockdraft.export.spec import Network, weights_of
 from blockdraft.export.trained_drafter import TrainedDrafter, VerifierIdentity
-from blockdraft.export.writing import write_graphs
+from blockdraft.export.writing import Writers, write_drafter
 from blockdraft.runtime.text import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
 NO_DRAFTER = "none"
-_PREFIX = "drafter-"
 _PAPER_BLOCK_SIZE = 25
 
 
@@ -87,6 +86,33 @@ def carry_over(manifest: Manifest, staging: Staging) -> AttachedDrafter | None:
     return drafter
 
 
+def drafter_for(precision: str, bundle: Bundle, staging: Staging) -> AttachedDrafter | None:
+    """The bundle's drafter, with graphs to go with one more precision of the verifier."""
+    drafter, manifest = bundle.manifest.drafter, bundle.manifest
+    if drafter is None or precision in drafter.precisions:
+        return drafter
+    if drafter.trained:
+        alone = replace(
+            manifest, drafter=None, precisions={precision: next(iter(manifest.precisions.values()))}
+        )
+        graphs = stage_trained(
+            TrainedDrafter.load(bundle.verified(drafter.trained)), alone, staging
+        ).precisions[precision]
+    else:  # its checkpoint may be gone, and its tensors suit a verifier of any precision
+        on_gpu = precision in ("fp16", GPU_INT8)
+        usable = [
+            it
+            for it in (("fp16", "fp32") if on_gpu else ("fp32", "int8", "fp16"))
+            if it in drafter.precisions
+        ]
+        if not usable:
+            raise CheckpointError(
+                f"The drafter {drafter.name} has no graphs that a GPU can run. Export again with fp16."
+            )
+        graphs = drafter.precisions[usable[0]]
+    return replace(drafter, precisions=drafter.precisions | {precision: graphs})
+
+
 def stage_trained(drafter: TrainedDrafter, manifest: Manifest, staging: Staging) -> AttachedDrafter:
     if not drafter.verifier.matches(verifier := VerifierIdentity.of(manifest)):
         raise CheckpointError(
@@ -102,7 +128,7 @@ def stage_trained(drafter: TrainedDrafter, manifest: Manifest, staging: Staging)
         if drafter.encoder is None
         else "trained with its own encoder",
         parameters=_size(drafter),
-        precisions=write_graphs(staging, manifest.precisions, encoder, decoder, _PREFIX),
+        precisions=write_drafter(staging, Writers(encoder, decoder), manifest.precisions, quantise=False),
         block_size=drafter.block_size,
         mask_token=drafter.mask_token,
         trained=staging.adopt("drafter.safetensors"),
@@ -122,12 +148,13 @@ def _stage_checkpoint(checkpoint: Checkpoint, verifier: Bundle, staging: Staging
     if paper is None or not paper.is_drafter:
         decoder = partial(drafter_graphs.sibling_decoder_graph, network)
         return describe(
-            kind="sibling", precisions=write_graphs(staging, manifest.precisions, encoder, decoder, _PREFIX)
+            kind="sibling",
+            precisions=write_drafter(staging, Writers(encoder, decoder), manifest.precisions, quantise=True),
         )
     decoder = partial(drafter_graphs.fairseq_decoder_graph, network, paper.copy_weight, UNKNOWN)
     return describe(
         kind="fairseq",
-        precisions=write_graphs(staging, manifest.precisions, encoder, decoder, _PREFIX),
+        precisions=write_drafter(staging, Writers(encoder, decoder), manifest.precisions, quantise=True),
         block_size=int(paper.settings.get("block_size") or _PAPER_BLOCK_SIZE),
         mask_token=UNKNOWN,
     )

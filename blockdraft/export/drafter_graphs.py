@@ -34,11 +34,11 @@ def trained_encoder_graph(drafter: TrainedDrafter, weights: WeightFile) -> Graph
         states = graph.op("Reshape", states, graph.ints([-1, len(bridge.mean)]))
     graph.scope = "bridge"
     states = graph.op("Mul", graph.op("Sub", states, graph.weight(bridge.mean)), graph.weight(bridge.scale))
-    states = layers.unflatten(layers.linear(states, bridge.projection), decoder.width)
+    states = layers.unflatten(layers.linear(states, bridge.projection, "projection"), decoder.width)
     states = graph.op("Add", states, _rows(graph, bridge.positions, graph.arange(tensors.SOURCE_IDS, 1)))
     states = layers.norm(graph.op("Reshape", states, graph.ints([-1, decoder.width])), bridge.norm)
     keys = graph.output(tensors.POINTER_KEYS, cross_cache(decoder, 0)[0][1], graph.cache_type)
-    pointer = layers.linear(states, drafter.pointer)
+    pointer = graph.cached(layers.linear(states, drafter.pointer, "pointer"))
     layers.to_heads(pointer, decoder.heads, decoder.head_size, length_last=True, into=keys)
     write_cross_cache(graph, layers, states, decoder)
     return graph
@@ -123,7 +123,7 @@ def fairseq_decoder_graph(
         source_ids = graph.input(tensors.SOURCE_IDS, ["batch", "source"])
         embedded = graph.op("Gather", graph.weight(encoder.embedding), source_ids)
         keys = graph.op("Add", embedded, _rows(graph, encoder.positions, source_places))
-        queries = layers.linear(positions, Linear(copy))
+        queries = layers.linear(positions, Linear(copy), "copy")
         scores = graph.op("MatMul", queries, graph.op("Transpose", keys, perm=[0, 2, 1]))
         scores = graph.op("Add", scores, graph.op("Squeeze", source, graph.ints([1])))
         mixture = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), embedded)
@@ -156,7 +156,8 @@ def _read(graph: Graph, layers: Layers, states: str) -> str:
 
 
 def _project(graph: Graph, layers: Layers, states: str, projection: Linear) -> str:
-    logits = layers.linear(graph.op("Reshape", states, graph.ints([-1, layers.stack.width])), projection)
+    states = graph.op("Reshape", states, graph.ints([-1, layers.stack.width]))
+    logits = layers.linear(states, projection, "logits")
     shape = graph.op("Concat", graph.op("Shape", tensors.READS), graph.ints([len(projection.weight)]), axis=0)
     return graph.op("Reshape", logits, shape, into="logits")
 

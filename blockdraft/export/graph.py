@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, BinaryIO
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 import onnx
@@ -10,9 +11,12 @@ import xxhash
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
+from blockdraft.bundle.manifest import GPU_INT8, Tuning
 from blockdraft.errors import CheckpointError
-from blockdraft.export.spec import Weight
 
+CACHE = "cache"  # stands for every KV cache in `Tuning.full`
+INPUT_PEAK, OUTPUT_PEAK = "/input", "/output"  # after a site's name
+CONTRIB = "com.microsoft"  # ONNX Runtime's own operators
 OPSET = 24  # the first with TensorScatter, and the last that TensorRT 11 parses
 _IR_VERSION = 11
 _ALIGNMENT = 256
@@ -24,11 +28,19 @@ _PRODUCTS = {"Gemm", "MatMul"}
 Shape = Sequence[int | str]
 
 
+@dataclass(frozen=True)
+class Numerics:
+    precision: str = "fp32"
+    tuning: Tuning = field(default_factory=Tuning)
+    # For calibration: output the peaks of every site, or give each a boolean input that turns INT8 on.
+    probe: Literal["ranges", "switches"] | None = None
+
+
 class WeightFile:
     """Stores each distinct array once, which is what keeps tied embeddings tied."""
 
-    def __init__(self, stream: BinaryIO, *, mixed: bool = False) -> None:
-        self.mixed = mixed  # whether its graphs multiply matrices in FP16
+    def __init__(self, stream: BinaryIO, numerics: Numerics) -> None:
+        self.numerics = numerics  # of every graph that uses it
         self._stream = stream
         self._offsets: dict[bytes, int] = {}
 
@@ -47,8 +59,13 @@ class Graph:
 
     def __init__(self, name: str, weights: WeightFile) -> None:
         self.scope = name
-        self.mixed = weights.mixed
-        self.cache_type = TensorProto.FLOAT16 if self.mixed else TensorProto.FLOAT
+        numerics = weights.numerics
+        self.precision, self.tuning, self.probe = numerics.precision, numerics.tuning, numerics.probe
+        self.mixed = self.precision in ("fp16", GPU_INT8) and not self.probe  # multiplies matrices in FP16
+        self.is_int8 = self.precision in ("int8", GPU_INT8)
+        half_cache = self.mixed and CACHE not in self.tuning.full
+        self.cache_type = TensorProto.FLOAT16 if half_cache else TensorProto.FLOAT
+        self.quantised: dict[str, tuple[str, str]] = {}  # a value's levels and scales, made only once
         self._halves: set[str] = set()  # the values that are FP16
         self._casts: dict[str, str] = {}
         self._graph = onnx.GraphProto(name=name)
@@ -86,6 +103,10 @@ class Graph:
             self._halves.add(value := self._cast(value, TensorProto.FLOAT16))
         return value
 
+    def cached(self, value: str) -> str:
+        """`value` in the type of the KV cache."""
+        return self.half(value) if self.cache_type == TensorProto.FLOAT16 else self.full(value)
+
     def full(self, value: str) -> str:
         return self._cast(value, TensorProto.FLOAT) if value in self._halves else value
 
@@ -93,6 +114,10 @@ class Graph:
         if value not in self._casts:
             self._casts[value] = self.op("Cast", value, to=element)
         return self._casts[value]
+
+    def watch(self, site: str, taken: str, given: str) -> None:
+        for name, value in {INPUT_PEAK: taken, OUTPUT_PEAK: given}.items() if self.probe == "ranges" else ():
+            self.op("ReduceMax", self.op("Abs", value), keepdims=0, into=self.output(site + name, []))
 
     def split(self, value: str, parts: int, axis: int) -> list[str]:
         outputs = [self._name("Split") for _ in range(parts)]
@@ -119,12 +144,12 @@ class Graph:
             self._graph.initializer.append(numpy_helper.from_array(value, self._initializers[key]))
         return self._initializers[key]
 
-    def weight(self, values: Weight, *, half: bool = False) -> str:
-        if (half := half and self.mixed) and max(values.max(), -values.min()) > _FP16_LIMIT:
+    def weight(self, values: NDArray[Any], *, half: bool = False) -> str:
+        if half and max(values.max(), -values.min()) > _FP16_LIMIT:
             raise CheckpointError(f"A weight of {self.scope} is too large for FP16. Use --precision fp32.")
         weight = values.astype(np.float16) if half else values
         offset = self._weights.add(weight)
-        key = (offset, weight.shape, half)
+        key = (offset, weight.shape, weight.dtype)
         if key not in self._initializers:
             self._initializers[key] = self._name("weight")
             tensor = self._graph.initializer.add(
@@ -140,9 +165,10 @@ class Graph:
         return self._initializers[key]
 
     def serialise(self, weights_name: str) -> bytes:
+        domains = {"": OPSET} | {node.domain: 1 for node in self._graph.node if node.domain}
         model = helper.make_model(
             self._graph,
-            opset_imports=[helper.make_opsetid("", OPSET)],
+            opset_imports=[helper.make_opsetid(*it) for it in domains.items()],
             ir_version=_IR_VERSION,
             producer_name="blockdraft",
         )

@@ -6,10 +6,12 @@ In mixed precision only matrix products and the caches are FP16: see `Graph.mult
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from blockdraft.export.graph import Graph
+from blockdraft.export.projection import project
 from blockdraft.export.spec import Attention, FeedForward, Linear, Norm, Stack
 
 MASKED = -1e9  # finite, so that no softmax row can become NaN
@@ -39,9 +41,9 @@ class Layers:
         graph, stack = self._graph, self.stack
         # Widened like the output projection, so that a tied embedding is still stored once.
         spare = self._spare_columns(stack.width)
-        states = graph.op(
-            "Gather", graph.weight(_widen(Linear(stack.embedding), spare).weight, half=True), self._tokens
-        )
+        small = graph.precision != "fp32" and not graph.probe
+        table = graph.weight(_widen(Linear(stack.embedding), spare).weight, half=small)
+        states = graph.op("Gather", table, self._tokens)
         if spare:
             states = graph.op("Slice", states, graph.ints([0]), graph.ints([stack.width]), graph.ints([2]))
         states = self.scale(states, stack.embedding_scale)
@@ -73,34 +75,41 @@ class Layers:
 
     def self_attention(self, states: str, spec: Attention, remember: Callable[[str, str], Memory]) -> str:
         """`remember` turns the new keys and values, [batch, heads, length, head_size], into all of them."""
-        fused = self.linear(self._enter(states, spec.norm), _fuse(spec.query, spec.key, spec.value))
+        fused = self.linear(
+            self._enter(states, spec.norm), _fuse(spec.query, spec.key, spec.value), "self.qkv"
+        )
         heads = self.to_heads(fused, 3 * self.stack.heads, self.stack.head_size)
         queries, keys, values = self._graph.split(heads, 3, axis=1)
-        return self._leave(states, self._attend(queries, remember(keys, values), spec), spec.norm)
+        memory = remember(self._graph.cached(keys), self._graph.cached(values))
+        return self._leave(states, self._attend(queries, memory, spec, "self"), spec.norm)
 
     def cross_attention(self, states: str, spec: Attention, memory: Memory) -> str:
-        queries = self.linear(self._enter(states, spec.norm), spec.query)
+        queries = self.linear(self._enter(states, spec.norm), spec.query, "cross.query")
         queries = self.to_heads(queries, self.stack.heads, self.stack.head_size)
-        return self._leave(states, self._attend(queries, memory, spec), spec.norm)
+        return self._leave(states, self._attend(queries, memory, spec, "cross"), spec.norm)
 
     def feed_forward(self, states: str, spec: FeedForward) -> str:
         # Every activation keeps 0 at 0, so the wide hidden state gets its spare columns without a copy.
         spare = self._spare_columns(len(spec.up.weight))
         inputs = self._enter(states, spec.norm)
-        hidden = self._activate(self.linear(inputs, _widen(spec.gate or spec.up, outputs=spare)))
+        hidden = self.linear(inputs, _widen(spec.up, outputs=spare), "ff.up")
+        relu = self.stack.activation == "relu" and not spec.gate
         if spec.gate:
-            hidden = self._graph.op("Mul", hidden, self.linear(inputs, _widen(spec.up, outputs=spare)))
-        return self._leave(
-            states, self.linear(hidden, _widen(spec.down, spare), full=self.stack.overflows), spec.norm
+            gate = self._activate(self.linear(inputs, _widen(spec.gate, outputs=spare), "ff.gate"))
+            hidden = self._graph.op("Mul", gate, hidden)
+        elif not relu:
+            hidden = self._activate(hidden)
+        update = self.linear(
+            hidden, _widen(spec.down, spare), "ff.down", full=self.stack.overflows, relu=relu
         )
+        return self._leave(states, update, spec.norm)
 
-    def linear(self, states: str, spec: Linear, *, full: bool = False) -> str:
+    def linear(self, states: str, spec: Linear, part: str, *, full: bool = False, relu: bool = False) -> str:
         if spare := self._spare_columns(spec.weight.shape[1]):
             if states not in self._padded:
                 self._padded[states] = self._graph.op("Pad", states, self._graph.ints([0, 0, 0, spare]))
             states, spec = self._padded[states], _widen(spec, spare)
-        weights = [self._graph.weight(it, half=not full) for it in (spec.weight, spec.bias) if it is not None]
-        return self._graph.op("Gemm", states if full else self._graph.half(states), *weights, transB=1)
+        return project(self._graph, f"{self._graph.scope}.{part}", states, spec, full=full, relu=relu)
 
     def norm(self, states: str, spec: Norm | None) -> str:
         if spec is None:
@@ -125,15 +134,38 @@ class Layers:
         order = [0, 2, 3, 1] if length_last else [0, 2, 1, 3]
         return self._graph.op("Transpose", self.unflatten(states, heads, size), perm=order, into=into)
 
-    def _attend(self, queries: str, memory: Memory, spec: Attention) -> str:
+    def _attend(self, queries: str, memory: Memory, spec: Attention, part: str) -> str:
         graph, stack = self._graph, self.stack
         if stack.scale_scores:
             queries = self.scale(queries, stack.head_size**-0.5)
-        scores = graph.op("Add", graph.op("MatMul", graph.half(queries), memory.keys), memory.bias)
-        mixed = graph.op("MatMul", graph.half(graph.op("Softmax", scores, axis=-1)), memory.values)
+        if steadied := graph.precision == "int8" and self.stack.layers[0].cross_attention is not None:
+            queries = graph.op("Gather", queries, self._two_or_more_queries, axis=2)
+        site = f"{graph.scope}.{part}.scores"
+        queries = graph.full(queries) if site in graph.tuning.full else graph.cached(queries)
+        graph.watch(site, queries, scores := graph.op("MatMul", queries, memory.keys))
+        shares = graph.op("Softmax", graph.op("Add", scores, memory.bias), axis=-1)
+        mixed = graph.op("MatMul", graph.cached(shares), memory.values)
+        if steadied:
+            mixed = graph.op("Gather", mixed, self._places, axis=2)
         mixed = graph.op("Transpose", mixed, perm=[0, 2, 1, 3])
         mixed = graph.op("Reshape", mixed, graph.ints([-1, stack.heads * stack.head_size]))
-        return self.linear(mixed, spec.output)
+        return self.linear(mixed, spec.output, f"{part}.output")
+
+    @cached_property
+    def _places(self) -> str:
+        return self._graph.arange(self._tokens, 1)
+
+    @cached_property
+    def _two_or_more_queries(self) -> str:
+        """Each place of the block, or the only one twice.
+
+        ONNX Runtime multiplies a single row with another kernel, which sums in another order. Quantising
+        the result would turn that last bit into a whole step, and so make a token depend on its block.
+        """
+        graph = self._graph
+        count = graph.op("Gather", self._token_shape, graph.ints(1))
+        places = graph.op("Range", graph.ints(0), graph.op("Max", count, graph.ints(2)), graph.ints(1))
+        return graph.op("Mod", places, count)
 
     def _activate(self, states: str) -> str:
         match self.stack.activation:
@@ -152,7 +184,7 @@ class Layers:
         Rows that lie a multiple of 4 KB apart fall into one set of a CPU's L1 cache, and ONNX Runtime's
         kernel reads more rows at once than a set holds. One cache line of zeros a row spreads them out.
         """
-        return 16 if width % 1024 == 0 and not self._graph.mixed else 0
+        return 16 if width % 1024 == 0 and self._graph.precision == "fp32" else 0
 
     def _enter(self, states: str, norm: Norm) -> str:
         return self.norm(states, norm) if self.stack.pre_norm else states

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from onnx import TensorProto
-
 from blockdraft.bundle import tensors
 from blockdraft.export.graph import Graph, Shape, WeightFile
-from blockdraft.export.layers import MASKED, Layers, Memory
+from blockdraft.export.head import write_head
+from blockdraft.export.layers import Layers, Memory
 from blockdraft.export.spec import Network, Stack
 
 
@@ -23,9 +22,14 @@ def encoder_graph(network: Network, weights: WeightFile) -> Graph:
 def decoder_graph(network: Network, weights: WeightFile, candidates: int, repetition_penalty: float) -> Graph:
     graph = Graph("decoder", weights)
     layers, states = write_cached_decoder(graph, network.decoder)
-    logits = layers.linear(layers.scale(states, network.output_scale), network.projection)
-    logits = layers.unflatten(logits, len(network.projection.weight), into="logits")
-    _select_best(graph, logits, candidates, repetition_penalty)
+    write_head(
+        graph,
+        layers,
+        layers.scale(states, network.output_scale),
+        network.projection,
+        candidates,
+        repetition_penalty,
+    )
     return graph
 
 
@@ -52,8 +56,10 @@ def write_cross_cache(graph: Graph, layers: Layers, states: str, decoder: Stack)
         keys, values = (
             graph.output(name, shape, graph.cache_type) for name, shape in cross_cache(decoder, index)
         )
-        to_heads(layers.linear(states, layer.cross_attention.key), length_last=True, into=keys)
-        to_heads(layers.linear(states, layer.cross_attention.value), into=values)
+        to_heads(
+            graph.cached(layers.linear(states, layer.cross_attention.key, "key")), length_last=True, into=keys
+        )
+        to_heads(graph.cached(layers.linear(states, layer.cross_attention.value, "value")), into=values)
 
 
 def write_cached_decoder(
@@ -102,31 +108,6 @@ def write_decoder_layer(
     states = layers.self_attention(states, layer.self_attention, remember)
     states = layers.cross_attention(states, layer.cross_attention, Memory(keys, values, source))
     return layers.feed_forward(states, layer.feed_forward)
-
-
-def _select_best(graph: Graph, logits: str, candidates: int, penalty: float) -> None:
-    """Apply the host's rule lists and keep the best tokens, so that logits never leave the graph."""
-    # Lists are padded with the id of one spare column: ONNX would read -1 as the last real token.
-    scores = graph.op("Pad", logits, graph.ints([0, 0, 0, 0, 0, 1]), graph.real(MASKED))
-    if penalty != 1:
-        penalised = graph.input(tensors.PENALISED, ["batch", "block", "history"])
-        seen = graph.op("GatherElements", scores, penalised, axis=2)
-        lowered = graph.op(
-            "Where",
-            graph.op("Less", seen, graph.real(0)),
-            graph.op("Mul", seen, graph.real(penalty)),
-            graph.op("Div", seen, graph.real(penalty)),
-        )
-        scores = graph.op("ScatterElements", scores, penalised, lowered, axis=2)
-    banned = graph.input(tensors.BANNED, ["batch", "block", "bans"])
-    floor = graph.op("Expand", graph.real(MASKED), graph.op("Shape", banned))
-    scores = graph.op("ScatterElements", scores, banned, floor, axis=2)
-    shape: Shape = ["batch", "block", candidates]
-    best = [
-        graph.output(tensors.BEST_SCORES, shape),
-        graph.output(tensors.BEST_IDS, shape, TensorProto.INT64),
-    ]
-    graph.multi_op("TopK", [scores, graph.ints([candidates])], best, axis=2)
 
 
 def cross_cache(decoder: Stack, layer: int) -> list[tuple[str, Shape]]:

@@ -1,25 +1,26 @@
 """From a checkpoint to a published bundle."""
 
 import logging
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from msgspec import structs
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.bundle.manifest import FORMAT_VERSION, Graphs, Manifest, Model, Rules, Text
+from blockdraft.bundle.manifest import FORMAT_VERSION, Calibration, Manifest, Model, Text
 from blockdraft.bundle.staging import Staging, staged
-from blockdraft.errors import CheckpointError, OptionError
+from blockdraft.errors import BundleError, CheckpointError, OptionError
 from blockdraft.export.attach import carry_over, stage_drafter, with_drafter
 from blockdraft.export.checkpoint import Checkpoint
 from blockdraft.export.fairseq.text import FairseqText, export_fairseq_text
-from blockdraft.export.network import decoder_graph, encoder_graph
+from blockdraft.export.graph import Numerics
+from blockdraft.export.low_precision import with_low_precisions
 from blockdraft.export.rules import read_rules
 from blockdraft.export.self_check import self_check
 from blockdraft.export.spec import Network
 from blockdraft.export.text import export_text
-from blockdraft.export.writing import PRECISIONS, write_graphs
+from blockdraft.export.trained_drafter import VerifierIdentity
+from blockdraft.export.writing import parse_precisions, verifier_writers, write_graphs
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +42,7 @@ def export_bundle(
     """Export a Hub id, a folder or a fairseq file, check the result, and only then publish `destination`."""
     if task is not None and prefix is not None:
         raise OptionError("--task sets its own prefix. Give --task or --prefix, not both.")
-    precisions = list(dict.fromkeys(it.strip() for it in precision.split(",")))
-    if unknown := [it for it in precisions if it not in PRECISIONS]:
-        raise OptionError(
-            f"Export cannot write the precision {unknown[0]!r}. Choose from: {', '.join(PRECISIONS)}."
-        )
+    precisions = parse_precisions(precision)
     with staged(Path(destination)) as staging:
         logger.info("Loading %s", checkpoint)
         loaded = Checkpoint.load(str(checkpoint), task=task)
@@ -60,17 +57,22 @@ def export_bundle(
             raise CheckpointError(f"{checkpoint} names no decoder_start_token_id. Add it to its config.json.")
         if model.max_source_tokens <= len(text.before) + len(text.after):
             raise OptionError("--max-source-tokens leaves no room for text. Raise it.")
+        writers = verifier_writers(network, model, rules)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             origin=loaded.origin(staging.destination),
             model=model,
             rules=rules,
             text=text,
-            precisions=_write_graphs(network, model, rules, precisions, staging),
+            precisions={
+                "fp32": write_graphs(staging, writers, Numerics())
+            },  # only FP32 can be checked exactly
             versions={name: version(name) for name in ("blockdraft", "transformers")},
         )
         logger.info("Checking the graphs against the checkpoint")
         self_check(Bundle(staging.folder, manifest), loaded)
+        manifest = structs.replace(manifest, calibration=_earlier_calibration(staging, manifest))
+        manifest = with_low_precisions(manifest, precisions, writers, staging)
         if "fp32" not in precisions:
             for file in structs.astuple(manifest.precisions.pop("fp32")):
                 (staging.folder / file.name).unlink()
@@ -138,13 +140,11 @@ def _write_text(
     return export_text(checkpoint.tokenizer, prefix, checkpoint.generation_settings(), staging)
 
 
-def _write_graphs(
-    network: Network, model: Model, rules: Rules, precisions: list[str], staging: Staging
-) -> dict[str, Graphs]:
-    """FP32 is always written, since only it can be checked exactly."""
-    decoder = partial(
-        decoder_graph, network, candidates=model.candidates, repetition_penalty=rules.repetition_penalty
-    )
-    return write_graphs(
-        staging, dict.fromkeys(["fp32", *precisions]), partial(encoder_graph, network), decoder
-    )
+def _earlier_calibration(staging: Staging, manifest: Manifest) -> Calibration:
+    """Of the bundle that is being written over, if that is of the same model."""
+    try:
+        old = Bundle.open(staging.destination).manifest
+    except BundleError:
+        return Calibration()
+    same = VerifierIdentity.of(old).matches(VerifierIdentity.of(manifest))
+    return old.calibration if same else Calibration()

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
-from blockdraft.bundle.manifest import Manifest
+from blockdraft.bundle.manifest import GPU_INT8, Manifest
 from blockdraft.export.checkpoint import Checkpoint
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.prompt import language_choice
 
 # Closer logits than this are ordered by rounding, in `transformers` too. FP16 steps by 0.06 at 100.
-TIE_MARGINS = {"fp32": 1e-4, "fp16": 0.25}
+TIE_MARGINS = {"fp32": 1e-4, "fp16": 0.25, "int8": 1.0, GPU_INT8: 1.0}
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,11 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.errors import CheckpointError
 from blockdraft.export.checkpoint import Checkpoint
 from blockdraft.export.parity import SAMPLES, compare, sample_options
-from blockdraft.export.ranges import decoded_examples, highest_peak
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.rules import RuleLists
 
 _OUTPUT_TOKENS = 12
-_REPEATS = 8  # of the samples, for a source of about 400 tokens
 _TOLERANCE = 1e-3  # relative to the largest logit; rounding is a hundred times smaller
 
 
@@ -32,11 +30,6 @@ def self_check(bundle: Bundle, checkpoint: Checkpoint) -> None:
         for finding in compare(generator, checkpoint, list(SAMPLES), settings):
             if not finding.is_tie:
                 raise _refusal(checkpoint, f"on a sample ({finding.setting}), {finding.message}")
-        if "fp16" not in bundle.manifest.precisions:
-            return
-        examples = decoded_examples(generator, [*SAMPLES, " ".join(SAMPLES * _REPEATS)], settings["plain"])
-    if not (peak := highest_peak(bundle, examples)).is_safe:
-        raise CheckpointError(f"{checkpoint.name} may overflow in FP16: {peak}. Use --precision fp32.")
 
 
 def _logit_error(generator: Generator, checkpoint: Checkpoint, source_ids: list[int]) -> float:

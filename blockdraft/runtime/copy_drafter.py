@@ -1,13 +1,15 @@
 """The drafter that needs no training: summaries and edits mostly repeat their source."""
 
+import math
 from collections import defaultdict
 from functools import cache
 from weakref import WeakKeyDictionary
 
+from blockdraft.runtime.drafters import Draft
 from blockdraft.runtime.sequence import Sequence
 from blockdraft.runtime.tokenizer import Tokenizer
 
-_LONGEST_MATCH = 16  # a longer one would not lengthen the draft
+_LONGEST_MATCH = 16  # a longer one says little more
 _CONTEXT = 12  # tokens before a match, on each side, that are searched for shared words
 _CONTEXT_WEIGHT = 0.3  # of each shared word, against 1 for a matched token
 
@@ -31,6 +33,18 @@ class _Source:
         )
         return length + _CONTEXT_WEIGHT * len(shared), length
 
+    def confidences(self, end: int, length: int, lead: float, count: int) -> list[float]:
+        """A logistic fit to bart-large-cnn's summaries. `lead` is the match's score over its best rival's."""
+        breaks = [not any(map(str.isalnum, it)) for it in self.spellings[end : end + count + 1]]
+        log_odds = [
+            0.45
+            + 0.75 * math.log(length + at)
+            - 1.3 * (breaks[at] + breaks[at + 1])  # copying ends at punctuation
+            + (0 if at else 0.6 * math.log1p(lead) - 1.1)
+            for at in range(count)
+        ]
+        return [1 / (1 + math.exp(-it)) for it in log_odds]
+
 
 class CopyDrafter:
     """Continues the longest match of the output's end in the source, ignoring case and leading spaces."""
@@ -44,7 +58,7 @@ class CopyDrafter:
 
     def _draft(self, sequence: Sequence, limit: int) -> list[int]:
         if (forced := sequence.rules.forced(sequence.generated)) is not None:
-            return [forced]
+            return Draft([forced], [1.0])
         if sequence not in self._sources:
             self._sources[sequence] = _Source([self._spell(token) for token in sequence.source_ids])
         source = self._sources[sequence]
@@ -53,8 +67,5 @@ class CopyDrafter:
         if not matches:
             return []
         (score, length, end), *others = sorted(matches, key=lambda match: -match[0])  # the earliest of equals
-        if sequence.options.block_size is None:
-            # Draft more when the match is long, and when no other place in the source rivals it.
-            lead = score - (others[0][0] if others else 0)
-            limit = min(limit, int(2 * (length + lead)) + 1)
-        return sequence.source_ids[end + 1 : end + 1 + limit]
+        lead, tokens = score - (others[0][0] if others else 0), sequence.source_ids[end + 1 : end + 1 + limit]
+        return Draft(tokens, source.confidences(end, length, lead, len(tokens)))

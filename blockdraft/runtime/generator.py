@@ -11,14 +11,18 @@ from typing import Self, TypeVar
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.backends import open_backend, require_backend
+from blockdraft.engines.setup import describe_setup
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import BlockdraftError, InputError, OptionError
 from blockdraft.runtime.copy_drafter import CopyDrafter
+from blockdraft.runtime.costs import CostModel
 from blockdraft.runtime.drafters import Drafter
+from blockdraft.runtime.drafting import Planner
 from blockdraft.runtime.loading import load_models
 from blockdraft.runtime.models import find_bundle
 from blockdraft.runtime.options import Options, require_count
-from blockdraft.runtime.prompt import Prompter, language_choice
+from blockdraft.runtime.presets import apply_preset
+from blockdraft.runtime.prompt import Prompt, Prompter, language_choice
 from blockdraft.runtime.results import Chunk, Result
 from blockdraft.runtime.scheduler import Scheduler
 from blockdraft.runtime.sequence import Sequence
@@ -58,7 +62,11 @@ class Generator:
         self.prompter = Prompter(
             manifest, self.tokenizer, self.gpu.limits.max_source_tokens if self.gpu else None
         )
-        self._scheduler = Scheduler(self.verifier, self.gpu.limits.max_batch_size if self.gpu else None)
+        self.setup = describe_setup(manifest, opened, self.threads)
+        self.planner = Planner(CostModel.of(manifest, self.setup))
+        self._scheduler = Scheduler(
+            self.verifier, self.planner, self.gpu.limits.max_batch_size if self.gpu else None
+        )
         copy = CopyDrafter(self.tokenizer.variant(pretokenized=True))
         self._drafters: dict[str, Drafter | None] = {"auto": model or copy, "copy": copy, "none": None}
         if model is not None:
@@ -115,7 +123,7 @@ class Generator:
             if not self._closed:
                 self._closed = True
                 self._drafters = dict.fromkeys(self._drafters)
-                del self._scheduler, self.verifier
+                del self._scheduler, self.planner, self.verifier
                 self._release()
 
     def __enter__(self) -> Self:
@@ -127,6 +135,7 @@ class Generator:
     def _checked(self, options: Options | None) -> Options:
         """Refuse options that do not suit this model before any input is read."""
         options, manifest = options or Options(), self.bundle.manifest
+        options = apply_preset(options, manifest, self.setup)
         self.drafter(options.drafter)
         if options.beta > manifest.model.candidates:
             raise OptionError(f"--beta is {options.beta}. Give at most {manifest.model.candidates}.")
@@ -145,12 +154,18 @@ class Generator:
             raise InputError(f"The source is of type {type(text).__name__}. Give a string.")
         if not text.strip():  # a model would invent something
             return Result(finish_reason="stop")
-        prompt = self.prompter.build(text, options)
-        return Sequence(prompt, options, self.drafter(options.drafter), self.bundle.manifest.model)
+        return self._sequence(self.prompter.build(text, options), options)
 
     def _prepare_ids(self, source_ids: list[int], options: Options) -> Sequence:
-        prompt = self.prompter.from_ids(source_ids, options)
-        return Sequence(prompt, options, self.drafter(options.drafter), self.bundle.manifest.model)
+        return self._sequence(self.prompter.from_ids(source_ids, options), options)
+
+    def _sequence(self, prompt: Prompt, options: Options) -> Sequence:
+        drafters = [self.drafter(options.drafter)]
+        if options.drafter == "auto" and options.block_size is None and "model" in self._drafters:
+            drafters.append(self.drafter("copy"))
+        return Sequence(
+            prompt, options, [it for it in drafters if it is not None], self.bundle.manifest.model
+        )
 
     def _generate(
         self,
@@ -225,4 +240,5 @@ class Generator:
             warnings=sequence.warnings,
             error=sequence.error,
             eos_token=sequence.eos_token,
+            drafted=[] if sequence.error else sequence.drafted,
         )

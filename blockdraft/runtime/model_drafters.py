@@ -2,20 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from blockdraft.bundle import tensors
 from blockdraft.bundle.manifest import AttachedDrafter
+from blockdraft.runtime.acceptance import Outlook
 from blockdraft.runtime.cached_model import Arrays, CachedModel, padded
 from blockdraft.runtime.device_model import DeviceModel
-from blockdraft.runtime.drafters import Drafter
+from blockdraft.runtime.drafters import Draft
 from blockdraft.runtime.sequence import Sequence
 
-# An adaptive draft is judged by the drafter's own estimate that all of it will be accepted.
-WORTH_VERIFYING = 0.15  # below this, a token costs the verifier more than it saves
-WORTH_A_STEP = {"step": 0.25, "sibling": 0.5}  # below this, so does running the drafter again
+_SUREST = 0.99  # only a forced token is certain
 CHAIN_STEPS = 8  # of an adaptive draft on a GPU, where stopping early would cost more than it saves
 
 
@@ -25,56 +25,76 @@ class _Row:
     tokens: list[int] = field(default_factory=list)  # the sequence's, then the draft
     cached: int = 0  # of `tokens`
     limit: int = 0
-    chance: float = 1.0
+    outlook: Outlook | None = None
+    confidences: list[float] = field(default_factory=list)
+    chance: float = 1.0  # that the whole draft is accepted
 
-    def begin(self, limit: int) -> None:
+    def begin(self, limit: int, outlook: Outlook | None) -> None:
         """Roll the cache back to where the verifier parted from the last draft."""
         accepted = self.sequence.tokens
         pairs = enumerate(zip(self.tokens[: self.cached], accepted, strict=False))
         self.cached = next((at for at, (ours, theirs) in pairs if ours != theirs), self.cached)
         self.cached = min(self.cached, len(accepted) - 1)
         self.tokens, self.limit, self.chance = list(accepted), len(accepted) + limit, 1.0
+        self.outlook, self.confidences = outlook, []
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.tokens) < self.limit
 
     def take(self, outputs: Arrays, place: tuple[int, int]) -> bool:
         """Draft the best candidate that the rules allow. Returns whether another may follow."""
-        ids, chances = (outputs[it][place].tolist() for it in (tensors.BEST_IDS, tensors.BEST_CHANCES))
-        sequence, generated = self.sequence, len(self.tokens) - 1
+        if not self.has_room:
+            return False
+        ids, chances = (
+            outputs[tensors.BEST_IDS][place].tolist(),
+            outputs[tensors.BEST_CHANCES][place].tolist(),
+        )
+        sequence, generated, confidence = self.sequence, len(self.tokens) - 1, 1.0
         if (token := sequence.rules.forced(generated)) is None:
             banned = sequence.rules.banned(self.tokens)
             best = next((at for at, it in enumerate(ids) if sequence.allows(it, generated, banned)), None)
             if best is None:
                 return False
-            token, self.chance = ids[best], self.chance * chances[best]
-        if not self.expects(WORTH_VERIFYING):
+            token, confidence = ids[best], min(chances[best], _SUREST)
+        self.chance *= self.outlook.record.chance(confidence) if self.outlook else confidence
+        if math.isnan(self.chance):
             return False
         self.tokens.append(token)
-        return len(self.tokens) < self.limit
-
-    def expects(self, chance: float) -> bool:
-        return self.sequence.options.block_size is not None or self.chance >= chance
+        self.confidences.append(confidence)
+        return self.has_room
 
 
-class _ModelDrafter(ABC):
+class ModelDrafter(ABC):
     def __init__(self, model: CachedModel, spec: AttachedDrafter, longest_catch_up: int | None) -> None:
         self._model, self._spec, self._longest_catch_up = model, spec, longest_catch_up or math.inf
         self._rows: list[_Row] = []  # in the order of the model's rows
 
-    def draft(self, batch: list[Sequence], limits: list[int]) -> list[list[int]]:
+    def draft(
+        self, batch: list[Sequence], limits: list[int], outlooks: list[Outlook | None] | None = None
+    ) -> list[list[int]]:
+        """A row with an outlook may stop short of its limit."""
         known = {row.sequence: row for row in self._rows}
         rows = [known.get(sequence) or _Row(sequence) for sequence in batch]
         try:
-            for row, limit in zip(rows, limits, strict=True):
-                row.begin(limit)
-            # A row falls further behind than one block only if this drafter has missed some of its steps.
-            self._follow([row for row in rows if len(row.tokens) - row.cached <= self._longest_catch_up])
-            if self._rows:
+            for row, limit, outlook in zip(rows, limits, outlooks or [None] * len(rows), strict=True):
+                row.begin(limit, outlook)
+            # At rest a new row need not be encoded, unless on a GPU, which keeps its states for one step.
+            on_gpu = isinstance(self._model, DeviceModel)
+            needed = [row for row in rows if row.has_room or on_gpu or row.sequence in known]
+            self._follow([row for row in needed if len(row.tokens) - row.cached <= self._longest_catch_up])
+            if any(row.has_room for row in self._rows):
                 self._extend()
         except BaseException:  # an interrupt too: the cache may be half written
             self._reset()
             raise
-        if not all(np.isfinite(row.chance) for row in self._rows):  # masks would not hide what caused it
+        if any(math.isnan(row.chance) for row in self._rows):  # masks would not hide what caused it
             self._reset()
-        return [row.tokens[len(row.sequence.tokens) :] for row in rows]
+        return [Draft(row.tokens[len(row.sequence.tokens) :], row.confidences) for row in rows]
+
+    def runs(self, length: int) -> int:
+        """Of the network, for a draft this long."""
+        return length
 
     @abstractmethod
     def _extend(self) -> None:
@@ -104,7 +124,7 @@ class _ModelDrafter(ABC):
         self._model.reset()
 
 
-class StepDrafter(_ModelDrafter):
+class StepDrafter(ModelDrafter):
     """Drafts a token a run, and stops when it is unsure."""
 
     def _extend(self) -> None:
@@ -115,10 +135,14 @@ class StepDrafter(_ModelDrafter):
             drafting = {
                 at: row
                 for at, row in drafting.items()
-                if row.take(outputs, (at, 0))
-                and row.tokens[-1] not in row.sequence.eos_tokens
-                and row.expects(WORTH_A_STEP[self._spec.kind])
+                if row.take(outputs, (at, 0)) and row.tokens[-1] not in row.sequence.eos_tokens
             }
+            hopes: dict[Outlook | None, float] = defaultdict(float)
+            for row in drafting.values():
+                hopes[row.outlook] += row.chance
+            hopeless = [it for it, hope in hopes.items() if it is not None and hope < it.floor]
+            if hopeless:
+                drafting = {at: row for at, row in drafting.items() if row.outlook not in hopeless}
 
     def _catch_up(self) -> tuple[list[list[int]], list[int], Arrays]:
         """The inputs that bring the cache up to date. With nothing new, a row repeats its last token."""
@@ -150,8 +174,11 @@ class ChainedStepDrafter(StepDrafter):
                     break
 
 
-class BlockDrafter(_ModelDrafter):
+class BlockDrafter(ModelDrafter):
     """Drafts a whole block in one run, by filling in masks."""
+
+    def runs(self, length: int) -> int:
+        return min(length, 1)
 
     def _extend(self) -> None:
         assert self._spec.block_size is not None
@@ -175,7 +202,9 @@ class BlockDrafter(_ModelDrafter):
                     break
 
 
-def model_drafter(model: CachedModel, spec: AttachedDrafter, longest_catch_up: int | None = None) -> Drafter:
+def model_drafter(
+    model: CachedModel, spec: AttachedDrafter, longest_catch_up: int | None = None
+) -> ModelDrafter:
     if spec.kind in ("block", "fairseq"):
         return BlockDrafter(model, spec, longest_catch_up)
     stepper = ChainedStepDrafter if isinstance(model, DeviceModel) else StepDrafter

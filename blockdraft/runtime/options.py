@@ -18,6 +18,7 @@ class Options:
     block_size: int | None = None
     beta: int = 1
     tau: float = 1.0
+    preset: str | None = None  # beta and tau, as `calibrate` stored them under this name
     max_new_tokens: int | None = None
     min_new_tokens: int | None = None
     source_lang: str | None = None
@@ -46,6 +47,15 @@ class Options:
             raise OptionError(f"--block-size is {self.block_size}. Give at most {MAX_BLOCK_SIZE}.")
         if not (isinstance(self.tau, Real) and self.tau >= 0):
             raise OptionError(f"--tau is {self.tau!r}. Give a number of at least 0.")
+        if self.preset is not None and (self.beta, self.tau, self.block_size, self.drafter) != (
+            1,
+            1,
+            None,
+            "auto",
+        ):
+            raise OptionError(
+                "A preset holds only as it was measured. Leave out --beta, --tau, --block-size and --drafter."
+            )
         if self.max_new_tokens is not None and (self.min_new_tokens or 0) > self.max_new_tokens:
             raise OptionError("--min-new-tokens is above --max-new-tokens. Lower one or raise the other.")
 

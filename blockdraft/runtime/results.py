@@ -16,6 +16,7 @@ class Result:
     warnings: list[str] = field(default_factory=list)
     error: str | None = None
     eos_token: int | None = None  # the final EOS, if the output has one
+    drafted: list[bool] = field(default_factory=list)  # for each token and the EOS; or the verifier's own
 
     @property
     def generated_tokens(self) -> int:

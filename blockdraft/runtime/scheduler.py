@@ -4,14 +4,15 @@ import time
 from collections import deque
 
 from blockdraft.errors import summarise
+from blockdraft.runtime.drafting import Planner
 from blockdraft.runtime.sequence import Sequence
 from blockdraft.runtime.step import step
 from blockdraft.runtime.verifier import Verifier
 
 
 class Scheduler:
-    def __init__(self, verifier: Verifier, most_rows: int | None = None) -> None:
-        self._verifier, self._most_rows = verifier, most_rows
+    def __init__(self, verifier: Verifier, planner: Planner, most_rows: int | None = None) -> None:
+        self._verifier, self._planner, self._most_rows = verifier, planner, most_rows
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # in the order of the verifier's rows
 
@@ -24,7 +25,7 @@ class Scheduler:
             self._retire()
             self._admit()
             if self._running:
-                step(self._verifier, self._running)
+                step(self._verifier, self._planner, self._running)
             self._retire()
         except BaseException as error:  # an interrupt too: the cache may be half written
             for sequence in self._running:

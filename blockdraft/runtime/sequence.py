@@ -15,19 +15,20 @@ from blockdraft.runtime.verification import SpecVerification, Verification
 class Sequence:
     """`tokens` is the decoder's start token, then the output. All but the last are in the KV cache."""
 
-    def __init__(self, prompt: Prompt, options: Options, drafter: Drafter | None, model: Model) -> None:
+    def __init__(self, prompt: Prompt, options: Options, drafters: list[Drafter], model: Model) -> None:
         assert prompt.rules.start_token is not None
         self.source_ids = prompt.source_ids
         self.encoder_states: States | None = None  # while in the batch
         self.tokens = [prompt.rules.start_token]
         self.options = options
-        self.drafter = drafter
+        self.drafters = drafters
         self.verification: Verification = SpecVerification(options.beta, options.tau)
         self.rules = RuleBook(prompt.rules, prompt.source_ids)
         self.warnings = list(prompt.warnings)
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
         self.verifier_passes = 0
+        self.drafted: list[bool] = []  # for each generated token, or else it is the verifier's own
         self.started_at = self.finished_at = 0.0
         self.eos_tokens = prompt.rules.eos_tokens
         self._wanted = prompt.rules.max_new_tokens
@@ -65,7 +66,8 @@ class Sequence:
 
     def extend(self, accepted: list[int]) -> None:
         self.verifier_passes += 1
-        for token in accepted:
+        for count, token in enumerate(accepted, 1):
+            self.drafted.append(count < len(accepted))
             self.tokens.append(token)
             if token in self.eos_tokens:
                 return self.finish("stop" if self.rules.forced(self.generated - 1) is None else "length")

@@ -2,22 +2,25 @@
 
 import numpy as np
 
-from blockdraft.runtime.drafting import propose
+from blockdraft.runtime.drafting import Planner
 from blockdraft.runtime.sequence import Sequence
 from blockdraft.runtime.verifier import Verifier
 
 
-def step(verifier: Verifier, batch: list[Sequence]) -> None:
+def step(verifier: Verifier, planner: Planner, batch: list[Sequence]) -> None:
     """Advance each sequence by at least one token. `batch[i]` owns row i of the verifier's cache."""
-    drafts, rules = zip(*map(Sequence.screen, batch, propose(batch)), strict=True)
+    drafts, rules = zip(*map(Sequence.screen, batch, planner.propose(batch)), strict=True)
     blocks = [[it.tokens[-1], *draft] for it, draft in zip(batch, drafts, strict=True)]
     # [batch, block, candidates]. Cache entries of rejected tokens are overwritten by the next block.
     ids, scores = verifier.score(blocks, [it.generated for it in batch], list(rules))
+    accepted = {}
     for row, sequence in enumerate(batch):
         if np.isfinite(scores[row]).all():
-            sequence.extend(_accept(sequence, drafts[row], ids[row].tolist(), scores[row].tolist()))
+            accepted[sequence] = _accept(sequence, drafts[row], ids[row].tolist(), scores[row].tolist())
+            sequence.extend(accepted[sequence])
         else:
             sequence.finish("error", "The model's scores are not finite. Run `blockdraft check` on it.")
+    planner.learn(accepted)
 
 
 def _accept(

@@ -7,7 +7,6 @@ from msgspec import structs
 
 from blockdraft.bundle.manifest import Manifest
 from blockdraft.runtime.drafters import Drafter
-from blockdraft.runtime.drafting import propose
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.prompt import Prompt
 from blockdraft.runtime.sequence import Sequence
@@ -22,7 +21,8 @@ def replay(drafter: Drafter, examples: list[Example], manifest: Manifest, option
     for batch in by_length(examples, _BATCH_TOKENS):
         targets = {_begin(it, drafter, manifest, options): it.target.tolist() for it in batch}
         while live := [it for it, target in targets.items() if len(it.tokens) < len(target)]:
-            for sequence, draft in zip(live, propose(live), strict=True):
+            limits = [min(options.block_size or 1, it.draft_room) for it in live]
+            for sequence, draft in zip(live, drafter.draft(live, limits), strict=True):
                 rest = targets[sequence][len(sequence.tokens) :]
                 pairs = enumerate(zip(draft, rest, strict=False))
                 accepted = next((at for at, (ours, theirs) in pairs if ours != theirs), len(draft))
@@ -37,6 +37,6 @@ def _begin(example: Example, drafter: Drafter, manifest: Manifest, options: Opti
     rules = structs.replace(manifest.rules, start_token=start)
     if (languages := manifest.text.languages) and languages.target_slot == "forced_bos":
         rules = structs.replace(rules, forced_bos=first)
-    sequence = Sequence(Prompt(example.source.tolist(), rules, []), options, drafter, manifest.model)
+    sequence = Sequence(Prompt(example.source.tolist(), rules, []), options, [drafter], manifest.model)
     sequence.encoder_states = example.states.astype(np.float32)
     return sequence

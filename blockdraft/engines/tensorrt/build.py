@@ -56,7 +56,7 @@ def build_engines(
     backend = backend or next((name for name, module in MODULES.items() if find_spec(module)), "tensorrt")
     if backend not in MODULES:
         raise OptionError(f"The backend {backend!r} has no engines. Choose from: {', '.join(MODULES)}.")
-    precision = choose_precision(opened, precision, on_gpu=True)
+    precision = choose_precision(opened, precision, backend)
     wanted = Limits.of(opened.manifest, **limits)
     store = open_store(opened, backend, precision, None if engine_dir is None else Path(engine_dir))
     require_extra(backend)

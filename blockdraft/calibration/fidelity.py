@@ -1,0 +1,92 @@
+"""How near a precision's output is to the baseline's, and to the references."""
+
+from dataclasses import dataclass, replace
+from operator import eq
+from statistics import mean
+
+from blockdraft.bundle.manifest import Tuning
+from blockdraft.calibration.findings import Fidelity
+from blockdraft.calibration.quality import METRICS
+from blockdraft.calibration.samples import Sample, for_seconds
+from blockdraft.errors import CalibrationError
+from blockdraft.export.probes import Example, as_example
+from blockdraft.runtime.generator import Generator
+from blockdraft.runtime.options import Options
+from blockdraft.runtime.results import Result
+from blockdraft.runtime.rules import RuleLists
+
+_BLOCK = 16
+_GROUP_CHARACTERS = 2000  # decoded together, between looks at the clock
+_MOST_SAMPLES = 500
+
+
+@dataclass(frozen=True)
+class Baseline:
+    precision: str
+    samples: list[Sample]
+    results: list[Result]
+    examples: list[Example]
+
+    @classmethod
+    def decode(
+        cls, generator: Generator, samples: list[Sample], options: Options, seconds: float
+    ) -> "Baseline":
+        size = max(1, round(_GROUP_CHARACTERS / mean(len(it.source) for it in samples)))
+        results: list[Result] = []
+        samples = samples[:_MOST_SAMPLES]
+        for start in for_seconds(range(0, len(samples), size), seconds):
+            results += generator.generate([it.source for it in samples[start : start + size]], options)
+        if error := next((it.error for it in results if it.error), None):
+            raise CalibrationError(f"A sample failed in {generator.precision}. {error}")
+        samples = samples[: len(results)]
+        prompts = [generator.prompter.build(it.source, options) for it in samples]
+        return cls(generator.precision, samples, results, list(map(as_example, prompts, results)))
+
+    @property
+    def references(self) -> list[str]:
+        """Without the user's, the baseline's own output."""
+        pairs = zip(self.samples, self.results, strict=True)
+        return [result.text if it.reference is None else it.reference for it, result in pairs]
+
+
+def forced_choices(generator: Generator, examples: list[Example]) -> list[int]:
+    """The best token, rules aside, at each place of each example's output."""
+    verifier, chosen = generator.verifier, []
+    for source, tokens in examples:
+        verifier.add([source])
+        for start in range(0, len(tokens), _BLOCK):
+            ids, _ = verifier.score([tokens[start : start + _BLOCK]], [start], [RuleLists([], [])])
+            chosen += ids[0, :, 0].tolist()
+        verifier.remove(0)
+    return chosen
+
+
+def measure_fidelity(
+    generator: Generator,
+    baseline: Baseline,
+    choices: list[int],
+    metrics: list[str],
+    options: Options,
+    seconds: float,
+) -> Fidelity:
+    """`choices` are the baseline's, for the first examples."""
+    texts, results, ours = [it.source for it in baseline.samples], baseline.results, choices
+    if generator.precision != baseline.precision:
+        results, ours, examples = generator.generate(texts, options), [], iter(baseline.examples)
+        while len(ours) < len(choices):
+            ours += forced_choices(generator, [next(examples)])
+    plain = replace(options, drafter="none")
+    alone = [generator.generate(text, plain)[0].token_ids for text in for_seconds(texts, seconds)]
+    ids, outputs = [it.token_ids for it in results], [it.text for it in results]
+    tuning = generator.bundle.manifest.calibration.tunings.get(generator.precision, Tuning())
+    return Fidelity(
+        precision=generator.precision,
+        samples=len(texts),
+        token_agreement=mean(map(eq, ours, choices)),
+        same_outputs=mean(map(eq, ids, (it.token_ids for it in baseline.results))),
+        steady_samples=len(alone),
+        steady_outputs=mean(map(eq, alone, ids)),
+        scores={name: METRICS[name](outputs, baseline.references) for name in metrics},
+        full=tuning.full,
+        unquantised=tuning.unquantised,
+    )

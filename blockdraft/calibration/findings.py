@@ -1,0 +1,92 @@
+"""What a calibration measured. `--json` writes it as it is."""
+
+from msgspec import Struct
+
+from blockdraft.bundle.manifest import Costs, Setup
+from blockdraft.runtime.spans import Span
+
+PAYS = 1.02  # a smaller speed-up is within the noise
+
+
+class Fidelity(Struct, kw_only=True):
+    """Of one precision, on the CPU."""
+
+    precision: str
+    samples: int
+    token_agreement: float  # with the baseline, when forced along its outputs
+    same_outputs: float
+    steady_samples: int
+    steady_outputs: float  # the same drafted in a batch as plain and alone
+    scores: dict[str, float]
+    full: tuple[str, ...]
+    unquantised: tuple[str, ...]
+
+
+class Trial(Struct, kw_only=True):
+    """One way of decoding, at batch 1."""
+
+    name: str
+    block_size: int | None
+    speed_up: float  # over plain decoding
+    tokens_per_second: float
+    tokens_per_pass: float
+
+
+class Shown(Struct):
+    source: str
+    spans: list[Span]
+
+
+class Drafting(Struct, kw_only=True):
+    setup: Setup
+    costs: Costs
+    samples: int
+    trials: list[Trial]  # plain, then the default, then the others
+    accepted_lengths: list[int]  # how many of the default's passes accepted 0, 1, ... drafted tokens
+    outputs: list[Shown]
+
+    @property
+    def verdict(self) -> str:
+        if (speed_up := self.trials[1].speed_up) < PAYS:
+            return (
+                f"Drafting does not pay on this text ({speed_up:.2f}x). A drafter trained on such text may."
+            )
+        return f"Drafting is {speed_up:.2f}x as fast as plain decoding, with exact verification."
+
+
+class Relaxation(Struct, kw_only=True):
+    beta: int
+    tau: float
+    samples: int
+    speed_up: float  # over exact verification
+    loss: float
+
+
+class Search(Struct, kw_only=True):
+    preset: str
+    precision: str
+    metric: str
+    budget: float
+    searched: list[Relaxation]
+    confirmations: list[Relaxation]  # on other samples
+    chosen: Relaxation | None
+
+    @property
+    def verdict(self) -> str:
+        if (it := self.chosen) is None:
+            return f"No preset was stored: nothing was faster within a {self.metric} loss of {self.budget:g}."
+        return (
+            f"--preset {self.preset} is beta {it.beta}, tau {it.tau:g} in {self.precision}: "
+            f"{it.speed_up:.2f}x exact verification, at a {self.metric} loss of {it.loss:.2f} "
+            f"on {it.samples} other samples."
+        )
+
+
+class Findings(Struct, kw_only=True):
+    model: str
+    baseline: str  # the precision that the others are compared with
+    has_references: bool  # or else scores are against the baseline's exact output
+    precisions: list[Fidelity]
+    drafting: list[Drafting]
+    search: Search | None
+    seconds: float

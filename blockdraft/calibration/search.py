@@ -1,0 +1,66 @@
+"""The fastest relaxed verification that keeps within a quality budget."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from blockdraft.calibration.findings import PAYS, Relaxation, Search
+from blockdraft.calibration.options import CalibrationOptions
+from blockdraft.calibration.quality import METRICS
+from blockdraft.calibration.samples import Sample
+from blockdraft.calibration.trials import run_in_turn
+from blockdraft.runtime.generator import Generator
+
+LEAST_SAMPLES = 20
+
+_EXACT = (1, 0.0)
+_SETTINGS = ((2, 0.1), (2, 0.4), (3, 1.0), (4, 2.0), (5, 3.0))  # beta and tau, from careful to bold
+
+
+def search_relaxation(
+    generator: Generator, samples: list[Sample], metric: str, options: CalibrationOptions, seconds: float
+) -> Search:
+    """If the winner fails on the other half of the samples, only more careful settings are tried there."""
+    budget = options.max_quality_loss or 0.0
+
+    def compare(part: list[Sample], pairs: Iterable[tuple[int, float]], seconds: float) -> list[Relaxation]:
+        settings = {it: replace(options.decoding, beta=it[0], tau=it[1]) for it in (_EXACT, *pairs)}
+        runs = run_in_turn(generator, part, settings, seconds, least=LEAST_SAMPLES // 4)
+        exact = runs[_EXACT]
+        references = [
+            result.text if it.reference is None else it.reference
+            for it, result in zip(part, exact.results, strict=False)
+        ]
+        scores = {
+            pair: METRICS[metric]([it.text for it in run.results], references) for pair, run in runs.items()
+        }
+        return [
+            Relaxation(
+                beta=beta,
+                tau=tau,
+                samples=len(references),
+                speed_up=exact.seconds / run.seconds,
+                loss=scores[_EXACT] - scores[beta, tau],
+            )
+            for (beta, tau), run in runs.items()
+            if beta > 1
+        ]
+
+    def is_good(it: Relaxation) -> bool:
+        return it.loss <= budget and it.speed_up >= PAYS
+
+    allowed = [it for it in _SETTINGS if it[0] <= generator.bundle.manifest.model.candidates]
+    searched, chosen = compare(samples[::2], allowed, 0.6 * seconds), None
+    confirmations: list[Relaxation] = []
+    for candidate in sorted(filter(is_good, searched), key=lambda it: -it.speed_up):
+        if chosen is None and all(candidate.tau < it.tau for it in confirmations):
+            confirmations += compare(samples[1::2], [(candidate.beta, candidate.tau)], 0.25 * seconds)
+            chosen = confirmations[-1] if is_good(confirmations[-1]) else None
+    return Search(
+        preset=options.preset,
+        precision=generator.precision,
+        metric=metric,
+        budget=budget,
+        searched=searched,
+        confirmations=confirmations,
+        chosen=chosen,
+    )

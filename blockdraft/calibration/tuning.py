@@ -1,0 +1,68 @@
+"""Writing low-precision graphs that suit the user's samples."""
+
+import logging
+import time
+
+from blockdraft.bundle.manifest import GPU_INT8, Tuning
+from blockdraft.bundle.staging import Staging
+from blockdraft.calibration.samples import for_seconds
+from blockdraft.export.graph import CACHE, INPUT_PEAK, OUTPUT_PEAK, Numerics
+from blockdraft.export.probes import Example, open_probes
+from blockdraft.export.ranges import SAFE_PEAK
+from blockdraft.export.sensitivity import sensitive_sites
+from blockdraft.export.writing import Writers
+
+logger = logging.getLogger(__name__)
+
+_CACHED = (".self.qkv", ".key", ".value")  # the sites whose output goes into a KV cache
+_SENSITIVITY_TOKENS = 320  # of source and output, padding included, that each trial runs on
+_LONGEST = (96, 48)  # a source and an output there
+
+Peaks = dict[str, tuple[float, float]]  # of each site's input and output
+
+
+def tune(
+    precisions: list[str], writers: Writers, examples: list[Example], staging: Staging, seconds: float
+) -> dict[str, Tuning]:
+    """Each of the searches that `precisions` need gets `seconds`."""
+    tunings, peaks = {}, {}
+    if {"fp16", GPU_INT8}.intersection(precisions):
+        logger.info("Recording activation ranges")
+        peaks = record_peaks(writers, examples, staging, seconds / 3)
+    for precision in precisions:
+        full = () if precision == "int8" else overflowing(peaks)
+        scales = {site: taken for site, (taken, _) in peaks.items()} if precision == GPU_INT8 else {}
+        unquantised: tuple[str, ...] = ()
+        if precision != "fp16":
+            logger.info("Looking for layers that are too sensitive for %s", precision)
+            numerics, deadline = Numerics(precision, Tuning(peaks=scales)), time.monotonic() + seconds
+            unquantised = sensitive_sites(writers, numerics, _few(examples), staging.folder, deadline)
+        tunings[precision] = Tuning(full=full, unquantised=unquantised, peaks=scales)
+    return tunings
+
+
+def record_peaks(writers: Writers, examples: list[Example], staging: Staging, seconds: float) -> Peaks:
+    """In FP32, the longest sources first."""
+    highest: dict[str, float] = {}
+    with open_probes(writers, Numerics(probe="ranges"), staging.folder) as (encoder, decoder):
+        for example in for_seconds(sorted(examples, key=lambda it: -len(it[0])), seconds, least=2):
+            encoded = encoder.run([example], {})
+            for name, value in (encoded | decoder.run([example], encoded)).items():
+                if name.endswith((INPUT_PEAK, OUTPUT_PEAK)):
+                    highest[name] = max(highest.get(name, 0), float(value))
+    sites = [name.removesuffix(INPUT_PEAK) for name in highest if name.endswith(INPUT_PEAK)]
+    return {site: (highest[site + INPUT_PEAK], highest[site + OUTPUT_PEAK]) for site in sites}
+
+
+def overflowing(peaks: Peaks) -> tuple[str, ...]:
+    cache = any(site.endswith(_CACHED) and given >= SAFE_PEAK for site, (_, given) in peaks.items())
+    return (*(site for site, pair in peaks.items() if max(pair) >= SAFE_PEAK), *[CACHE] * cache)
+
+
+def _few(examples: list[Example]) -> list[Example]:
+    chosen: list[Example] = []
+    for source, tokens in examples:
+        chosen.append((source[:-1][: _LONGEST[0]] + source[-1:], tokens[: _LONGEST[1]]))
+        if len(chosen) * sum(max(map(len, side)) for side in zip(*chosen, strict=True)) > _SENSITIVITY_TOKENS:
+            return chosen[:-1]
+    return chosen

@@ -1,0 +1,23 @@
+"""Naming the machine, so that times measured on another are not taken for this one's."""
+
+import platform
+from pathlib import Path
+
+from blockdraft.bundle.manifest import Manifest, Setup
+from blockdraft.engines.backends import Backend
+
+
+def describe_setup(manifest: Manifest, backend: Backend, threads: int) -> Setup:
+    drafter = manifest.drafter.precisions[backend.precision].decoder.xxh3 if manifest.drafter else ""
+    if backend.gpu:
+        return Setup(backend.gpu.name, 1, backend.name, backend.precision, drafter)
+    return Setup(cpu_name(), threads, backend.name, backend.precision, drafter)
+
+
+def cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    first = cpuinfo.read_text().partition("\n\n")[0] if cpuinfo.exists() else ""
+    facts = {key.strip(): value.strip() for key, _, value in (it.partition(":") for it in first.splitlines())}
+    if "model name" in facts:
+        return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
+    return f"{platform.machine()} {facts.get('CPU part', platform.processor())}".strip()

@@ -1,0 +1,25 @@
+"""Presets: relaxed verification that `calibrate` has confirmed, for users who ask for it by name."""
+
+from dataclasses import replace
+
+from blockdraft.bundle.manifest import Manifest, Setup
+from blockdraft.errors import OptionError
+from blockdraft.runtime.options import Options
+
+
+def apply_preset(options: Options, manifest: Manifest, setup: Setup) -> Options:
+    if (name := options.preset) is None:
+        return options
+    presets, remedy = manifest.calibration.presets, "`blockdraft calibrate --max-quality-loss`"
+    if name not in presets:
+        choices = f"Choose from: {', '.join(presets)}, or make" if presets else "Make"
+        raise OptionError(f"This bundle has no preset {name!r}. {choices} one with {remedy}.")
+    preset = presets[name]
+    if preset.setup.precision != setup.precision:
+        raise OptionError(
+            f"The preset {name!r} was confirmed in {preset.setup.precision}, not {setup.precision}. "
+            f"Use that --precision, or make another with {remedy}."
+        )
+    if preset.setup.drafter != setup.drafter:
+        raise OptionError(f"The preset {name!r} was confirmed with another drafter. Renew it with {remedy}.")
+    return replace(options, preset=None, beta=preset.beta, tau=preset.tau)
