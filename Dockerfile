@@ -3,7 +3,7 @@
 FROM python:3.12.11-slim-bookworm AS cpu
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY blockdraft /src/blockdraft
-RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[cpu]" \
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[cpu,serve]" \
     && useradd --create-home --uid 10001 blockdraft
 USER 10001
 WORKDIR /home/blockdraft
@@ -17,7 +17,7 @@ RUN apt-get update \
 ENV PATH=/opt/venv/bin:$PATH
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY blockdraft /src/blockdraft
-RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[tensorrt]" tensorrt==11.4.0.106 \
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[serve,tensorrt]" tensorrt==11.4.0.106 \
     && useradd --create-home --uid 10001 blockdraft
 USER 10001
 WORKDIR /home/blockdraft

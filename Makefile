@@ -4,9 +4,9 @@ DEMO := google-t5/t5-small --task summarization -i examples/articles.txt
 
 .PHONY: install demo test test-large lint pins
 
-install: .venv/.export
+install: .venv/.user
 
-demo: .venv/.export
+demo: .venv/.user
 	$(BIN)/blockdraft generate $(DEMO)
 	$(BIN)/blockdraft bench $(DEMO)
 
@@ -30,7 +30,9 @@ $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Blockdraft needs Python 3.11+. Set PYTHON.")'
 	$(PYTHON) -m venv .venv
 
-# A stamp for each extra that has been installed.
-.venv/.export .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(subst .venv/.,,$@)]'
+# A stamp for each set of extras that has been installed.
+.venv/.user: EXTRAS := cpu,export,serve
+.venv/.dev: EXTRAS := dev
+.venv/.user .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@

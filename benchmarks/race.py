@@ -9,7 +9,7 @@ import click
 from benchmarks.peers import Decoder, Output
 from blockdraft import Generator
 from blockdraft.cli.progress import with_progress
-from blockdraft.engines.backends import BACKENDS
+from blockdraft.engines.names import BACKENDS
 from blockdraft.engines.setup import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.runtime.models import find_bundle

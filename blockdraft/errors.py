@@ -1,15 +1,5 @@
 """Errors whose message is meant for the user: each names a cause and a remedy."""
 
-from importlib.util import find_spec
-
-_EXTRAS = {
-    "cpu": ("onnxruntime",),
-    "cuda": ("onnxruntime",),
-    "export": ("onnxruntime", "onnx", "torch", "transformers"),
-    "tensorrt": ("onnx",),
-    "tensorrt-rtx": ("onnx",),
-}
-
 
 class BlockdraftError(Exception):
     """The base of every error that Blockdraft raises on purpose."""
@@ -43,12 +33,8 @@ class CalibrationError(BlockdraftError):
     """A bundle cannot be calibrated on these samples."""
 
 
-def require_extra(extra: str) -> None:
-    missing = [module for module in _EXTRAS[extra] if find_spec(module) is None]
-    if missing:
-        raise BlockdraftError(
-            f"This needs {', '.join(missing)}. In Blockdraft's folder, run: pip install '.[{extra}]'"
-        )
+class FileError(BlockdraftError):
+    """An input file cannot be read, or an output file cannot be written or resumed."""
 
 
 def summarise(error: BaseException) -> str:

@@ -1,7 +1,5 @@
 """Rows share a batch and the cache, and none may notice."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -168,11 +166,6 @@ def test_a_stream_never_breaks_a_character(tiny):
 def test_a_stream_refuses_a_bad_input_at_once(model):
     with pytest.raises(InputError, match="--truncate"):
         model.generator.stream("word " * 400)
-
-
-def test_threads_may_share_a_generator(model, answers):
-    with ThreadPoolExecutor(4) as pool:
-        assert [full_ids(it[0]) for it in pool.map(model.generator.generate, TEXTS)] == answers
 
 
 def test_a_closed_generator_says_so(model):

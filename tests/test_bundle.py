@@ -48,7 +48,7 @@ def test_a_checkpoint_without_the_export_extra_names_the_remedy(tiny):
     ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-    assert "pip install '.[export]'" in done.stderr
+    assert "pip install 'blockdraft[export]'" in done.stderr
 
 
 def flip_a_bit(path):

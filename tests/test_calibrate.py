@@ -12,6 +12,7 @@ from blockdraft.calibration.trials import Run
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.errors import OptionError
 from blockdraft.export import attach_drafter, export_bundle
+from blockdraft.files.source import Source
 from blockdraft.runtime.results import Result
 from tests.backends import simulated
 from tests.browser import open_page
@@ -200,7 +201,7 @@ def test_refusals(cli, tiny, model, bundle_copy, tmp_path, monkeypatch, lines, f
 
 def test_samples_are_a_bounded_choice_from_all_over_a_long_file(tmp_path):
     (path := tmp_path / "long.txt").write_text("".join(f"{it}\n" for it in range(50_000)))
-    samples = read_samples(str(path), str(path))
+    samples = read_samples(Source.of(path), Source.of(path))
     assert all(it.source == it.reference for it in samples)
     assert (len(samples), {int(it.source) // 10_000 for it in samples[:100]}) == (2000, {0, 1, 2, 3, 4})
 

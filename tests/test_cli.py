@@ -50,10 +50,10 @@ def test_failed_lines_keep_their_place_and_set_the_status(cli, model, lines):
     text = f"{CORPUS[0]}\n{'word ' * 600}\n\n".encode() + b"caf\xe9\n" + CORPUS[1].encode()
     done = cli("generate", model.bundle, stdin=text)
     assert (done.exit_code, done.stdout.splitlines()) == (1, [lines[0], "", "", "", lines[1]])
-    _, long, broken = done.stderr.splitlines()
+    _, long, broken, _ = done.stderr.splitlines()
     assert long.startswith("Line 2: ")
     assert "limit of 512" in long
-    assert broken.startswith("Line 4: The source is not valid UTF-8")
+    assert broken.startswith("Line 4: The line is not valid UTF-8")
 
 
 def test_json_rows_have_the_documented_fields(cli, model):
@@ -110,10 +110,8 @@ def test_options_check_types_too(options):
 
 
 def test_bad_files_are_explained(cli, model, source, tmp_path):
-    (tmp_path / "wide.txt").write_text("Hello.\n", encoding="utf-16")
     cases = {
         "Cannot read": ["generate", model.bundle, "-i", tmp_path / "absent.txt"],
-        "not UTF-8": ["generate", model.bundle, "-i", tmp_path / "wide.txt"],
         "overwrite the input": ["generate", model.bundle, "-i", source, "-o", source],
         "Check the path": ["generate", model.bundle, "Hi", "-o", tmp_path / "absent" / "out.txt"],
         "no such folder": ["generate", tmp_path / "absent", "Hi"],

@@ -214,4 +214,4 @@ def test_a_gpu_backend_that_is_asked_for_never_falls_to_the_cpu(cli, model, mach
         for module in ("cuda.bindings.runtime", "tensorrt_rtx"):
             patch.setitem(sys.modules, module, None)
         assert "CUDA cannot be loaded" in message("tensorrt")
-        assert "pip install '.[tensorrt-rtx]'" in message("tensorrt-rtx")
+        assert "pip install 'blockdraft[tensorrt-rtx]'" in message("tensorrt-rtx")

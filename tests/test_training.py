@@ -11,6 +11,7 @@ from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
 from blockdraft.export import attach_drafter
 from blockdraft.export.trained_drafter import TrainedDrafter
+from blockdraft.files.source import Source
 from blockdraft.training import TrainingOptions, distillation, objective, train_drafter
 from blockdraft.training.corpus import Shard
 from blockdraft.training.network import DrafterNetwork
@@ -42,7 +43,7 @@ def test_acceptance_rises_and_the_figure_is_what_decoding_gives(
     model, trained, sources, kind, own_encoder, device
 ):
     bundle, outcome = trained(kind, own_encoder, device)
-    texts = [line.source for line in TextFiles.survey(sources, None).held_out]
+    texts = [line.source for line in TextFiles.survey(Source.of(sources), None).held_out]
     results = Generator.load(bundle, threads=1).generate(texts, Options(block_size=4))
     assert [full_ids(it) for it in results[:10]] == [model.greedy(it) for it in texts[:10]]
     decoded = sum(it.generated_tokens for it in results) / sum(it.verifier_passes for it in results)

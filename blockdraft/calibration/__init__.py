@@ -1,8 +1,8 @@
 """Measuring precision and decoding settings on a user's text and machine. Needs the `export` extra."""
 
-from blockdraft.errors import require_extra
+from blockdraft.extras import require_extra
 
-require_extra("export")
+require_extra("cpu", "export")
 
 from blockdraft.calibration.findings import Findings  # noqa: E402
 from blockdraft.calibration.options import CalibrationOptions  # noqa: E402

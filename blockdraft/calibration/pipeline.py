@@ -22,14 +22,15 @@ from blockdraft.calibration.search import LEAST_SAMPLES, search_relaxation
 from blockdraft.calibration.trials import try_drafting
 from blockdraft.calibration.tuning import tune
 from blockdraft.engines.backends import require_backend, usual_backend
+from blockdraft.engines.names import MODULES
 from blockdraft.engines.tensorrt.build import build_engines
-from blockdraft.engines.tensorrt.library import MODULES
 from blockdraft.errors import CalibrationError, CheckpointError
 from blockdraft.export.attach import drafter_for
 from blockdraft.export.graph import Numerics
 from blockdraft.export.parity import load_origin
 from blockdraft.export.ranges import highest_peak
 from blockdraft.export.writing import PRECISIONS, Writers, parse_precisions, verifier_writers, write_graphs
+from blockdraft.files.source import Source
 from blockdraft.runtime.costs import CostModel
 from blockdraft.runtime.generator import Generator
 
@@ -42,8 +43,8 @@ _NATIVE = {"cpu": ("fp32", "int8"), "cuda": ("fp16", "fp32")} | dict.fromkeys(
 
 def calibrate_bundle(
     bundle: str | Path,
-    samples: str | Path,
-    references: str | Path | None = None,
+    samples: str | Path | Source,
+    references: str | Path | Source | None = None,
     options: CalibrationOptions | None = None,
     *,
     before_publishing: Callable[[Findings], None] = lambda findings: None,
@@ -52,7 +53,7 @@ def calibrate_bundle(
     options = replace(options, decoding=replace(options.decoding, truncate=True))
     folder = Bundle.open(bundle).folder
     require_backend(options.backend)
-    lines = read_samples(str(samples), None if references is None else str(references))
+    lines = read_samples(Source.of(samples), None if references is None else Source.of(references))
     if options.max_quality_loss is not None and len(lines) < LEAST_SAMPLES:
         raise CalibrationError(
             f"{samples} has {len(lines)} different lines, too few to search and then confirm a setting. "

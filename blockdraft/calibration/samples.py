@@ -3,14 +3,15 @@
 import random
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from itertools import islice, repeat, zip_longest
 from typing import NamedTuple, TypeVar
 
 from blockdraft.errors import CalibrationError, InputError
+from blockdraft.files.reader import iter_texts
+from blockdraft.files.source import Source
 from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.lines import open_lines
 from blockdraft.runtime.options import Options
+from blockdraft.runtime.sentences import has_words
 
 _LINES_READ = 200_000
 _LINES_KEPT = 2000
@@ -23,30 +24,25 @@ class Sample(NamedTuple):
     reference: str | None
 
 
-def read_samples(sources: str, references: str | None) -> list[Sample]:
+def read_samples(sources: Source, references: Source | None) -> list[Sample]:
     """Shuffled, so that any start of the list is a fair sample."""
     kept: list[Sample] = []
     chooser, count = random.Random(0), 0
-    with ExitStack() as stack:
-        lines = stack.enter_context(open_lines(sources))
-        pairs = (
-            zip_longest(lines, stack.enter_context(open_lines(references)))
-            if references
-            else zip(lines, repeat(None))
-        )
-        for number, (source, reference) in enumerate(islice(pairs, _LINES_READ)):
-            if source is None or (references and reference is None):
-                short, long = (sources, references) if source is None else (references, sources)
-                raise CalibrationError(
-                    f"{short} ends after {number:,} lines and {long} does not. "
-                    "Give one reference for each sample."
-                )
-            if any(map(str.isalnum, source)):
-                count += 1
-                if len(kept) < _LINES_KEPT:
-                    kept.append(Sample(source, reference))
-                elif (slot := chooser.randrange(count)) < _LINES_KEPT:
-                    kept[slot] = Sample(source, reference)
+    lines = iter_texts(sources)
+    pairs = zip_longest(lines, iter_texts(references)) if references else zip(lines, repeat(None))
+    for number, (source, reference) in enumerate(islice(pairs, _LINES_READ)):
+        if source is None or (references and reference is None):
+            short, long = (sources, references) if source is None else (references, sources)
+            raise CalibrationError(
+                f"{short} ends after {number:,} lines and {long} does not. "
+                "Give one reference for each sample."
+            )
+        if has_words(source):
+            count += 1
+            if len(kept) < _LINES_KEPT:
+                kept.append(Sample(source, reference))
+            elif (slot := chooser.randrange(count)) < _LINES_KEPT:
+                kept[slot] = Sample(source, reference)
     if not kept:
         raise CalibrationError(f"{sources} holds no text. Give a file with one input a line.")
     kept = list({it.source: it for it in kept}.values())  # a copy would let a search see its own test

@@ -14,6 +14,7 @@ from blockdraft.cli.check import check
 from blockdraft.cli.export import export
 from blockdraft.cli.generate import generate
 from blockdraft.cli.info import info
+from blockdraft.cli.serve import serve
 from blockdraft.cli.train import train
 from blockdraft.errors import BlockdraftError
 
@@ -34,6 +35,8 @@ class _Commands(click.Group):
             return super().invoke(context)
         except BlockdraftError as error:
             raise click.ClickException(str(error)) from error
+        except KeyboardInterrupt:
+            context.exit(130)
         except BrokenPipeError:
             raise  # click ends quietly
         except OSError as error:
@@ -45,7 +48,13 @@ class _Commands(click.Group):
             logger.removeHandler(handler)
 
 
-@click.group(cls=_Commands, commands=[export, build, generate, train, attach, calibrate, check, bench, info])
+@click.group(
+    cls=_Commands, commands=[export, build, generate, serve, train, attach, calibrate, check, bench, info]
+)
 @click.version_option(package_name="blockdraft")
 def main() -> None:
-    """Faster translation and summarisation, with the model's own output."""
+    """Faster translation and summarisation, with the model's own output.
+
+    \b
+    blockdraft generate google-t5/t5-small --task translation_en_to_de "The ferry leaves at noon."
+    """

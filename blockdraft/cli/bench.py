@@ -1,16 +1,21 @@
 import json
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
 
 import click
 
-from blockdraft.cli.flags import Loader, decoding_flags, input_flag, prefix_flag, task_flag
+from blockdraft.cli.flags import Loader, decoding_flags, input_flag, prefix_flag, reading_flags, task_flag
 from blockdraft.cli.progress import with_progress
 from blockdraft.errors import InputError
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.lines import read_lines
+from blockdraft.files.reader import read_texts
+from blockdraft.files.source import Source
 from blockdraft.runtime.options import Options
-from blockdraft.runtime.timing import Comparison, time_drafting
+from blockdraft.runtime.sentences import has_words
+
+if TYPE_CHECKING:
+    from blockdraft.runtime.generator import Generator
+    from blockdraft.runtime.timing import Comparison
 
 logger = logging.getLogger(__name__)
 
@@ -18,20 +23,29 @@ logger = logging.getLogger(__name__)
 @click.command()
 @click.argument("bundle")
 @input_flag(required=True, help="One input a line.")
+@reading_flags
 @click.option("--limit", type=click.IntRange(min=1), help="Use only the first lines of the file.")
 @click.option("--json", "as_json", is_flag=True, help="Write the figures as JSON.")
 @task_flag
 @prefix_flag
 @decoding_flags(batch_size=1)
 def bench(
-    bundle: str, input_path: str, limit: int | None, as_json: bool, options: Options, load: Loader
+    bundle: str,
+    input_path: str,
+    reading: Source,
+    limit: int | None,
+    as_json: bool,
+    options: Options,
+    load: Loader,
 ) -> None:
     """Time drafting beside plain decoding on your own text, at batch 1 unless told otherwise.
 
     \b
     blockdraft bench summariser -i articles.txt --truncate
     """
-    lines = read_lines(input_path, limit)
+    from blockdraft.runtime.timing import time_drafting
+
+    lines = read_texts(replace(reading, path=input_path), limit)
     with load(bundle) as generator:
         texts, size = _decodable(generator, lines, options), options.batch_size
         batches = [texts[start : start + size] for start in range(0, len(texts), size)]
@@ -44,19 +58,19 @@ def bench(
         _print_table(comparison)
 
 
-def _decodable(generator: Generator, lines: list[str], options: Options) -> list[str]:
+def _decodable(generator: "Generator", lines: list[str], options: Options) -> list[str]:
     texts = []
     for number, line in enumerate(lines, 1):
         try:
-            if line.strip():
-                generator.prompter.build(line, options)
+            if has_words(line):
+                generator.intake.from_text(line, options)
                 texts.append(line)
         except InputError as error:
             logger.warning("Line %d is left out: %s", number, error)
     return texts
 
 
-def _print_table(comparison: Comparison) -> None:
+def _print_table(comparison: "Comparison") -> None:
     click.echo(f"{'':8}{'median ms':>11}{'p95 ms':>11}{'tokens/s':>11}{'tokens a pass':>15}")
     for name, it in (("plain", comparison.plain), ("drafted", comparison.drafted)):
         click.echo(

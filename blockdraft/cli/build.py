@@ -3,8 +3,7 @@ from typing import Any
 import click
 
 from blockdraft.cli.flags import engine_dir_flag
-from blockdraft.engines.tensorrt.build import build_engines
-from blockdraft.engines.tensorrt.library import MODULES
+from blockdraft.engines.names import MODULES
 
 
 @click.command()
@@ -22,4 +21,6 @@ def build(**flags: Any) -> None:
     \b
     blockdraft build en-de --backend tensorrt
     """
+    from blockdraft.engines.tensorrt.build import build_engines
+
     build_engines(**flags)

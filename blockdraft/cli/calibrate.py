@@ -1,13 +1,15 @@
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
-from blockdraft.cli.flags import engine_dir_flag
-from blockdraft.engines.backends import BACKENDS
+from blockdraft.cli.flags import engine_dir_flag, paired_source, reading_flags
+from blockdraft.engines.names import BACKENDS
+from blockdraft.files.source import Source
 from blockdraft.runtime.options import Options
 
 if TYPE_CHECKING:
@@ -22,6 +24,8 @@ _DECODING = ("source_lang", "target_lang", "max_new_tokens", "min_new_tokens", "
 @click.argument("bundle")
 @click.option("--samples", required=True, metavar="FILE", help="Text like your inputs, one a line.")
 @click.option("--references", metavar="FILE", help="A good output for each, to score against.")
+@reading_flags
+@click.option("--reference-field", metavar="NAME", help="In --references, or else in --samples.")
 @click.option(
     "--precision", help="Any of fp32,fp16,int8,int8-qdq, added if missing.  [default: the bundle's]"
 )
@@ -47,7 +51,14 @@ _DECODING = ("source_lang", "target_lang", "max_new_tokens", "min_new_tokens", "
 @engine_dir_flag
 @click.option("--threads", type=click.IntRange(min=1), help="[default: the cores available]")
 def calibrate(
-    bundle: str, samples: str, references: str | None, report: Path | None, as_json: bool, **flags: Any
+    bundle: str,
+    samples: str,
+    references: str | None,
+    reading: Source,
+    reference_field: str | None,
+    report: Path | None,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """Measure precision and decoding settings on your text and this machine, and store them in the bundle.
 
@@ -73,7 +84,9 @@ def calibrate(
     options = CalibrationOptions(
         decoding=decoding, **{name: it for name, it in flags.items() if it is not None}
     )
-    findings = calibrate_bundle(bundle, samples, references, options, before_publishing=write_report)
+    source = replace(reading, path=samples)
+    paired = paired_source(source, references, reference_field)
+    findings = calibrate_bundle(bundle, source, paired, options, before_publishing=write_report)
     click.echo(
         msgspec.json.encode(findings).decode() if as_json else "\n\n".join(map(str, all_tables(findings)))
     )

@@ -4,16 +4,19 @@ from pathlib import Path
 
 import click
 
-from blockdraft.cli.flags import Loader, decoding_flags, input_flag
+from blockdraft.cli.flags import Loader, decoding_flags, input_flag, reading_flags
 from blockdraft.cli.progress import with_progress
-from blockdraft.runtime.lines import read_lines
+from blockdraft.files.reader import read_texts
+from blockdraft.files.source import Source
 from blockdraft.runtime.options import Options
+from blockdraft.runtime.sentences import has_words
 
 
 @click.command()
 @click.argument("bundle", type=click.Path(path_type=Path))
 @click.argument("texts", nargs=-1, metavar="[TEXT]...")
 @input_flag(help="One input a line.  [default: two built-in sentences]")
+@reading_flags
 @click.option("--limit", type=click.IntRange(min=1), help="Use only the first lines of the file.")
 @click.option("--checkpoint", help="[default: the one that the bundle was exported from]")
 @decoding_flags()
@@ -21,6 +24,7 @@ def check(
     bundle: Path,
     texts: tuple[str, ...],
     input_path: str | None,
+    reading: Source,
     limit: int | None,
     checkpoint: str | None,
     options: Options,
@@ -38,7 +42,9 @@ def check(
         raise click.UsageError(
             "--beta above 1, like --preset, departs from the checkpoint on purpose. Leave it out to check."
         )
-    lines = [*texts, *(read_lines(input_path, limit) if input_path else [])]
+    if options.split_sentences:
+        raise click.UsageError("`check` compares whole inputs. Leave out --split-sentences.")
+    lines = [*texts, *(read_texts(replace(reading, path=input_path), limit) if input_path else [])]
     with load(bundle) as generator:
         from blockdraft.export import parity, probes, ranges  # imports torch
 
@@ -57,14 +63,14 @@ def check(
         peak = None
         if generator.precision == "fp16":
             faulty = {it.line for it in findings if it.setting == "input"}
-            if usable := [it for line, it in enumerate(lines, 1) if it.strip() and line not in faulty]:
+            if usable := [it for line, it in enumerate(lines, 1) if has_words(it) and line not in faulty]:
                 peak = ranges.highest_peak(
                     generator.bundle, probes.decoded_examples(generator, usable, options)
                 )
                 click.echo(f"{'No overflow' if peak.is_safe else 'Risk of overflow'}: {peak}.")
     failed = {it.line for it in findings if not it.is_tie}
     tied = {it.line for it in findings} - failed
-    total = sum(bool(line.strip()) for line in lines)
+    total = sum(map(has_words, lines))
     click.echo(
         f"{total - len(failed) - len(tied)} of {total} inputs match {origin.name} exactly, "
         f"{len(tied)} part at a tie and {len(failed)} fail ({'; '.join(settings)})."

@@ -1,20 +1,33 @@
 """Flags that several commands share, gathered into the objects that the library takes."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import partial, wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from blockdraft.engines.backends import BACKENDS
-from blockdraft.runtime.generator import Generator
+from blockdraft.engines.names import BACKENDS
+from blockdraft.files.source import FORMATS, Source
 from blockdraft.runtime.options import DRAFTERS, Options
 
+if TYPE_CHECKING:
+    from blockdraft.runtime.generator import Generator
+
 Command = Callable[..., None]
-Loader = Callable[[Any], Generator]
 
 _DEFAULTS = Options()
+
+
+@dataclass(frozen=True)
+class Loader:
+    flags: dict[str, Any]
+
+    def __call__(self, model: Any) -> "Generator":
+        from blockdraft.runtime.generator import Generator  # too slow to import for `--help`
+
+        return Generator.load(model, **self.flags)
+
 
 task_flag = click.option("--task", metavar="NAME", help="Take the prefix and rules of this checkpoint task.")
 prefix_flag = click.option("--prefix", metavar="TEXT", help="Put this text before every input.")
@@ -25,6 +38,17 @@ input_flag = partial(
     click.option, "-i", "--input", "input_path", type=click.Path(allow_dash=True), metavar="FILE"
 )
 
+_READING = [
+    click.option("--field", metavar="NAME", help="The field or column that holds the text."),
+    click.option("--encoding", metavar="NAME", help="Such as cp1252.  [default: UTF-8 or UTF-16]"),
+    click.option("--format", "layout", type=click.Choice(FORMATS), help="[default: by the file's name]"),
+]
+_RAY = [
+    click.option("--replicas", type=click.IntRange(min=1), help="Run this many copies of the model on Ray."),
+    click.option(
+        "--ray-address", metavar="ADDRESS", help="Of a cluster, or auto.  [default: start Ray here]"
+    ),
+]
 _DECODING = [
     click.option("--drafter", type=click.Choice(DRAFTERS), help="Where drafts come from.  [default: auto]"),
     click.option("--block-size", type=int, help="Drafted tokens a pass.  [default: adaptive]"),
@@ -38,6 +62,7 @@ _DECODING = [
     click.option("--source-lang", metavar="CODE", help="For multilingual models; `info` lists the codes."),
     click.option("--target-lang", metavar="CODE", help="Likewise."),
     click.option("--truncate", is_flag=True, help="Cut a source that is over the model's limit."),
+    click.option("--split-sentences", is_flag=True, help="Decode each sentence of an input by itself."),
     click.option("--pretokenized", is_flag=True, help="fairseq: text is, and stays, split into words."),
     click.option("--batch-size", type=int, help="The most inputs to decode together."),
     click.option(
@@ -68,11 +93,46 @@ def decoding_flags(**defaults: Any) -> Callable[[Command], Command]:
             flags["do_sample"] |= flags.pop("cutoff") is not None
             given = {it.name: value for it in fields(Options) if (value := flags.pop(it.name)) is not None}
             loading = ("backend", "precision", "threads", "task", "prefix", "engine_dir")
-            load = partial(Generator.load, **{name: flags.pop(name, None) for name in loading})
+            load = Loader({name: flags.pop(name, None) for name in loading})
             command(options=Options(**defaults | given), load=load, **flags)
 
-        for flag in reversed(_DECODING):
-            flag(gather)
-        return gather
+        return _with_flags(gather, _DECODING)
 
     return decorate
+
+
+def reading_flags(command: Command) -> Command:
+    """Give a command `reading`: a source that lacks only its path."""
+
+    @wraps(command)
+    def gather(field: str | None, encoding: str | None, layout: str | None, **flags: Any) -> None:
+        command(reading=Source("-", field, encoding, layout), **flags)
+
+    return _with_flags(gather, _READING)
+
+
+def ray_flags(command: Command) -> Command:
+    @wraps(command)
+    def check(**flags: Any) -> None:
+        if flags["ray_address"] and not flags["replicas"]:
+            raise click.UsageError("--ray-address needs --replicas. Say how many copies of the model to run.")
+        command(**flags)
+
+    return _with_flags(check, _RAY)
+
+
+def paired_source(reading: Source, path: str | None, field: str | None) -> Source | None:
+    """Targets or references: a file of their own, or another field of the sources' file."""
+    if path is None and field is None:
+        return None
+    if path is None and reading.is_stream:
+        raise click.UsageError("Two fields cannot be read from one stream. Save it to a file.")
+    if path is None:
+        return Source(reading.path, field, reading.encoding, reading.format)
+    return Source(path, field, reading.encoding)
+
+
+def _with_flags(command: Command, flags: list[Any]) -> Command:
+    for flag in reversed(flags):
+        flag(command)
+    return command

@@ -1,30 +1,47 @@
-import json
 import logging
-import os
 import sys
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from itertools import chain, islice
 from pathlib import Path
-from typing import IO
 
 import click
 
-from blockdraft.cli.flags import Loader, decoding_flags, input_flag, prefix_flag, task_flag
-from blockdraft.runtime.lines import open_lines
+from blockdraft.cli.flags import (
+    Loader,
+    decoding_flags,
+    input_flag,
+    prefix_flag,
+    ray_flags,
+    reading_flags,
+    task_flag,
+)
+from blockdraft.cli.progress import Tally
+from blockdraft.errors import FileError
+from blockdraft.files.decoding import decode_records
+from blockdraft.files.layout import OUTPUT_FIELD, Layout, PlainText
+from blockdraft.files.lines import Line
+from blockdraft.files.output import Output, check_destination
+from blockdraft.files.reader import open_source
+from blockdraft.files.source import Source
 from blockdraft.runtime.options import Options
-from blockdraft.runtime.results import Result
 
 logger = logging.getLogger(__name__)
+
+_COUNTED_BYTES = 50_000_000  # a larger file is not read twice for the sake of a progress bar
 
 
 @click.command()
 @click.argument("model")
 @click.argument("texts", nargs=-1, metavar="[TEXT]...")
-@input_flag(help="One input a line.  [default: standard input]")
+@input_flag(help="Text, JSON Lines, CSV or TSV, gzipped or not.  [default: standard input]")
+@reading_flags
 @click.option("-o", "--output", default="-", metavar="FILE", help="[default: standard output]")
+@click.option(
+    "--output-field", default=OUTPUT_FIELD, show_default=True, help="The field to add to each record."
+)
 @click.option("--json", "as_json", is_flag=True, help="Write a JSON object for each input.")
+@click.option("--resume", is_flag=True, help="Keep what -o holds, and go on from there.")
+@ray_flags
 @task_flag
 @prefix_flag
 @decoding_flags()
@@ -32,8 +49,13 @@ def generate(
     model: str,
     texts: tuple[str, ...],
     input_path: str | None,
+    reading: Source,
     output: str,
+    output_field: str,
     as_json: bool,
+    resume: bool,
+    replicas: int | None,
+    ray_address: str | None,
     options: Options,
     load: Loader,
 ) -> None:
@@ -43,41 +65,66 @@ def generate(
 
     \b
     blockdraft generate facebook/bart-large-cnn -i articles.txt --truncate
+    blockdraft generate en-de -i products.csv --field title -o german.csv --resume
     """
-    if texts and input_path:
-        raise click.UsageError("Give TEXT arguments or -i FILE, not both.")
-    path = input_path or "-"
-    if not texts and output != "-" and _is_input(output, path):
-        raise click.UsageError(f"-o {output} would overwrite the input. Choose another file.")
-    if not texts and path == "-" and sys.stdin.isatty():
-        options = replace(options, batch_size=1)  # a person is waiting for each answer
+    if texts and (input_path or reading != Source("-")):
+        raise click.UsageError("Give TEXT arguments or a file with its flags, not both.")
+    if resume and output == "-":
+        raise click.UsageError("--resume continues a file. Name it with -o.")
+    source = None if texts else replace(reading, path=input_path or "-")
+    check_destination(output, source)
+    layout: Layout = open_source(source) if source else PlainText(Line(*it) for it in enumerate(texts, 1))
+    settings = _job_settings(model, source, options, load, output_field, as_json)
     with ExitStack() as stack:
-        lines = iter(texts) if texts else stack.enter_context(open_lines(path))
-        results = stack.enter_context(load(model)).generate_iter(lines, options)
-        # Opened at the first result, so that a refusal leaves an existing file as it was.
-        first = list(islice(results, 1))
-        stream = stack.enter_context(click.open_file(output, "w", encoding="utf-8"))
-        failed = _write(chain(first, results), stream, as_json)
-    if failed:
+        writer = stack.enter_context(closing(Output(output, layout, output_field, settings, as_json=as_json)))
+        tally = Tally()
+        for record, failed in writer.resume() if resume else ():
+            tally.add_earlier(record, failed=failed)
+        if replicas:
+            from blockdraft.extras import require_extra
+
+            require_extra("ray")
+            from blockdraft.serving.ray_cluster import Replica, cluster
+            from blockdraft.serving.ray_data import decode_on_ray
+
+            stack.enter_context(cluster(ray_address))
+            answers = decode_on_ray(Replica(model, **load.flags), layout.records, options, replicas)
+        else:
+            generator = stack.enter_context(load(model))
+            options = generator.intake.checked(options)
+            answers = decode_records(
+                generator, layout.records, options, may_wait=bool(source and source.is_stream)
+            )
+        # A bar would be in the way of a person who types the input or reads the output.
+        if source and sys.stderr.isatty() and not (output == "-" and sys.stdout.isatty()):
+            stack.enter_context(tally.shown(_length(source)))
+        tally.start()
+        for record, result in answers:
+            writer.write(record, result)
+            tally.add(record, result)
+        writer.finish()
+    if source:
+        logger.info("%s", tally)
+    if tally.failed:
         sys.exit(1)
 
 
-def _is_input(output: str, path: str) -> bool:
-    with suppress(OSError):
-        source = os.fstat(sys.stdin.fileno()) if path == "-" else Path(path).stat()
-        return Path(output).is_file() and os.path.samestat(source, Path(output).stat())
-    return False
+def _job_settings(model: str, source: Source | None, options: Options, load: Loader, *output: object) -> str:
+    """All that the output depends on. Flags of speed alone may change when a job is resumed."""
+
+    def whole(path: str) -> str:
+        return str(Path(path).resolve()) if Path(path).exists() else path
+
+    options = replace(options, batch_size=1, batch_tokens=1)
+    options = replace(options, drafter="auto", block_size=None) if options.beta == 1 else options
+    loading = [load.flags[name] for name in ("precision", "task", "prefix")]
+    return ascii([whole(model), source and (whole(source.path), source.field), options, loading, output])
 
 
-def _write(results: Iterable[Result], stream: IO[str], as_json: bool) -> bool:
-    """Returns whether any input failed."""
-    failed = False
-    for line, result in enumerate(results, 1):
-        for message in filter(None, [*result.warnings, result.error]):
-            logger.warning("Line %d: %s", line, message)
-        failed |= result.error is not None
-        row = (
-            json.dumps(result.to_row(), ensure_ascii=False) if as_json else " ".join(result.text.splitlines())
-        )
-        print(row, file=stream, flush=True)
-    return failed
+def _length(source: Source) -> int | None:
+    if source.is_stream or Path(source.path).stat().st_size > _COUNTED_BYTES:
+        return None
+    try:
+        return sum(1 for _ in open_source(source).records)
+    except FileError:  # it is reported when decoding gets there
+        return None

@@ -1,12 +1,67 @@
+import logging
 import sys
-from collections.abc import Iterable
-from typing import TypeVar
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
-import click
+from blockdraft.files.layout import Record
+from blockdraft.runtime.results import Result
+
+logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
 
 def with_progress(items: list[Item]) -> Iterable[Item]:
-    with click.progressbar(items, file=sys.stderr, hidden=not sys.stderr.isatty(), show_pos=True) as bar:
-        yield from bar
+    from tqdm import tqdm
+
+    return tqdm(items, leave=False, disable=not sys.stderr.isatty())
+
+
+class Tally:
+    """Reports each record's warnings and errors, and sums up a job."""
+
+    def __init__(self) -> None:
+        self.failed = self._lines = self._earlier = self._warnings = self._tokens = self._passes = 0
+        self._bar: Any = None
+        self.start()
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    @contextmanager
+    def shown(self, total: int | None) -> Iterator[None]:
+        from tqdm import tqdm
+
+        with tqdm(total=total, initial=self._earlier, unit=" lines", leave=False, smoothing=0) as self._bar:
+            yield
+
+    def add_earlier(self, record: Record, *, failed: bool) -> None:
+        self._earlier += 1
+        self.failed += failed
+        if failed:
+            logger.warning("Line %d failed before the job was resumed.", record.number)
+
+    def add(self, record: Record, result: Result) -> None:
+        for message in filter(None, [*result.warnings, result.error]):
+            if self._bar is not None:
+                self._bar.clear()
+            logger.warning("Line %d: %s", record.number, message)
+        self._lines += 1
+        self.failed += result.error is not None
+        self._warnings += len(result.warnings)
+        self._tokens += result.generated_tokens
+        self._passes += result.verifier_passes
+        if self._bar is not None:
+            self._bar.update()
+
+    def __str__(self) -> str:
+        seconds = time.perf_counter() - self._started
+        earlier = f" after {self._earlier:,} from before" * bool(self._earlier)
+        return (
+            f"{self._lines:,} line{'s' * (self._lines != 1)}{earlier} in {seconds:.1f} s: "
+            f"{self._tokens / seconds:,.0f} tokens a second, "
+            f"{self._tokens / max(self._passes, 1):.2f} tokens a pass, "
+            f"{self._warnings:,} warning{'s' * (self._warnings != 1)}, {self.failed:,} failed."
+        )

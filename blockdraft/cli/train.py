@@ -1,9 +1,13 @@
 import logging
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
+
+from blockdraft.cli.flags import paired_source, reading_flags
+from blockdraft.files.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -12,6 +16,8 @@ logger = logging.getLogger(__name__)
 @click.argument("bundle")
 @click.option("--sources", required=True, metavar="FILE", help="Text like your inputs, one a line.")
 @click.option("--targets", metavar="FILE", help="The model's output for each.  [default: generated]")
+@reading_flags
+@click.option("--target-field", metavar="NAME", help="In --targets, or else in --sources.")
 @click.option("--kind", type=click.Choice(["step", "block"]), help="[default: step on a CPU, block on a GPU]")
 @click.option("--minutes", type=float, help="For the whole run, preparation included.  [default: 45]")
 @click.option("--epochs", type=float, help="Stop sooner, after this many.  [default: 40]")
@@ -30,7 +36,9 @@ logger = logging.getLogger(__name__)
 @click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), help="[default: auto]")
 @click.option("--threads", type=click.IntRange(min=1), help="[default: the cores available]")
 @click.option("--work-dir", type=click.Path(path_type=Path), help="For the corpus.  [default: in the cache]")
-def train(bundle: str, sources: str, targets: str | None, **flags: Any) -> None:
+def train(
+    bundle: str, sources: str, targets: str | None, reading: Source, target_field: str | None, **flags: Any
+) -> None:
     """Train a drafter for a bundle, and attach it. After an interruption, the same command resumes.
 
     \b
@@ -40,7 +48,10 @@ def train(bundle: str, sources: str, targets: str | None, **flags: Any) -> None:
     from blockdraft.training import TrainingOptions, train_drafter  # imports torch
 
     options = TrainingOptions(**{name: value for name, value in flags.items() if value is not None})
-    outcome = train_drafter(bundle, sources, targets, options, started=started)
+    source = replace(reading, path=sources)
+    outcome = train_drafter(
+        bundle, source, paired_source(source, targets, target_field), options, started=started
+    )
     figure = (
         f"{outcome.tokens_per_pass:.2f} tokens a pass on held-out text at a block of {options.block_size}"
     )

@@ -12,16 +12,16 @@ from blockdraft.bundle.manifest import Graphs
 from blockdraft.engines.base import Engine
 from blockdraft.engines.cuda import Cuda, Device
 from blockdraft.engines.limits import Limits, Role, models_of
+from blockdraft.engines.names import BACKENDS, MODULES
 from blockdraft.engines.precision import choose_precision
 from blockdraft.engines.tensorrt.build import open_store
 from blockdraft.engines.tensorrt.executor import load_engines
-from blockdraft.engines.tensorrt.library import MODULES, import_tensorrt
+from blockdraft.engines.tensorrt.library import import_tensorrt
 from blockdraft.engines.tensorrt.store import Store
-from blockdraft.errors import EngineError, require_extra
+from blockdraft.errors import EngineError
+from blockdraft.extras import install_command, require_extra
 
 logger = logging.getLogger(__name__)
-
-BACKENDS = ("auto", "cpu", "cuda", *MODULES)
 
 _CUDA_NEW_TOKENS = 512  # at least; that backend has no build, at which limits could be set
 
@@ -48,11 +48,11 @@ def require_backend(name: str) -> None:
     if name in MODULES:
         import_tensorrt(name)
     elif name != "auto":
-        require_extra(name)
+        require_extra("gpu" if name == "cuda" else "cpu")
     if name == "cuda" and not _has_cuda_provider():
         raise EngineError(
-            "This onnxruntime has no CUDA provider. The CPU package overwrites the GPU one, so run `pip "
-            "uninstall onnxruntime onnxruntime-gpu`, then in Blockdraft's folder: pip install '.[cuda]'"
+            "This onnxruntime has no CUDA provider. Run: pip uninstall -y onnxruntime && "
+            + install_command("gpu")
         )
     if name not in ("auto", "cpu"):
         Cuda()

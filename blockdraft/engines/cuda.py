@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from blockdraft.engines.base import DeviceArray
 from blockdraft.errors import EngineError, summarise
+from blockdraft.extras import install_command
 
 
 class Cuda:
@@ -21,8 +22,8 @@ class Cuda:
             status, count = self.api.cudaGetDeviceCount()
         except (ImportError, RuntimeError) as error:
             raise EngineError(
-                f"CUDA cannot be loaded: {summarise(error)}. Install an NVIDIA driver, and in Blockdraft's "
-                "folder run: pip install '.[tensorrt]' or '.[cuda]'"
+                f"CUDA cannot be loaded: {summarise(error)}. Install an NVIDIA driver, and run: "
+                + install_command("gpu")
             ) from error
         if status or not count:
             raise EngineError(

@@ -1,8 +1,8 @@
 """Checkpoints to bundles, and parity between the two. Needs the `export` extra."""
 
-from blockdraft.errors import require_extra
+from blockdraft.extras import require_extra
 
-require_extra("export")
+require_extra("cpu", "export")
 
 from blockdraft.export.attach import attach_drafter  # noqa: E402
 from blockdraft.export.fairseq.text import FairseqText  # noqa: E402

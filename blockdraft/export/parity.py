@@ -10,7 +10,10 @@ from blockdraft.export.checkpoint import Checkpoint
 from blockdraft.export.reference import TIE_MARGINS, Expected, Reference
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
+from blockdraft.runtime.prompt import with_any_language
 from blockdraft.runtime.results import Result
+from blockdraft.runtime.sentences import has_words
+from blockdraft.runtime.tokenizer import STRUCTURAL
 
 SAMPLES = (
     "The ferry to the island leaves at 7:45, and the café on board opens ten minutes later.",
@@ -28,12 +31,7 @@ class Finding:
 
 def sample_options(manifest: Manifest, options: Options) -> Options:
     """Options under which any bundle can decode `SAMPLES`."""
-    if languages := manifest.text.languages:
-        target = options.target_lang or languages.default_target or next(iter(languages.tokens))
-        options = replace(
-            options, source_lang=options.source_lang or languages.default_source, target_lang=target
-        )
-    return replace(options, truncate=True)
+    return replace(with_any_language(manifest, options), truncate=True)
 
 
 def load_origin(bundle: Bundle, checkpoint: str | None = None) -> Checkpoint:
@@ -61,14 +59,15 @@ def compare(
     runs = {name: generator.generate_iter(texts, it) for name, it in settings.items()}
     for line, text in enumerate(progress(texts), 1):
         results = {name: next(run) for name, run in runs.items()}
-        if not text.strip():
+        if not has_words(text):
             continue
         try:
             source_ids = generator.prompter.build(text, options).source_ids
         except InputError as error:
             yield Finding(line, "input", str(error))
             continue
-        if reference.tokenizer is not None and source_ids != (theirs := reference.tokenise(text)):
+        comparable = reference.tokenizer is not None and not STRUCTURAL.search(text)  # text here, on purpose
+        if comparable and source_ids != (theirs := reference.tokenise(text)):
             yield Finding(line, "tokenizer", f"the source is {source_ids}, not {theirs}")
             continue
         expected = reference.decode(source_ids)

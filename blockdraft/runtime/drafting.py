@@ -140,9 +140,15 @@ class Planner:
         ]
         if isinstance(drafter, ModelDrafter):  # even at rest, since it keeps rows
             drafts = drafter.draft(batch, limits, outlooks)
-        else:
+            return dict(zip(batch, map(_within, drafts, limits), strict=True))
+        try:
             drafts = drafter.draft(batch, limits) if any(limits) else [[] for _ in batch]
-        return {it: _within(draft, limit) for it, draft, limit in zip(batch, drafts, limits, strict=True)}
+            return dict(zip(batch, map(_within, drafts, limits), strict=True))
+        except Exception as error:  # a caller's drafter must not take other callers' rows with it
+            for sequence in batch:
+                sequence.drafter_fault = error
+                sequence.finish("error", "Its drafter failed.")
+            return {}
 
 
 def _within(draft: list[int], limit: int) -> Draft:

@@ -1,11 +1,10 @@
 """The public face of the runtime."""
 
-import logging
-import threading
+import asyncio
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -13,29 +12,30 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.backends import open_backend, require_backend
 from blockdraft.engines.setup import describe_setup
 from blockdraft.engines.threads import available_threads
-from blockdraft.errors import BlockdraftError, InputError, OptionError
+from blockdraft.runtime.answer import Answer
 from blockdraft.runtime.copy_drafter import CopyDrafter
 from blockdraft.runtime.costs import CostModel
 from blockdraft.runtime.drafters import Drafter
 from blockdraft.runtime.drafting import Planner
+from blockdraft.runtime.intake import Intake
+from blockdraft.runtime.job import Job
 from blockdraft.runtime.loading import load_models
 from blockdraft.runtime.models import find_bundle
 from blockdraft.runtime.options import Options, require_count
-from blockdraft.runtime.presets import apply_preset
-from blockdraft.runtime.prompt import Prompt, Prompter, language_choice
+from blockdraft.runtime.prompt import Prompter
 from blockdraft.runtime.results import Chunk, Result
 from blockdraft.runtime.scheduler import Scheduler
-from blockdraft.runtime.sequence import Sequence
 from blockdraft.runtime.text import load_tokenizer
-
-logger = logging.getLogger(__name__)
+from blockdraft.runtime.windows import windows
 
 Input = TypeVar("Input")
 
-WINDOW_BATCHES = 8  # batches' worth of inputs that are read ahead and sorted by length
+_QUICK_CHARACTERS = 2000  # are tokenised sooner than another thread could be asked to
 
 
 class Generator:
+    """Threads and event loops may share one. All of their inputs share its batch."""
+
     def __init__(
         self,
         bundle: Bundle,
@@ -64,16 +64,13 @@ class Generator:
         )
         self.setup = describe_setup(manifest, opened, self.threads)
         self.planner = Planner(CostModel.of(manifest, self.setup))
-        self._scheduler = Scheduler(
-            self.verifier, self.planner, self.gpu.limits.max_batch_size if self.gpu else None
-        )
+        limits = self.gpu.limits if self.gpu else None
+        self.scheduler = Scheduler(self.verifier, self.planner, limits.max_batch_size if limits else None)
         copy = CopyDrafter(self.tokenizer.variant(pretokenized=True))
-        self._drafters: dict[str, Drafter | None] = {"auto": model or copy, "copy": copy, "none": None}
+        drafters: dict[str, Drafter | None] = {"auto": model or copy, "copy": copy, "none": None}
         if model is not None:
-            self._drafters["model"] = model
-        self._lock = threading.Lock()
-        self._closed = False
-        self._named_default_language = False
+            drafters["model"] = model
+        self.intake = Intake(manifest, self.setup, limits, self.tokenizer, self.prompter, drafters)
 
     @classmethod
     def load(
@@ -98,33 +95,53 @@ class Generator:
 
     def generate_iter(self, texts: str | Iterable[str], options: Options | None = None) -> Iterator[Result]:
         """As `generate`, reading `texts` a window at a time and yielding results as they are ready."""
-        inputs = iter([texts] if isinstance(texts, str) else texts)
-        return self._generate(inputs, self._checked(options), self._prepare)
+        return self._generate(_listed(texts), self.intake.checked(options), self.intake.from_text)
 
     def generate_from_ids(self, sources: Iterable[list[int]], options: Options | None = None) -> list[Result]:
         """As `generate`, for sources that are the encoder's input already, special tokens included."""
-        return list(self._generate(iter(sources), self._checked(options), self._prepare_ids))
+        return list(self._generate(sources, self.intake.checked(options), self.intake.from_ids))
 
     def stream(self, text: str, options: Options | None = None) -> Iterator[Chunk]:
         """Text as it is accepted. The chunks join to the result's text. A bad input raises `InputError`."""
-        return self._stream(self._prepare(text, self._checked(options)))
+        return self._stream(self.intake.from_text(text, self.intake.checked(options)))
+
+    async def agenerate(self, texts: str | Iterable[str], options: Options | None = None) -> list[Result]:
+        """`generate` for an event loop. Cancelling it frees its rows."""
+        with await self.prepare(list(_listed(texts)), options) as job:
+            results = {index: chunk.result async for index, chunk in job.chunks() if chunk.result}
+        return [results[index] for index in range(len(results))]
+
+    async def astream(self, text: str, options: Options | None = None) -> AsyncIterator[Chunk]:
+        """`stream` for an event loop."""
+        answer = await asyncio.to_thread(self.intake.from_text, text, self.intake.checked(options))
+        with Job([answer], self.scheduler, streamed=True) as job:
+            async for _, chunk in job.chunks():
+                yield chunk
+
+    async def prepare(
+        self, texts: list[str], options: Options | None = None, *, streamed: bool = False
+    ) -> Job:
+        """Tokenise several inputs, to be awaited together."""
+        checked = self.intake.checked(options)
+
+        def answers() -> list[Answer]:
+            return [self.intake.or_error(partial(self.intake.from_text, text, checked)) for text in texts]
+
+        is_quick = sum(20 + len(str(text)) for text in texts) < _QUICK_CHARACTERS
+        return Job(
+            answers() if is_quick else await asyncio.to_thread(answers), self.scheduler, streamed=streamed
+        )
 
     def drafter(self, choice: str | Drafter) -> Drafter | None:
         """The drafter that `Options(drafter=choice)` stands for."""
-        if isinstance(choice, str) and choice not in self._drafters:
-            raise OptionError(
-                "This bundle has no trained drafter. Make one with `blockdraft train`, "
-                f"or choose from: {', '.join(self._drafters)}."
-            )
-        return self._drafters[choice] if isinstance(choice, str) else choice
+        return self.intake.drafter(choice)
 
     def close(self) -> None:
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                self._drafters = dict.fromkeys(self._drafters)
-                del self._scheduler, self.planner, self.verifier
-                self._release()
+        self.scheduler.close()
+        self.intake.drafters = dict.fromkeys(self.intake.drafters)
+        for name in ("planner", "verifier"):
+            vars(self).pop(name, None)
+        self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -132,113 +149,37 @@ class Generator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _checked(self, options: Options | None) -> Options:
-        """Refuse options that do not suit this model before any input is read."""
-        options, manifest = options or Options(), self.bundle.manifest
-        options = apply_preset(options, manifest, self.setup)
-        self.drafter(options.drafter)
-        if options.beta > manifest.model.candidates:
-            raise OptionError(f"--beta is {options.beta}. Give at most {manifest.model.candidates}.")
-        if options.pretokenized and manifest.model.family != "fairseq":
-            raise OptionError("--pretokenized is for fairseq checkpoints alone. Leave it out.")
-        if self.gpu is not None:
-            self.gpu.limits.require_room(manifest, options.block_size, options.max_new_tokens)
-        source, _ = language_choice(manifest.text.languages, options)
-        if source != options.source_lang and not self._named_default_language:
-            self._named_default_language = True
-            logger.warning("Taking the source language to be %s; set it with --source-lang.", source)
-        return options
-
-    def _prepare(self, text: str, options: Options) -> Sequence | Result:
-        if not isinstance(text, str):
-            raise InputError(f"The source is of type {type(text).__name__}. Give a string.")
-        if not text.strip():  # a model would invent something
-            return Result(finish_reason="stop")
-        return self._sequence(self.prompter.build(text, options), options)
-
-    def _prepare_ids(self, source_ids: list[int], options: Options) -> Sequence:
-        return self._sequence(self.prompter.from_ids(source_ids, options), options)
-
-    def _sequence(self, prompt: Prompt, options: Options) -> Sequence:
-        drafters = [self.drafter(options.drafter)]
-        if options.drafter == "auto" and options.block_size is None and "model" in self._drafters:
-            drafters.append(self.drafter("copy"))
-        return Sequence(
-            prompt, options, [it for it in drafters if it is not None], self.bundle.manifest.model
-        )
-
     def _generate(
-        self,
-        inputs: Iterator[Input],
-        options: Options,
-        prepare: Callable[[Input, Options], Sequence | Result],
+        self, inputs: Iterable[Input], options: Options, prepare: Callable[[Input, Options], Answer]
     ) -> Iterator[Result]:
-        window = 1 if options.batch_size == 1 else options.batch_size * WINDOW_BATCHES
-        while group := list(islice(inputs, window)):
-            rows: list[Sequence | Result] = []
-            for source in group:
-                try:
-                    rows.append(prepare(source, options))
-                except InputError as error:
-                    rows.append(Result(finish_reason="error", error=str(error)))
-            sequences = [row for row in rows if isinstance(row, Sequence)]
-            # Longest first: neighbours need little padding, and the cache never has to widen.
-            with self._submitted(sorted(sequences, key=lambda it: -len(it.source_ids))):
-                for row in rows:
-                    while isinstance(row, Sequence) and row.finish_reason is None:
-                        self._advance()
-                    yield self._result(row) if isinstance(row, Sequence) else row
+        for window in windows(
+            inputs, options.batch_size, lambda it: len(it) if isinstance(it, str | list) else 1
+        ):
+            answers = [self.intake.or_error(partial(prepare, source, options)) for source in window]
+            with self._submitted(answers):
+                for answer in answers:
+                    while not answer.done:
+                        self.scheduler.advance()
+                    yield answer.result()
 
-    def _stream(self, row: Sequence | Result) -> Iterator[Chunk]:
-        sent_text = sent_ids = 0
-        if isinstance(row, Sequence):
-            tokenizer = self.tokenizer.variant(pretokenized=row.options.pretokenized)
-            with self._submitted([row]):
-                while True:
-                    self._advance()
-                    ids = row.output_ids
-                    if row.finish_reason is not None:
-                        break
-                    if len(text := tokenizer.decode_settled(ids)) > sent_text:
-                        yield Chunk(text[sent_text:], ids[sent_ids:])
-                        sent_text, sent_ids = len(text), len(ids)
-            row = self._result(row)
-        yield Chunk(row.text[sent_text:], row.token_ids[sent_ids:], row)
+    def _stream(self, answer: Answer) -> Iterator[Chunk]:
+        with self._submitted([answer]):
+            while (chunk := answer.next_chunk()) is None or chunk.result is None:
+                if chunk is not None:
+                    yield chunk
+                if not answer.done:
+                    self.scheduler.advance()
+        yield chunk
 
     @contextmanager
-    def _submitted(self, sequences: list[Sequence]) -> Iterator[None]:
-        with self._open_scheduler() as scheduler:
-            for sequence in sequences:
-                scheduler.submit(sequence)
+    def _submitted(self, answers: list[Answer]) -> Iterator[None]:
         try:
+            self.scheduler.submit([sequence for it in answers for sequence in it.sequences])
             yield
         finally:  # a caller that stops reading gives up its rows
-            for sequence in sequences:
-                if sequence.finish_reason is None:
-                    sequence.finish("error", "Cancelled.")
+            for answer in answers:
+                answer.cancel()
 
-    def _advance(self) -> None:
-        with self._open_scheduler() as scheduler:
-            scheduler.advance()
 
-    @contextmanager
-    def _open_scheduler(self) -> Iterator[Scheduler]:
-        with self._lock:
-            if self._closed:
-                raise BlockdraftError("This Generator is closed. Load a new one.")
-            yield self._scheduler
-
-    def _result(self, sequence: Sequence) -> Result:
-        assert sequence.finish_reason is not None
-        ids = [] if sequence.error else sequence.output_ids
-        return Result(
-            text=self.tokenizer.variant(pretokenized=sequence.options.pretokenized).decode(ids),
-            token_ids=ids,
-            finish_reason=sequence.finish_reason,
-            verifier_passes=sequence.verifier_passes,
-            latency_ms=(sequence.finished_at - sequence.started_at) * 1000,
-            warnings=sequence.warnings,
-            error=sequence.error,
-            eos_token=sequence.eos_token,
-            drafted=[] if sequence.error else sequence.drafted,
-        )
+def _listed(texts: str | Iterable[str]) -> Iterable[str]:
+    return [texts] if isinstance(texts, str) else texts

@@ -13,7 +13,8 @@ import xxhash
 from filelock import FileLock
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.errors import BundleError, CheckpointError, OptionError, require_extra
+from blockdraft.errors import BundleError, CheckpointError, OptionError
+from blockdraft.extras import require_extra
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ def _model_files(checkpoint: Path) -> list[Path]:
 
 def _export_in_child(request: dict[str, str | None]) -> None:
     """A process of its own, so that torch and a second copy of the weights do not stay in this one."""
-    require_extra("export")
+    require_extra("cpu", "export")
     settings = json.dumps(request | {"log_level": logger.getEffectiveLevel()})
     command = [sys.executable, "-P", "-m", "blockdraft.export", settings]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True) as child:

@@ -33,6 +33,8 @@ class _Language:
 
 
 class WordTokenizer(Tokenizer):
+    unknown = _UNKNOWN
+
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(bundle)
         files = bundle.manifest.text.files
@@ -52,6 +54,11 @@ class WordTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return self._encode(text, self._source)
 
+    def unknowns(self, text: str) -> list[str]:
+        return [
+            it.removesuffix("@@") for it in self._pieces(text, self._source) if it not in self._source.ids
+        ]
+
     def encode_target(self, text: str) -> list[int]:
         return self._encode(text, self._target)
 
@@ -62,11 +69,14 @@ class WordTokenizer(Tokenizer):
         return "".join(same for same, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)).strip()
 
     def _encode(self, text: str, language: _Language) -> list[int]:
+        return [language.ids.get(piece, _UNKNOWN) for piece in self._pieces(text, language)]
+
+    def _pieces(self, text: str, language: _Language) -> list[str]:
         if len(self._bpe.cache) > _CACHED_WORDS:  # subword-nmt would keep every word for ever
             self._bpe.cache = {}
         # Text that has been through BPE already is joined first, which makes doing it again harmless.
         words = text.replace(_JOINT, "").split() if self._pretokenized else language.words(text)
-        return [language.ids.get(piece, _UNKNOWN) for piece in self._bpe.segment_tokens(words)]
+        return list(self._bpe.segment_tokens(words))
 
     def _join(self, ids: list[int]) -> str:
         return self._sentence(self._words(ids))

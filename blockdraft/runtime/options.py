@@ -8,6 +8,7 @@ from blockdraft.runtime.drafters import Drafter
 
 DRAFTERS = ("auto", "none", "copy", "model")
 MAX_BLOCK_SIZE = 256
+MAX_CHARACTERS = 200_000  # of one input; tokenising takes time and memory in proportion
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class Options:
     source_lang: str | None = None
     target_lang: str | None = None
     truncate: bool = False
+    split_sentences: bool = False
     pretokenized: bool = False  # fairseq: skip word tokenisation and detokenisation, but not BPE
     batch_size: int = 8
     batch_tokens: int = 8192  # rows times the longest source; a lone row may exceed it

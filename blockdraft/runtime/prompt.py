@@ -1,5 +1,6 @@
 """One input, made ready for the model: prefix, languages, special tokens, length limit and rules."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 
@@ -7,10 +8,11 @@ from msgspec.structs import replace
 
 from blockdraft.bundle.manifest import Languages, Manifest, Rules
 from blockdraft.errors import InputError, OptionError
-from blockdraft.runtime.options import Options
+from blockdraft.runtime.options import MAX_CHARACTERS, Options
 from blockdraft.runtime.tokenizer import Tokenizer
 
 _MARIAN_CODE = re.compile(r">>(.*?)<<")
+_NAMED = 12  # unknown characters, in a warning
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,15 @@ class Prompter:
         self._tokenizer = tokenizer
 
     def build(self, text: str, options: Options) -> Prompt:
+        require_text(text)
         spec, model = self._manifest.text, self._manifest.model
         source, target = language_choice(spec.languages, options)
         warnings: list[str] = []
         body = self._encode(text, options, target, warnings)
+        tokenizer = self._tokenizer.variant(pretokenized=options.pretokenized)
+        if tokenizer.unknown in body and (lost := list(dict.fromkeys(tokenizer.unknowns(text)))):
+            named = " ".join(map(repr, lost[:_NAMED])) + " and more" * (len(lost) > _NAMED)
+            warnings.append(f"The model's vocabulary lacks {named}, which it cannot read or write.")
         before, after = (self._in_language(ids, source) for ids in (spec.before, spec.after))
         length, limit = len(before) + len(body) + len(after), self._limit
         if length > limit:
@@ -62,12 +69,6 @@ class Prompter:
 
     def _encode(self, text: str, options: Options, target: str | None, warnings: list[str]) -> list[int]:
         spec = self._manifest.text
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"The source is not valid UTF-8 at character {error.start + 1}. Save it as UTF-8."
-            ) from error
         if spec.languages is None or spec.languages.target_slot != "source":
             return self._tokenizer.variant(pretokenized=options.pretokenized).encode(spec.prefix + text)
         text, tokens = spec.prefix + text, spec.languages.tokens
@@ -99,6 +100,21 @@ class Prompter:
         return replace(self._manifest.rules, **{key: it for key, it in changes.items() if it is not None})
 
 
+def require_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"The source is of type {type(text).__name__}. Give a string.")
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(
+            f"The source has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}. Split it."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The source is not valid Unicode at character {error.start + 1}. Give it as UTF-8."
+        ) from error
+
+
 def language_choice(languages: Languages | None, options: Options) -> tuple[str | None, str | None]:
     """The source and target codes, after the checkpoint's defaults."""
     source, target = options.source_lang, options.target_lang
@@ -116,6 +132,16 @@ def language_choice(languages: Languages | None, options: Options) -> tuple[str 
         if code is not None and code not in languages.tokens:
             raise OptionError(f"This model has no {flag} {code!r}. {_choices(languages)}")
     return source or languages.default_source, target or languages.default_target
+
+
+def with_any_language(manifest: Manifest, options: Options) -> Options:
+    """For trial runs, in which the language does not matter."""
+    if languages := manifest.text.languages:
+        target = options.target_lang or languages.default_target or next(iter(languages.tokens))
+        options = dataclasses.replace(
+            options, source_lang=options.source_lang or languages.default_source, target_lang=target
+        )
+    return options
 
 
 def _choices(languages: Languages) -> str:

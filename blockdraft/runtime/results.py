@@ -43,6 +43,7 @@ class Chunk:
     text: str
     token_ids: list[int]
     result: Result | None = None
+    drafted: list[bool] = field(default_factory=list)  # for each of `token_ids`
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -1,6 +1,7 @@
 """One input on its way through the loop."""
 
 import time
+from collections.abc import Callable
 
 from blockdraft.bundle.manifest import Model
 from blockdraft.runtime.cached_model import States
@@ -10,6 +11,10 @@ from blockdraft.runtime.prompt import Prompt
 from blockdraft.runtime.results import FinishReason
 from blockdraft.runtime.rules import RuleBook, RuleLists
 from blockdraft.runtime.verification import SpecVerification, Verification
+
+
+def ignore() -> None:
+    """For progress that nobody waits for."""
 
 
 class Sequence:
@@ -29,7 +34,10 @@ class Sequence:
         self.error: str | None = None
         self.verifier_passes = 0
         self.drafted: list[bool] = []  # for each generated token, or else it is the verifier's own
-        self.started_at = self.finished_at = 0.0
+        self.overflowed = False  # then its cache row has to be wiped
+        self.drafter_fault: Exception | None = None  # from the caller's own drafter, to be raised to it
+        self.on_progress: Callable[[], None] = ignore  # after each of its steps
+        self.started_at = self.first_token_at = self.finished_at = 0.0
         self.eos_tokens = prompt.rules.eos_tokens
         self._wanted = prompt.rules.max_new_tokens
         self._limit = min(self._wanted, model.decoder_positions or self._wanted)
@@ -51,7 +59,8 @@ class Sequence:
 
     @property
     def output_ids(self) -> list[int]:
-        return self.tokens[1:] if self.eos_token is None else self.tokens[1:-1]
+        ids = self.tokens[1:]  # one look, since another thread may be adding to them
+        return ids[:-1] if ids and ids[-1] in self.eos_tokens else ids
 
     def screen(self, draft: list[int]) -> tuple[list[int], RuleLists]:
         """The start of `draft` that the rules allow, and the rule lists for it and one more position."""
@@ -66,6 +75,7 @@ class Sequence:
 
     def extend(self, accepted: list[int]) -> None:
         self.verifier_passes += 1
+        self.first_token_at = self.first_token_at or time.perf_counter()
         for count, token in enumerate(accepted, 1):
             self.drafted.append(count < len(accepted))
             self.tokens.append(token)
@@ -78,7 +88,10 @@ class Sequence:
         return None
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
-        self.finish_reason, self.error, self.finished_at = reason, error, time.perf_counter()
+        """The first call counts. Other threads watch `finish_reason`, so it is set last."""
+        if self.finish_reason is None:
+            self.error, self.finished_at = error, time.perf_counter()
+            self.finish_reason = reason
 
     def allows(self, token: int, generated: int, banned: list[int]) -> bool:
         if (forced := self.rules.forced(generated)) is not None:

@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import NamedTuple
 
-from blockdraft.runtime.results import Result
+from blockdraft.runtime.results import Chunk, Result
 from blockdraft.runtime.tokenizer import Tokenizer
 
 
@@ -12,7 +12,7 @@ class Span(NamedTuple):
     drafted: bool  # or else the verifier's own
 
 
-def spans_of(result: Result, tokenizer: Tokenizer) -> list[Span]:
+def spans_of(result: Result | Chunk, tokenizer: Tokenizer) -> list[Span]:
     """They join to the result's text. A character of several tokens goes with the last of them."""
     spans, count, shown = [], 0, 0
     for drafted, run in groupby(result.drafted[: len(result.token_ids)]):

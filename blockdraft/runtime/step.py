@@ -19,6 +19,7 @@ def step(verifier: Verifier, planner: Planner, batch: list[Sequence]) -> None:
             accepted[sequence] = _accept(sequence, drafts[row], ids[row].tolist(), scores[row].tolist())
             sequence.extend(accepted[sequence])
         else:
+            sequence.overflowed = True
             sequence.finish("error", "The model's scores are not finite. Run `blockdraft check` on it.")
     planner.learn(accepted)
 

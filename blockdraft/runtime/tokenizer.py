@@ -2,7 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import msgspec
 
@@ -13,8 +14,13 @@ from blockdraft.bundle.manifest import PieceTables
 _CLEAN_UPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _UNFINISHED_CLEAN_UP = re.compile(r" [ 'nvr]*\Z")
 
+# In a source these are text, as HTML's <s> is. Other special tokens, such as T5's sentinels, stay tokens.
+STRUCTURAL = re.compile("<s>|</s>|<pad>|<unk>")
+
 
 class Tokenizer(ABC):
+    unknown: int | None = None  # the id of whatever the source vocabulary lacks
+
     def __init__(self, bundle: Bundle) -> None:
         self._clean_up_spaces = bundle.manifest.text.clean_up_spaces
 
@@ -25,6 +31,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, text: str) -> list[int]:
         """Ids without the special tokens that surround a source."""
+
+    @abstractmethod
+    def unknowns(self, text: str) -> list[str]:
+        """The characters, or for fairseq the pieces, that `encode` loses."""
 
     def encode_target(self, text: str) -> list[int]:
         """The same for text in the model's output language."""
@@ -59,9 +69,27 @@ class NativeTokenizer(Tokenizer):
         super().__init__(bundle)
         path = bundle.verified(bundle.manifest.text.files["tokenizer"])
         self._backend = tokenizers.Tokenizer.from_file(str(path))
+        self.unknown = self._backend.token_to_id("<unk>")
 
     def encode(self, text: str) -> list[int]:
-        return list(self._backend.encode(text, add_special_tokens=False).ids)
+        return list(self._encoding(text).ids)
+
+    def unknowns(self, text: str) -> list[str]:
+        encoding = self._encoding(text)
+        spans = [
+            span for token, span in zip(encoding.ids, encoding.offsets, strict=True) if token == self.unknown
+        ]
+        return [character for start, end in spans for character in text[start:end].strip()]
+
+    def _encoding(self, text: str) -> Any:
+        backend = self._literal if STRUCTURAL.search(text) else self._backend
+        return backend.encode(text, add_special_tokens=False)
+
+    @cached_property
+    def _literal(self) -> Any:
+        """With the structural tokens renamed. They are Unigram pieces too, so no setting would do."""
+        renamed = re.sub(f'"({STRUCTURAL.pattern})"', r'"\\u0000 \1"', self._backend.to_str())
+        return self._backend.from_str(renamed)
 
     def _join(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=True))
@@ -81,19 +109,25 @@ class PieceTokenizer(Tokenizer):
         self._target = SentencePieceProcessor(model_proto=files["target"])
         self._tables = msgspec.json.decode(files["vocabulary"], type=PieceTables)
         self._target_ids = {piece: token for token, piece in self._tables.target.items()}
-        longest_first = sorted(self._tables.added, key=len, reverse=True)
-        self._added = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self.unknown = self._tables.unknown
+        self._added = {it: token for it, token in self._tables.added.items() if not STRUCTURAL.fullmatch(it)}
+        longest_first = sorted(self._added, key=len, reverse=True)
+        self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def encode(self, text: str) -> list[int]:
         tables, ids = self._tables, []
-        for part in self._added.split(text):
-            if part in tables.added:
-                ids.append(tables.added[part])
+        for part in self._splitter.split(text):
+            if part in self._added:
+                ids.append(self._added[part])
             else:
                 ids += [
                     tables.source.get(it, tables.unknown) for it in self._source.encode(part, out_type=str)
                 ]
         return ids
+
+    def unknowns(self, text: str) -> list[str]:
+        pieces = self._source.encode(self._splitter.sub(" ", text), out_type=str)
+        return [it for piece in pieces if piece not in self._tables.source for it in piece.strip("\u2581")]
 
     def encode_target(self, text: str) -> list[int]:
         pieces = self._target.encode(text, out_type=str)

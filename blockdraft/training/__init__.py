@@ -1,8 +1,8 @@
 """Distilling a verifier and training a drafter for it. Needs the `export` extra."""
 
-from blockdraft.errors import require_extra
+from blockdraft.extras import require_extra
 
-require_extra("export")
+require_extra("cpu", "export")
 
 from blockdraft.training.options import TrainingOptions  # noqa: E402
 from blockdraft.training.pipeline import train_drafter  # noqa: E402

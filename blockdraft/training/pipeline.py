@@ -21,6 +21,7 @@ from blockdraft.errors import OptionError, TrainingError, summarise
 from blockdraft.export.parity import load_origin
 from blockdraft.export.spec import Stack
 from blockdraft.export.trained_drafter import TrainedDrafter, VerifierIdentity
+from blockdraft.files.source import Source
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.models import cache_folder
 from blockdraft.runtime.prompt import language_choice
@@ -40,8 +41,8 @@ _CLOSING_SHARE, _CLOSING_SECONDS = 0.1, 20  # kept for export and comparison, wh
 
 def train_drafter(
     bundle: str | Path,
-    sources: str | Path,
-    targets: str | Path | None = None,
+    sources: str | Path | Source,
+    targets: str | Path | Source | None = None,
     options: TrainingOptions | None = None,
     *,
     started: float | None = None,
@@ -50,7 +51,7 @@ def train_drafter(
     started, options = started or time.monotonic(), options or TrainingOptions()
     opened, device = Bundle.open(bundle), _choose_device(options.device)
     language_choice(opened.manifest.text.languages, options.decoding())
-    text = TextFiles.survey(Path(sources), None if targets is None else Path(targets))
+    text = TextFiles.survey(Source.of(sources), None if targets is None else Source.of(targets))
     with staged(opened.folder):
         pass  # refuses a bundle that cannot be written
     kind = options.kind or ("block" if options.own_encoder or device.type == "cuda" else "step")

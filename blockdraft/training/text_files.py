@@ -4,13 +4,14 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
-from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
 from blockdraft.errors import TrainingError
-from blockdraft.runtime.lines import open_lines
+from blockdraft.files.reader import iter_texts
+from blockdraft.files.source import Source
+from blockdraft.runtime.sentences import has_words
 
 MIN_LINES = 100
 _HELD_OUT_LINES = 300
@@ -25,19 +26,19 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class TextFiles:
-    sources: Path
-    targets: Path | None
+    sources: Source
+    targets: Source | None
     digest: str
     length: int
     held_out: list[Line]
 
     @classmethod
-    def survey(cls, sources: Path, targets: Path | None) -> "TextFiles":
+    def survey(cls, sources: Source, targets: Source | None) -> "TextFiles":
         """Hold out the sources with the lowest hashes: they tend to be held out from any other file too."""
         digest, length = xxhash.xxh3_64(), 0
         lowest: list[tuple[int, str, int]] = []  # a heap of distinct sources, by negated hash
         members: set[str] = set()
-        for line in _read(sources, targets):
+        for line in _read(sources, targets, quiet=False):
             length = line.number
             digest.update(ascii(line).encode())
             if line.source and line.source not in members:
@@ -61,18 +62,20 @@ class TextFiles:
 
     def training_lines(self, after: int) -> Iterator[Line]:
         held_out = {line.source for line in self.held_out}
-        for line in _read(self.sources, self.targets):
+        for line in _read(self.sources, self.targets, quiet=True):
             if line.number > after and line.source and line.target != "" and line.source not in held_out:
                 yield line
 
 
-def _read(sources: Path, targets: Path | None) -> Iterator[Line]:
+def _read(sources: Source, targets: Source | None, *, quiet: bool) -> Iterator[Line]:
     if targets is None:
-        yield from (Line(number, text, None) for number, text in enumerate(_lines(sources), 1))
+        yield from (Line(number, text, None) for number, text in enumerate(_lines(sources, quiet=quiet), 1))
         return
-    for number, (source, target) in enumerate(zip_longest(_lines(sources), _lines(targets)), 1):
+    for number, (source, target) in enumerate(
+        zip_longest(_lines(sources, quiet=quiet), _lines(targets, quiet=quiet)), 1
+    ):
         if source is None or target is None:
-            counts = [sum(1 for _ in _lines(path)) for path in (sources, targets)]
+            counts = [sum(1 for _ in _lines(path, quiet=True)) for path in (sources, targets)]
             raise TrainingError(
                 f"{sources} has {counts[0]:,} lines and {targets} has {counts[1]:,}. "
                 "Give one target for each source, or leave out --targets to have them generated."
@@ -80,8 +83,7 @@ def _read(sources: Path, targets: Path | None) -> Iterator[Line]:
         yield Line(number, source, target)
 
 
-def _lines(path: Path) -> Iterator[str]:
-    if str(path) == "-" or (path.exists() and not path.is_file() and not path.is_dir()):
-        raise TrainingError(f"{path} is a stream, and training reads its text twice. Save it to a file.")
-    with open_lines(str(path)) as lines:
-        yield from (line if line.strip() else "" for line in lines)
+def _lines(source: Source, *, quiet: bool) -> Iterator[str]:
+    if source.is_stream:
+        raise TrainingError(f"{source} is a stream, and training reads its text twice. Save it to a file.")
+    return (line if has_words(line) else "" for line in iter_texts(source, quiet=quiet))

@@ -15,10 +15,12 @@ from blockdraft.bundle.folder import Bundle, checksum
 from blockdraft.engines.base import Tensor
 from blockdraft.engines.cuda import Cuda
 from blockdraft.engines.limits import Limits, models_of
+from blockdraft.engines.names import MODULES
 from blockdraft.engines.precision import choose_precision
-from blockdraft.engines.tensorrt.library import MODULES, import_tensorrt
+from blockdraft.engines.tensorrt.library import import_tensorrt
 from blockdraft.engines.tensorrt.store import ANY_GPU, Profile, Record, Store
-from blockdraft.errors import EngineError, OptionError, require_extra
+from blockdraft.errors import EngineError, OptionError
+from blockdraft.extras import require_extra
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import importlib
 import re
 from typing import Any
 
+from blockdraft.engines.names import MODULES
 from blockdraft.errors import EngineError, summarise
-
-MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+from blockdraft.extras import install_command
 
 _OLDEST = (10, 15)  # the first with TensorScatter
 
@@ -16,8 +16,7 @@ def import_tensorrt(backend: str) -> Any:
         trt = importlib.import_module(MODULES[backend])
     except (ImportError, OSError) as error:
         raise EngineError(
-            f"{backend} cannot be loaded: {summarise(error)}. In Blockdraft's folder, run: "
-            f"pip install '.[{backend}]'"
+            f"{backend} cannot be loaded: {summarise(error)}. Run: {install_command(backend)}"
         ) from error
     if backend == "tensorrt" and tuple(map(int, re.findall(r"\d+", trt.__version__))) < _OLDEST:
         raise EngineError(f"TensorRT {trt.__version__} is too old. Install 10.15 or later.")

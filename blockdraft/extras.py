@@ -1,0 +1,38 @@
+"""Optional dependencies, and the command that mends an installation."""
+
+from importlib import metadata
+from importlib.util import find_spec
+
+from blockdraft.errors import BlockdraftError
+
+_MODULES = {
+    "cpu": ("onnxruntime",),
+    "gpu": ("onnxruntime", "cuda"),
+    "export": ("onnx", "torch", "transformers", "safetensors", "sacrebleu", "rouge_score", "matplotlib"),
+    "serve": ("fastapi", "uvicorn", "prometheus_client", "ijson"),
+    "ray": ("ray",),
+    "tensorrt": ("onnx",),
+    "tensorrt-rtx": ("onnx",),
+}
+_RUNTIMES = ("onnxruntime", "onnxruntime-gpu")
+
+
+def install_command(*extras: str) -> str:
+    return f"pip install 'blockdraft[{','.join(extras)}]'"
+
+
+def require_extra(*extras: str) -> None:
+    """Either ONNX Runtime package will do for `cpu`."""
+    missing = {extra: [it for it in _MODULES[extra] if find_spec(it) is None] for extra in extras}
+    if lacking := [extra for extra in extras if missing[extra]]:
+        modules = ", ".join(it for extra in lacking for it in missing[extra])
+        raise BlockdraftError(f"This needs {modules}. Run: {install_command(*lacking)}")
+    if {"cpu", "gpu"}.intersection(extras) and all(map(_is_installed, _RUNTIMES)):
+        raise BlockdraftError(
+            f"{' and '.join(_RUNTIMES)} are both installed, and they overwrite each other. Run: "
+            f"pip uninstall -y {' '.join(_RUNTIMES)} && {install_command('cpu')} (or gpu in place of cpu)"
+        )
+
+
+def _is_installed(package: str) -> bool:
+    return next(iter(metadata.distributions(name=package)), None) is not None

@@ -1,0 +1,1 @@
+"""Users' files: one reader for every command, and output that can be resumed."""

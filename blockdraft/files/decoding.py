@@ -1,0 +1,39 @@
+"""A stream of records through a generator, in order."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from blockdraft.errors import FileError
+from blockdraft.files.arrivals import Arrivals
+from blockdraft.files.layout import Record
+from blockdraft.files.reader import text_of
+from blockdraft.runtime.options import Options
+from blockdraft.runtime.results import Result
+from blockdraft.runtime.windows import windows
+
+if TYPE_CHECKING:
+    from blockdraft.runtime.generator import Generator
+
+
+def decode_records(
+    generator: "Generator", records: Iterator[Record], options: Options, *, may_wait: bool = False
+) -> Iterator[tuple[Record, Result]]:
+    """If the records `may_wait`, those that have come are answered without waiting for more."""
+    arrivals, breaks = Arrivals(records) if may_wait else None, list[FileError]()
+    readable = _until_error(arrivals or records, breaks)
+    more_is_coming = arrivals.more_is_coming if arrivals else lambda: True
+    for window in windows(readable, options.batch_size, lambda it: len(it.text), more_is_coming):
+        for record, result in zip(
+            window, generator.generate_iter(map(text_of, window), options), strict=True
+        ):
+            yield record, Result(finish_reason="error", error=record.error) if record.error else result
+    if breaks:
+        raise breaks[0]
+
+
+def _until_error(records: Iterable[Record], breaks: list[FileError]) -> Iterator[Record]:
+    """What was read before a file broke off is still answered."""
+    try:
+        yield from records
+    except FileError as error:
+        breaks.append(error)

@@ -1,0 +1,120 @@
+"""From bytes to lines. A line ends at LF, CRLF or CR, and nowhere else."""
+
+import codecs
+import gzip
+import io
+import re
+import sys
+import zlib
+from collections.abc import Generator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from blockdraft.errors import FileError, summarise
+from blockdraft.files.source import Source
+
+MAX_LINE_CHARACTERS = 1_000_000  # with all of its fields
+
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16, whose mark it starts with
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a ZIP archive, or an Office document",
+    b"\xd0\xcf\x11\xe0": "an Office document",
+    b"%PDF-": "a PDF",
+    b"{\\rtf": "rich text",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"PAR1\x15": "Parquet",
+}
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+    error: str | None = None
+
+
+def _mark_bytes(error: UnicodeError) -> tuple[str, int]:
+    """Like `surrogateescape`, for any encoding: a bad byte then costs only its own line."""
+    assert isinstance(error, UnicodeDecodeError)
+    return "".join(chr(0xDC80 | byte) for byte in error.object[error.start : error.end]), error.end
+
+
+codecs.register_error("blockdraft", _mark_bytes)
+
+
+class Lines:
+    """Opened at once, so that a missing file is refused before any work. Reading to the end closes it."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._stack = source, ExitStack()
+        try:
+            stream: Any = self._stack.enter_context(_open(source.path))
+            if stream.peek(2).startswith(b"\x1f\x8b"):
+                stream = gzip.GzipFile(fileobj=stream)
+            start = stream.peek(64)[:4096]
+            self._encoding = _choose_encoding(source, start)
+        except (OSError, EOFError, zlib.error) as error:
+            self._stack.close()
+            cause = getattr(error, "strerror", None) or summarise(error)
+            raise FileError(f"Cannot read {source}: {cause}. Give a text file.") from error
+        except FileError:
+            self._stack.close()
+            raise
+        self.is_plain_utf8 = self._encoding == "utf-8" and not start.startswith(codecs.BOM_UTF8)
+        self._text = io.TextIOWrapper(stream, self._encoding, errors="blockdraft")
+
+    def __iter__(self) -> Generator[Line]:
+        number = 0
+        try:
+            with self._stack:
+                while text := self._text.readline(MAX_LINE_CHARACTERS + 1):
+                    yield self._line(number + 1, text)
+                    number += 1
+        except (OSError, EOFError, zlib.error) as error:
+            raise FileError(
+                f"Cannot read {self._source} after line {number:,}: {summarise(error)}. Copy it again."
+            ) from error
+
+    def _line(self, number: int, text: str) -> Line:
+        if len(text) > MAX_LINE_CHARACTERS and not text.endswith("\n"):
+            while text and not text.endswith("\n"):
+                text = self._text.readline(MAX_LINE_CHARACTERS)
+            return Line(
+                number, "", f"The line is over the limit of {MAX_LINE_CHARACTERS:,} characters. Split it."
+            )
+        text = text.removesuffix("\n").removeprefix("\ufeff")  # files that were joined have marks inside
+        if found := None if text.isascii() else _UNDECODED.search(text):
+            cause = f"The line is not valid {self._encoding.upper()} at character {found.start() + 1}"
+            return Line(number, text, f"{cause}. Name the file's --encoding, such as cp1252.")
+        return Line(number, text)
+
+
+def _open(path: str) -> io.BufferedReader:
+    if path != "-":
+        return Path(path).open("rb")
+    try:  # a reader of our own: a thread that waits on Python's would stop it from shutting down
+        return open(sys.stdin.fileno(), "rb", closefd=False)
+    except io.UnsupportedOperation:  # standard input has been replaced within this process
+        return io.BufferedReader(io.BytesIO(sys.stdin.buffer.read()))
+
+
+def _choose_encoding(source: Source, start: bytes) -> str:
+    if kind := next((it for magic, it in _NOT_TEXT.items() if start.startswith(magic)), None):
+        raise FileError(f"{source} is {kind}. Save it as plain text, CSV or JSON Lines, gzipped or not.")
+    if marked := next((it for mark, it in _MARKS.items() if start.startswith(mark)), None):
+        return marked
+    if source.encoding is not None and (name := codecs.lookup(source.encoding).name) != "utf-16":
+        return {"utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(name, name)
+    # Without a mark, UTF-16 shows in the zero halves of its spaces and line ends, which are all on one side.
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if source.encoding is not None or max(even, odd) > max(1, len(start) // 50, 4 * min(even, odd)):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"

@@ -1,0 +1,59 @@
+"""The one reader of users' text."""
+
+import logging
+import unicodedata
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from blockdraft.errors import FileError
+from blockdraft.files.layout import JsonLines, Layout, PlainText, Record
+from blockdraft.files.lines import Lines
+from blockdraft.files.source import Source
+from blockdraft.files.table import Table
+from blockdraft.runtime.sentences import has_words
+
+logger = logging.getLogger(__name__)
+
+_LOOKED_AT = 100  # lines of a JSON file, for its fields
+
+
+def open_source(source: Source) -> Layout:
+    """Whatever is wrong with the whole file is raised here. A bad record only has its `error` set."""
+    opened, kind = Lines(source), source.stated_format
+    lines = iter(opened)
+    if kind == "text" or (kind is None and source.field is None):
+        return PlainText(lines)
+    first = []
+    for line in lines:
+        first.append(line)
+        if line.text.strip() or len(first) == _LOOKED_AT:
+            break
+    if kind == "jsonl" or (kind is None and first and first[-1].text.lstrip().startswith("{")):
+        first += islice(lines, 0 if source.is_stream else _LOOKED_AT)
+        return JsonLines(lines, first, str(source), source.field)
+    delimiters = "\t" if kind == "tsv" else ",;\t|"
+    return Table(chain(first, lines), str(source), source.field, delimiters, marked=not opened.is_plain_utf8)
+
+
+def composed(text: str) -> str:
+    """Accents as models were trained on them, however the file spells them."""
+    return unicodedata.normalize("NFC", text)
+
+
+def text_of(record: Record) -> str:
+    return "" if record.error else composed(record.text)
+
+
+def iter_texts(source: Source, *, quiet: bool = False) -> Iterator[str]:
+    """One for each record. A bad one is named and left blank, so that aligned files stay aligned."""
+    for record in open_source(source).records:
+        if record.error and not quiet:
+            logger.warning("Line %d of %s is left out: %s", record.number, source, record.error)
+        yield text_of(record)
+
+
+def read_texts(source: Source, limit: int | None) -> list[str]:
+    texts = list(islice(iter_texts(source), limit))
+    if not any(map(has_words, texts)):
+        raise FileError(f"{source} holds no text. Give a file with one input a line.")
+    return texts

@@ -1,0 +1,1 @@
+"""HTTP and Ray. They need the `serve` and `ray` extras."""

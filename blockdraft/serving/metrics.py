@@ -1,0 +1,43 @@
+"""Prometheus metrics. None holds a user's text."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from blockdraft.runtime.answer import Answer
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
+            return Histogram(f"blockdraft_{name}", meaning, buckets=buckets, registry=registry)
+
+        self.requests = Counter(
+            "blockdraft_requests", "By outcome; 499 is a client that left.", ["status"], registry=registry
+        )
+        self.tokens = Counter("blockdraft_generated_tokens", "With each final EOS.", registry=registry)
+        self.open_requests = Gauge(
+            "blockdraft_open_requests", "Being read, waiting or running.", registry=registry
+        )
+        self.open_inputs = Gauge("blockdraft_open_inputs", "Of the open requests.", registry=registry)
+        self.latency = histogram("request_seconds", "Of requests that succeeded.")
+        self.batch_size = histogram(
+            "batch_size", "Rows in each verifier pass.", (1, 2, 4, 8, 16, 32, 64, 128)
+        )
+        self._queue = histogram("queue_seconds", "From a request's arrival until an input joins the batch.")
+        self._first_token = histogram(
+            "first_token_seconds", "From a request's arrival to an input's first token."
+        )
+        self._yield = histogram(
+            "tokens_per_pass", "The mean for each input.", (1, 1.5, 2, 3, 4, 6, 8, 12, 16)
+        )
+
+    def observe(self, answer: Answer, arrived: float) -> None:
+        if run := [it for it in answer.sequences if it.first_token_at]:
+            self.tokens.inc(tokens := sum(it.generated for it in run))
+            self._queue.observe(min(it.started_at for it in run) - arrived)
+            self._first_token.observe(min(it.first_token_at for it in run) - arrived)
+            self._yield.observe(tokens / sum(it.verifier_passes for it in run))

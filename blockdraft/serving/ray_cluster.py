@@ -1,0 +1,73 @@
+"""Joining a Ray cluster, and what one whole model needs from it."""
+
+import logging
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from blockdraft.engines.threads import available_threads
+from blockdraft.errors import BlockdraftError, summarise
+from blockdraft.runtime.generator import Generator
+from blockdraft.runtime.models import find_bundle
+
+
+@dataclass(frozen=True)
+class Replica:
+    """`model` and `engine_dir` must be at the same paths on every node."""
+
+    model: str
+    backend: str = "auto"
+    precision: str | None = None
+    threads: int | None = None
+    engine_dir: str | None = None
+    task: str | None = None
+    prefix: str | None = None
+
+    def load(self) -> Generator:
+        return Generator.load(**vars(replace(self, threads=self.threads or 1)))
+
+    def resources(self) -> dict[str, Any]:
+        """Ray shows a replica a GPU only if it asks, so `auto` runs on the CPU."""
+        return {"num_cpus": self.threads or 1, "num_gpus": int(self.backend not in ("auto", "cpu"))}
+
+    def placed(self, count: int) -> "Replica":
+        """With whole paths and a share of the cluster's CPUs, once `count` of them are known to fit."""
+        find_bundle(self.model, task=self.task, prefix=self.prefix, precision=self.precision or "fp32")
+        held = ray.cluster_resources()
+        share = min(int(held.get("CPU", 1)) // count, available_threads())
+        placed = replace(
+            self,
+            model=str(Path(self.model).resolve()) if Path(self.model).exists() else self.model,
+            engine_dir=self.engine_dir and str(Path(self.engine_dir).resolve()),
+            threads=self.threads or max(share, 1),
+        )
+        for name, each in placed.resources().items():
+            if each * count > (have := held.get(kind := name[4:7].upper(), 0)):
+                raise BlockdraftError(
+                    f"{count} replicas need {each * count} {kind}s, and Ray has {have:g}. "
+                    "Lower --replicas or --threads."
+                )
+        return placed
+
+
+@contextmanager
+def cluster(address: str | None) -> Iterator[None]:
+    """Without an address, an instance of our own on loopback."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    local: dict[str, Any] = {} if address else {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **local)
+    except (ConnectionError, ValueError) as error:
+        raise BlockdraftError(f"Cannot reach Ray: {summarise(error)}. Check --ray-address.") from error
+    signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler would abort without draining
+    try:
+        yield
+    finally:
+        ray.shutdown()

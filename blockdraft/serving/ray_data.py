@@ -1,0 +1,67 @@
+"""Large files on Ray Data, with one whole model in each worker."""
+
+import logging
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow
+import ray
+from ray.data import ActorPoolStrategy, DataContext
+
+from blockdraft.errors import BlockdraftError
+from blockdraft.files.decoding import decode_records
+from blockdraft.files.layout import Record
+from blockdraft.runtime.generator import Generator
+from blockdraft.runtime.options import Options
+from blockdraft.runtime.results import Result
+from blockdraft.runtime.windows import windows
+from blockdraft.serving.ray_cluster import Replica
+
+
+class _Worker:
+    """Each row of a block is a window of records, pickled, since they may hold any JSON."""
+
+    def __init__(self, replica: Replica, options: Options) -> None:
+        self._replica, self._options = replica, options
+        self._generator: Generator | None = None
+
+    def __call__(self, block: Any) -> Any:
+        return _block([self._decode(pickle.loads(it)) for it in block["window"].to_pylist()])
+
+    def _decode(self, window: list[Record]) -> list[tuple[Record, Result]] | BlockdraftError:
+        try:
+            self._generator = self._generator or self._replica.load()
+            return list(decode_records(self._generator, iter(window), self._options))
+        except BlockdraftError as error:  # returned, so that it reaches the user without Ray's traceback
+            return error
+
+
+def decode_on_ray(
+    replica: Replica, records: Iterator[Record], options: Options, workers: int
+) -> Iterator[tuple[Record, Result]]:
+    """In order. The records go into Ray's object store first, which spills to disk."""
+    replica, context = replica.placed(workers), DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    groups = windows(records, max(options.batch_size, 2), lambda it: len(it.text))
+    blocks: list[Any] = [ray.put(_block([window])) for window in groups]
+    if not blocks:
+        return
+    decoded = ray.data.from_arrow_refs(blocks).map_batches(
+        _Worker,
+        batch_size=None,
+        batch_format="pyarrow",
+        fn_constructor_args=(replica, options),
+        compute=ActorPoolStrategy(size=workers),
+        **replica.resources(),
+    )
+    for row in decoded.iter_rows():
+        if isinstance(window := pickle.loads(row["window"]), BlockdraftError):
+            raise window
+        yield from window
+
+
+def _block(items: list[Any]) -> Any:
+    return pyarrow.table({"window": [pickle.dumps(it) for it in items]})

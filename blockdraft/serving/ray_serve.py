@@ -1,0 +1,69 @@
+"""The same routes on Ray Serve, with one whole model in each replica."""
+
+import logging
+import time
+from contextlib import suppress
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+
+from blockdraft.errors import BlockdraftError, EngineError
+from blockdraft.serving.app import create_app
+from blockdraft.serving.ray_cluster import Replica
+from blockdraft.serving.service import Service
+from blockdraft.serving.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+APPLICATION = "blockdraft"
+
+_SPARE_REQUESTS = 8  # beyond a replica's own limit, so that it is the one to refuse, with 429
+
+
+@serve.ingress()
+class Model:
+    def __init__(self, replica: Replica, settings: Settings) -> None:
+        self._service = Service(replica.load(), settings)
+        self._service.warm_up()
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._service)
+
+    def check_health(self) -> None:
+        """Ray replaces a replica that raises."""
+        if self._service.state == "failed":
+            raise EngineError("Decoding has failed.")
+
+
+def application(replica: Replica, settings: Settings | None = None, replicas: int = 2) -> Any:
+    settings = settings or Settings()
+    deployment = serve.deployment(
+        Model,
+        num_replicas=replicas,
+        ray_actor_options=replica.resources(),
+        max_ongoing_requests=settings.max_requests + _SPARE_REQUESTS,
+        max_queued_requests=settings.max_requests * replicas,
+        graceful_shutdown_timeout_s=settings.timeout,
+        health_check_period_s=2,
+        logging_config={"enable_access_log": False},  # an address can hold text
+    )
+    return deployment.bind(replica, settings)
+
+
+def serve_replicas(replica: Replica, settings: Settings, replicas: int, host: str, port: int) -> None:
+    """Until interrupted. Then the replicas drain."""
+    serve.start(http_options={"host": host, "port": port}, logging_config={"enable_access_log": False})
+    try:
+        try:
+            serve.run(application(replica.placed(replicas), settings, replicas), name=APPLICATION)
+        except RuntimeError as error:
+            raise BlockdraftError(
+                f"The replicas did not start: {str(error).strip().splitlines()[-1]}"
+            ) from error
+        logger.info("Serving %d replicas at http://%s:%d", replicas, host, port)
+        with suppress(KeyboardInterrupt):
+            while True:
+                time.sleep(60)
+    finally:
+        serve.delete(APPLICATION)

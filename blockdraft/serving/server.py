@@ -1,0 +1,68 @@
+"""Running the routes on uvicorn."""
+
+import logging
+import socket
+import threading
+from types import FrameType
+
+import uvicorn
+
+from blockdraft.errors import BlockdraftError, summarise
+from blockdraft.serving.app import create_app
+from blockdraft.serving.service import Service
+
+logger = logging.getLogger(__name__)
+
+
+class Server(uvicorn.Server):
+    """While it drains it still listens, so that a load balancer can see `/ready` fail."""
+
+    def __init__(self, service: Service) -> None:
+        # No access log, since an address can hold text.
+        settings = uvicorn.Config(
+            create_app(service), log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=2
+        )
+        super().__init__(settings)
+        self._service = service
+
+    def serve_on(self, listener: socket.socket) -> None:
+        warming = threading.Thread(target=self._warm_up, args=(listener.getsockname()[:2],))
+        warming.start()
+        try:
+            self.run([listener])
+        finally:
+            warming.join()
+        if (failure := self._service.generator.scheduler.failure) is not None:
+            raise BlockdraftError(f"Decoding failed: {summarise(failure)}.")
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal does not wait."""
+        self.should_exit = self._service.draining
+        self._service.draining = True
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or (self._service.draining and not self._service.requests)
+
+    def _warm_up(self, address: tuple[str, int]) -> None:
+        try:
+            self._service.warm_up()
+        except BlockdraftError:
+            self.should_exit = True
+            return
+        host, port = address
+        logger.info(
+            "Serving %s at http://%s:%d", self._service.name, f"[{host}]" if ":" in host else host, port
+        )
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        raise BlockdraftError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --host or --port."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener

@@ -1,0 +1,65 @@
+"""A real server in a thread of the test, on loopback."""
+
+import threading
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx
+import openai
+
+from blockdraft import Generator
+from blockdraft.serving.server import Server, listen
+from blockdraft.serving.service import Service
+from blockdraft.serving.settings import Settings
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def clients(port, key="unused"):
+    url = f"http://127.0.0.1:{port}"
+    official = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=60)
+    return official, httpx.Client(base_url=url, timeout=60, trust_env=False)
+
+
+@contextmanager
+def running(bundle, *, held=False, **settings):
+    """While `gate` is clear, the verifier waits."""
+    gate, faults = threading.Event(), []
+    with Generator.load(bundle, threads=1) as generator, listen("127.0.0.1", 0) as listener:
+        score = generator.verifier.score
+        generator.verifier.score = lambda *arguments: gate.wait(60) and score(*arguments)
+        service = Service(generator, Settings(**settings))
+        server, port = Server(service), listener.getsockname()[1]
+
+        def serve():
+            try:
+                server.serve_on(listener)
+            except Exception as error:
+                faults.append(error)
+
+        (thread := threading.Thread(target=serve)).start()
+        if not held:
+            gate.set()
+            eventually(lambda: service.state == "ready")
+        client, http = clients(port, settings.get("api_key", "unused"))
+        try:
+            yield SimpleNamespace(
+                client=client,
+                http=http,
+                port=port,
+                gate=gate,
+                service=service,
+                generator=generator,
+                server=server,
+            )
+        finally:
+            gate.set()
+            server.should_exit = True
+            thread.join()
+    assert bool(faults) == (service.state == "failed")

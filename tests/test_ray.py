@@ -1,0 +1,84 @@
+"""On a real local Ray instance with two replicas."""
+
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import openai
+import psutil
+import pytest
+
+from benchmarks.load import serving
+from tests.servers import clients, eventually
+from tests.tiny import CORPUS
+
+pytestmark = pytest.mark.skipif(psutil.cpu_count() < 2, reason="two replicas need two CPUs")
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return tiny("t5", max_length=14)
+
+
+def test_killing_a_replica_under_load_loses_no_answer_silently(model):
+    truth = [it.text for it in model.generator.generate(CORPUS)]
+    answers, failures, enough = [], [], threading.Event()
+
+    def replicas():
+        family = psutil.Process(process.pid).children(recursive=True)
+        named = [it for it in family if "ServeReplica" in " ".join(it.as_dict(["cmdline"])["cmdline"] or [])]
+        return {it.pid for it in named}
+
+    def load(worker):
+        for turn in count(worker):
+            if enough.is_set():
+                return
+            try:
+                reply = client.completions.create(
+                    model="bundle", prompt=CORPUS[turn % 5], stream=worker % 2 == 1
+                )
+                parts = [it.choices[0] for it in (reply if worker % 2 else [reply])]
+                answers.append(("".join(it.text for it in parts), truth[turn % 5], parts[-1].finish_reason))
+            except Exception as error:
+                failures.append(error)
+
+    with (
+        serving(model.bundle, "--replicas=2", "--threads=1") as (port, process),
+        ThreadPoolExecutor(6) as pool,
+    ):
+        client, http = clients(port)
+        assert [http.get(it).status_code for it in ("/", "/ready", "/health", "/metrics", "/v1/models")] == [
+            200
+        ] * 5
+        with pytest.raises(openai.BadRequestError, match="temperature"):
+            client.completions.create(model="bundle", prompt="Hello.", temperature=1)
+        workers = pool.map(load, range(6))
+        try:
+            eventually(lambda: len(answers) > 30)
+            victim, survivor = replicas()
+            psutil.Process(victim).kill()
+            eventually(lambda: len(replicas() - {victim}) == 2, 120)
+            so_far = len(answers)
+            eventually(lambda: len(answers) > so_far + 60)
+        finally:
+            enough.set()
+        list(workers)
+        assert survivor in replicas()
+        process.terminate()
+        assert process.wait(120) == 0
+    assert all(text == expected and reason for text, expected, reason in answers)
+    assert len(failures) <= 12, failures
+
+
+def test_a_large_file_keeps_its_order(cli, model, tmp_path):
+    lines = [f"{CORPUS[it % 5][it % 30 :]} {it}" for it in range(700)]
+    lines[300:302] = ["", "word " * 600]
+    (source := tmp_path / "source.txt").write_text("\n".join(lines), "utf-8")
+    flags = ["generate", model.bundle, "-i", source, "--max-new-tokens=5", "--threads=1"]
+    done = subprocess.run(
+        [sys.executable, "-m", "blockdraft", *flags, "--replicas=2"], capture_output=True, encoding="utf-8"
+    )
+    assert (done.returncode, done.stdout) == (1, cli(*flags).stdout), done.stderr
+    assert "Line 302: " in done.stderr

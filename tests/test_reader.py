@@ -1,0 +1,153 @@
+"""Files as people save them. No model is involved."""
+
+import csv
+import gzip
+import io
+import json
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blockdraft import Result
+from blockdraft.errors import FileError
+from blockdraft.files.lines import MAX_LINE_CHARACTERS
+from blockdraft.files.reader import iter_texts, open_source
+from blockdraft.files.source import Source
+
+LINE = st.text(st.sampled_from("ab ,;\t\"'é€漢🙂\u2028\x85\x0c"), max_size=12)
+CELL = st.text(st.sampled_from('ab ,;\t"é\n'), max_size=8)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+
+    def save(content, name="input.txt", **settings):
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Source(str(folder / name), **settings)
+
+    return save
+
+
+def read(source):
+    return [(it.text, it.error) for it in open_source(source).records]
+
+
+def rewritten(source):
+    layout = open_source(source)
+    results = [
+        (it, Result(text="" if it.error else it.text.upper(), finish_reason="stop", error=it.error))
+        for it in layout.records
+    ]
+    return layout.preamble("output") + "".join(layout.render(*it, "output") for it in results)
+
+
+@given(
+    lines=st.lists(LINE, max_size=5).map(lambda it: ["A first line", *it, "last"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
+    end=st.sampled_from(["\n", "\r\n", "\r"]),
+    form=st.sampled_from(["NFC", "NFD"]),
+    ended=st.booleans(),
+    zipped=st.booleans(),
+)
+def test_every_way_of_saving_gives_the_clean_lines(saved, lines, encoding, end, form, ended, zipped):
+    content = unicodedata.normalize(form, end.join(lines) + end * ended).encode(encoding)
+    assert list(iter_texts(saved(gzip.compress(content) if zipped else content))) == lines
+
+
+@given(st.lists(st.binary(max_size=9).map(lambda it: b"x" + it.translate(None, b"\r\n\0")), min_size=1))
+def test_any_bytes_give_one_record_a_line_and_are_never_garbled(saved, lines):
+    for line, (text, error) in zip(lines, read(saved(b"\n".join(lines))), strict=True):
+        assert "--encoding" in error if error else text.encode() == line
+
+
+def test_a_legacy_encoding_is_read_when_named(saved):
+    content = "plain\ncafé €5\n".encode("cp1252")
+    assert [bool(error) for _, error in read(saved(content))] == [False, True]
+    assert list(iter_texts(saved(content, encoding="cp1252"))) == ["plain", "café €5"]
+
+
+def test_a_line_past_the_limit_costs_no_other(saved):
+    [first, (_, error), last] = read(saved(f"a\n{'x' * 3 * MAX_LINE_CHARACTERS}\nb"))
+    assert (first, "1,000,000 characters" in error, last) == (("a", None), True, ("b", None))
+
+
+@given(
+    rows=st.lists(st.tuples(CELL, CELL, CELL).map(list) | st.just([]), max_size=6),
+    delimiter=st.sampled_from(",;\t"),
+    header=st.sampled_from(["text", "TEXT", " Text "]),
+    title=st.sampled_from(["", "Our texts, 2026\r\n\r\n", "sep=;\r\n"]),
+)
+def test_a_table_keeps_its_rows_and_other_cells(saved, rows, delimiter, header, title):
+    csv.writer(stream := io.StringIO(), delimiter=delimiter).writerows([["id", header, "note"], *rows])
+    written = rewritten(saved(title + stream.getvalue(), "input.csv", field="text"))
+    assert written.startswith(title)
+    assert list(csv.reader(io.StringIO(written[len(title) :], newline=""), delimiter=delimiter)) == [
+        ["id", header, "note", "output"],
+        *(row and [*row, row[1].upper()] for row in rows),
+    ]
+
+
+def test_stray_quotes_and_commas_cost_only_their_own_row(saved):
+    table = 'id,text\n1,"open\n2,fine\n3,one, two\n4,"Hi" she said\n5\n6,"a, b"\n7,"never closed\n8,end\n'
+    records = read(saved(table, "input.csv", field="text"))
+    assert [error is None and text for text, error in records] == [
+        '"open',
+        "fine",
+        False,
+        '"Hi" she said',
+        "",
+        "a, b",
+        '"never closed',
+        "end",
+    ]
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+49 30", "-a", "@A1", " =a"])
+def test_output_stays_text_in_a_spreadsheet(saved, text):
+    assert rewritten(saved(f"text\n{text}\n", "input.csv", field="text")).endswith(f",'{text.upper()}\r\n")
+
+
+def test_a_table_from_excel_goes_back_with_a_mark(saved):
+    assert (
+        rewritten(saved("text\né\n".encode("utf-16"), "input.tsv", field="text"))
+        == "\ufefftext\toutput\r\né\tÉ\r\n"
+    )
+
+
+def test_json_lines_keep_their_fields_and_their_places(saved):
+    lines = [
+        '{"id": 1, "Text": "a\\u2028b", "output": 7}',
+        "",
+        "{oops",
+        '{"id": 2}',
+        '{"text": 3}',
+        '{"text": null, "x": "\\ud800"}',
+    ]
+    written = rewritten(saved("\n".join(lines), "input.jsonl", field="text")).encode().decode().splitlines()
+    first, blank, *rest = [json.loads(it or "null") for it in written]
+    assert (first, blank) == ({"id": 1, "Text": "a\u2028b", "input_output": 7, "output": "A\u2028B"}, None)
+    assert (["error" in it for it in rest], rest[0]["line"], rest[1]["id"]) == (
+        [True, True, True, False],
+        "{oops",
+        2,
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "field", "message"),
+    [
+        ("id;title\n1;a\n", "input.csv", None, r"--field \(id, title\)"),
+        ("Stock\nid,title\n1,a\n", "input.csv", "text", r"no field 'text'.*\(id, title\)"),
+        ('{"title": "a"}\n', "input", "text", r"no field 'text'.*\(title\)"),
+        ('{"title": "a"}\n', "input.jsonl.gz", None, "--format text"),
+        ("text,Output\na,b\n", "input.csv", "text", "--output-field"),
+        (b"PK\x03\x04....", "input.xlsx", None, "Office document"),
+        (gzip.compress(b"line\n" * 9000)[:-20], "input.gz", None, "Copy it again"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_explained(saved, content, name, field, message):
+    with pytest.raises(FileError, match=message):
+        rewritten(saved(content, name, field=field))

@@ -1,0 +1,286 @@
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
+
+import openai
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from playwright.sync_api import expect
+from prometheus_client.parser import text_string_to_metric_families
+
+from blockdraft import Chunk, Options, Result
+from blockdraft.errors import EngineError
+from blockdraft.serving.choice import Choice
+from tests.browser import open_page
+from tests.servers import eventually, running
+from tests.tiny import CORPUS
+
+ROUTE = "/v1/completions"
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return tiny("t5", max_length=14)
+
+
+@pytest.fixture(scope="module")
+def truth(model):
+    return [model.tokenizer.decode(model.greedy(it), skip_special_tokens=True).strip() for it in CORPUS]
+
+
+@pytest.fixture(scope="module")
+def site(model):
+    with running(model.bundle, max_inputs=10, max_body_bytes=50_000) as site:
+        yield site
+
+
+def complete(site, prompt, **settings):
+    return site.client.completions.create(model="bundle", prompt=prompt, **settings)
+
+
+def begin(site, body, declared=None):
+    """A request of which the answer has not been read."""
+    connection = socket.create_connection(("127.0.0.1", site.port), timeout=60)
+    length = (
+        "Transfer-Encoding: chunked" if declared == "chunked" else f"Content-Length: {declared or len(body)}"
+    )
+    connection.sendall(f"POST {ROUTE} HTTP/1.1\r\nHost: here\r\n{length}\r\n\r\n".encode() + body)
+    return connection
+
+
+def answer_to(connection):
+    with connection:
+        (response := HTTPResponse(connection)).begin()
+        return response.status, response.read().decode()
+
+
+def metrics(site):
+    families = text_string_to_metric_families(site.http.get("/metrics").text)
+    return {(it.name, *it.labels.values()): it.value for family in families for it in family.samples}
+
+
+def test_the_official_client_gets_text_usage_and_reasons(site, model, truth):
+    [card] = site.client.models.list()
+    assert site.client.models.retrieve(card.id) == card
+    done = complete(site, CORPUS, temperature=0, top_p=1, n=1, seed=3, user="u")
+    assert [(it.index, it.text) for it in done.choices] == list(enumerate(truth))
+    assert done.usage.prompt_tokens == sum(len(model.tokenizer(it).input_ids) for it in CORPUS)
+    assert done.usage.completion_tokens == sum(len(model.greedy(it)) for it in CORPUS)
+    short = complete(site, CORPUS[0], max_tokens=3)
+    assert (short.choices[0].finish_reason, short.usage.completion_tokens) == ("length", 3)
+    assert complete(site, " - ").choices[0].text == " - "
+
+
+def test_streams_join_to_the_whole_for_each_input(site, truth):
+    *chunks, last = complete(site, CORPUS, stream=True, stream_options={"include_usage": True})
+    parts = [it.choices[0] for it in chunks]
+    assert ["".join(it.text for it in parts if it.index == index) for index in range(5)] == truth
+    assert sorted(it.index for it in parts if it.finish_reason) == list(range(5))
+    assert last.usage == complete(site, CORPUS).usage
+
+
+def test_a_stop_string_ends_the_text_before_it(site, truth):
+    stop = truth[0][6:9]
+    whole = complete(site, CORPUS[0], stop=["never", stop])
+    streamed = "".join(it.choices[0].text for it in complete(site, CORPUS[0], stop=stop, stream=True))
+    assert whole.choices[0].text == streamed == truth[0].partition(stop)[0]
+    assert (whole.choices[0].finish_reason, whole.usage.completion_tokens < 13) == ("stop", True)
+
+
+@given(
+    pieces=st.lists(st.text("ab", max_size=3), max_size=8),
+    stops=st.lists(st.text("ab", min_size=1, max_size=4), max_size=3),
+)
+def test_where_a_stop_cuts_does_not_depend_on_the_chunks(model, pieces, stops):
+    def sent(chunks):
+        choice, text = Choice(0, stops, model.generator.tokenizer), ""
+        for chunk in [*(Chunk(it, []) for it in chunks), Chunk("", [], Result(finish_reason="length"))]:
+            text += "" if choice.finish_reason else (choice.take(chunk) or {"text": ""})["text"]
+        return text
+
+    assert sent(pieces) == sent(["".join(pieces)]) == sent("".join(pieces))
+    assert not any(it in sent(pieces) for it in stops)
+
+
+def test_32_clients_get_the_answers_of_a_serial_run(trained):
+    extras = [{}, {"drafter": "none"}, {"block_size": 3}, {"beta": 4, "tau": 5}]
+    requests = [
+        {"prompt": CORPUS[it % 5][it:], "max_tokens": 9 + it, "extra_body": extras[it % 4]}
+        for it in range(32)
+    ]
+    with running(trained("step")[0]) as site, ThreadPoolExecutor(32) as pool:
+
+        def whole(request):
+            return complete(site, **request).choices[0].text
+
+        def streamed(request):
+            return "".join(it.choices[0].text for it in complete(site, **request, stream=True))
+
+        serial = list(map(whole, requests))
+        for way in (whole, streamed):
+            site.gate.clear()
+            answers = pool.map(way, requests)
+            eventually(lambda: site.service.requests == 32)
+            site.gate.set()
+            assert list(answers) == serial
+        seen = metrics(site)
+    assert seen["blockdraft_batch_size_bucket", "16.0"] < seen["blockdraft_batch_size_count",]
+    for name in ("request_seconds", "queue_seconds", "first_token_seconds", "tokens_per_pass"):
+        assert seen[f"blockdraft_{name}_count",] == 96
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.7},
+        {"top_p": 0.5},
+        {"n": 2},
+        {"logprobs": 0},
+        {"echo": True},
+        {"suffix": "x"},
+        {"logit_bias": {"5": 1}},
+        {"frequency_penalty": 1},
+        {"max_tokens": 0},
+        {"max_tokens": 99999},
+        {"stop": ""},
+        {"num_beams": 4},
+        {"beta": 99},
+        {"tau": -1},
+        {"drafter": "psychic"},
+        {"block_size": 200},
+        {"source_lang": "de"},
+        {"prompt": [[1, 2]]},
+        {"prompt": []},
+        {"prompt": ["x"] * 11},
+        {"prompt": ["fine", "word " * 600]},
+    ],
+)
+def test_what_cannot_be_honoured_is_a_400_that_names_it(site, settings):
+    with pytest.raises(openai.BadRequestError) as caught:
+        complete(site, "Hello.", extra_body=settings)
+    assert (caught.value.param, "--" in caught.value.message) == (*settings, False)
+
+
+def test_other_errors_have_openais_form(site):
+    with pytest.raises(openai.NotFoundError, match="'bundle' alone"):
+        site.client.completions.create(model="gpt", prompt="Hello.")
+    with pytest.raises(openai.NotFoundError, match="Use POST /v1/completions"):
+        site.client.chat.completions.create(model="bundle", messages=[])
+    for body in (b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"a":' * 9000):
+        response = site.http.post(ROUTE, content=body)
+        assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_limits_hold_before_the_body_has_arrived(site):
+    assert answer_to(begin(site, b"", 50_001))[0] == 413
+    assert answer_to(begin(site, b"%x\r\n%b\r\n" % (50_001, b" " * 50_001), "chunked"))[0] == 413
+    assert "more than 10 inputs" in answer_to(begin(site, b'{"prompt": [' + b'"a", ' * 12, 40_000))[1]
+
+
+def test_a_full_queue_refuses_at_once_and_recovers(model, truth):
+    with running(model.bundle, max_requests=3, max_inputs=4, max_queued_inputs=6) as site:
+        site.gate.clear()
+        held = [begin(site, json.dumps({"prompt": CORPUS[:count]}).encode()) for count in (4, 1)]
+        eventually(lambda: metrics(site)["blockdraft_open_inputs",] == 5)
+        with pytest.raises(openai.RateLimitError, match="queue of 6"):
+            complete(site, CORPUS[:2])
+        held.append(begin(site, b'{"prompt": "x"}'))
+        eventually(lambda: site.service.requests == 3)
+        with ThreadPoolExecutor(30) as pool:
+            refused = list(pool.map(lambda _: site.http.post(ROUTE, json={"prompt": "x"}), range(30)))
+        assert {(it.status_code, it.headers["retry-after"]) for it in refused} == {(429, "1")}
+        site.gate.set()
+        assert [answer_to(it)[0] for it in held] == [200] * 3
+        assert complete(site, CORPUS[0]).choices[0].text == truth[0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_deadline_or_a_client_that_leaves_frees_its_slot(model, stream):
+    with running(model.bundle, max_requests=1) as site:
+        site.gate.clear()
+        with pytest.raises(openai.APIError, match="passed its deadline"):
+            list(complete(site, "Hello.", stream=stream, extra_body={"timeout": 0.05}))
+        with begin(site, json.dumps({"prompt": CORPUS * 99, "stream": stream}).encode()):
+            eventually(lambda: metrics(site)["blockdraft_open_inputs",] == 495)
+        eventually(lambda: not site.service.requests)
+        site.gate.set()
+        complete(site, "Hello.")
+        seen = metrics(site)
+    assert [seen["blockdraft_requests_total", it] for it in ("504", "499", "200")] == [1, 1, 1]
+    assert seen["blockdraft_batch_size_sum",] < 20
+
+
+def test_a_body_that_never_comes_times_out(model):
+    with running(model.bundle, timeout=0.2) as site:
+        assert answer_to(begin(site, b"{", 99))[0] == 408
+
+
+def test_readiness_follows_warm_up_and_draining(model, truth):
+    with running(model.bundle, held=True) as site:
+
+        def statuses():
+            return [site.http.get(it).status_code for it in ("/health", "/ready")]
+
+        assert statuses() == [200, 503]
+        site.gate.set()
+        eventually(lambda: statuses() == [200, 200])
+        site.gate.clear()
+        held = begin(site, json.dumps({"prompt": CORPUS[0]}).encode())
+        eventually(lambda: site.service.requests)
+        site.server.handle_exit(signal.SIGTERM, None)
+        assert (statuses(), site.http.post(ROUTE, json={"prompt": "x"}).status_code) == ([200, 503], 503)
+        site.gate.set()
+        assert json.loads(answer_to(held)[1])["choices"][0]["text"] == truth[0]
+
+
+def test_a_failed_engine_is_an_error_and_ends_readiness(model):
+    def fail(*arguments):
+        raise EngineError("It broke")
+
+    with running(model.bundle) as site:
+        site.generator.verifier.score = fail
+        with pytest.raises(openai.InternalServerError, match="It broke"):
+            complete(site, "Hello.")
+        assert [site.http.get(it).status_code for it in ("/health", "/ready")] == [503, 503]
+
+
+def test_a_key_from_the_environment_guards_the_api(model, monkeypatch):
+    monkeypatch.setenv("BLOCKDRAFT_API_KEY", "sesame")
+    with running(model.bundle) as site:
+        for call in (site.client.models.list, lambda: complete(site, "Hello.")):
+            with pytest.raises(openai.AuthenticationError):
+                call()
+        assert site.client.with_options(api_key="sesame").models.list().data
+        assert site.http.get("/ready").status_code == 200
+
+
+def test_the_page_streams_colours_and_shows_text_as_text(tiny):
+    model = tiny("mbart50", max_length=14)
+    with (
+        running(model.bundle, api_key="sesame") as site,
+        open_page(f"http://127.0.0.1:{site.port}/") as (page, requests),
+    ):
+        decode = site.generator.tokenizer._join
+        site.generator.tokenizer._join = lambda ids: "<img src=x id=intruder> " + decode(ids)
+        page.get_by_label("API key").fill("sesame")
+        page.get_by_label("Text", exact=True).fill(CORPUS[0])
+        page.get_by_role("button").click()
+        expect(page.get_by_role("alert")).to_contain_text("needs `target_lang`")
+        page.locator("#target_lang").select_option("de_DE")
+        page.get_by_role("button").click()
+        expect(page.get_by_role("status")).to_contain_text("the same text")
+        [result] = site.generator.generate(CORPUS[0], Options(target_lang="de_DE"))
+        assert page.locator("#drafted").text_content() == result.text
+        assert page.locator("#drafted .drafted").count() * page.locator("#drafted .corrected").count() > 0
+        assert page.locator("#plain-timing").text_content().endswith(" ms")
+        assert page.locator("#intruder").count() == 0
+        assert all(it.startswith(f"http://127.0.0.1:{site.port}/") for it in requests)
+
+
+def test_a_busy_port_or_a_bad_limit_is_refused(cli, site, model):
+    assert "Choose another --host or --port" in cli("serve", model.bundle, "--port", site.port).stderr
+    assert "--max-requests is 0" in cli("serve", model.bundle, "--max-requests=0").stderr
+    assert "no trained drafter" in cli("serve", model.bundle, "--port=0", "--drafter=model").stderr
