@@ -1,6 +1,7 @@
 """Decoders from text to text, set up alike: the same device, precision, threads, rules and truncation."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
 import ctranslate2
@@ -12,7 +13,7 @@ from blockdraft.export.checkpoint import Checkpoint
 from blockdraft.export.reference import Reference
 from blockdraft.runtime.models import cache_folder
 
-_DTYPES = {"fp32": "float32", "fp16": "float16"}
+_DTYPES = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
 
 
 @dataclass(frozen=True)
@@ -63,21 +64,27 @@ class Transformers:
         return outputs
 
 
+def converted(checkpoint: Checkpoint, like: Generator) -> Path:
+    """CTranslate2's model, stored in the precision that it will run in."""
+    folder = cache_folder() / "ctranslate2" / f"{like.bundle.manifest.model.fingerprint}-{like.precision}"
+    if not (folder / "model.bin").exists():
+        converter = ctranslate2.converters.TransformersConverter(checkpoint.name)
+        converter.convert(str(folder), quantization=_DTYPES[like.precision], force=True)
+    return folder
+
+
 class CTranslate2:
     def __init__(self, checkpoint: Checkpoint, like: Generator, options: Options, beams: int = 1) -> None:
         manifest = like.bundle.manifest
-        folder = cache_folder() / "ctranslate2" / manifest.model.fingerprint
-        if not (folder / "model.bin").exists():
-            ctranslate2.converters.TransformersConverter(checkpoint.name).convert(str(folder), force=True)
         self._translator = ctranslate2.Translator(
-            str(folder),
+            str(converted(checkpoint, like)),
             "cuda" if like.gpu else "cpu",
             compute_type=_DTYPES[like.precision],
             intra_threads=like.threads,
         )
         self._reference = Reference(checkpoint, manifest, options)
         self._tokenizer = checkpoint.tokenizer
-        self._rules, self._beams = manifest.rules, beams
+        self._rules, self._beams, self._batch_size = manifest.rules, beams, options.batch_size
 
     def __call__(self, texts: list[str]) -> list[Output]:
         tokenizer = self._tokenizer
@@ -91,6 +98,7 @@ class CTranslate2:
         banned = [pieces(list(phrase)) for phrase in (*rules.banned_phrases, *zip(rules.suppressed))]
         return {
             "beam_size": self._beams,
+            "max_batch_size": self._batch_size,  # it sorts by length first
             "max_input_length": 0,  # already truncated
             # CTranslate2 cannot force EOS, so it stops where that would come.
             "max_decoding_length": rules.max_new_tokens - (rules.forced_eos is not None),

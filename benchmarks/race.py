@@ -59,7 +59,7 @@ def race(sides: dict[str, Decoder], texts: list[str], batch_size: int) -> dict[s
     batches = [texts[at : at + batch_size] for at in range(0, len(texts), batch_size)]
     records, names = {name: Record() for name in sides}, list(sides)
     for decode in sides.values():
-        decode(batches[0])  # warm-up
+        decode(batches[0][:32])  # warm-up
     for index, batch in enumerate(with_progress(batches)):
         first = index % len(names)
         for name in names[first:] + names[:first]:

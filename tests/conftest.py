@@ -21,7 +21,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@dataclass
+@dataclass(eq=False)
 class Exported:
     """A checkpoint in `transformers`, which is the truth, beside its bundle."""
 

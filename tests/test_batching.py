@@ -57,7 +57,7 @@ def test_a_bad_input_fails_only_its_own_row(model, answers):
     )
     assert [full_ids(first), full_ids(last)] == answers[:2]
     assert f"limit of {POSITIONS}" in long.error
-    assert "not valid UTF-8" in broken.error
+    assert "not valid Unicode" in broken.error
     assert "NoneType" in other.error
     assert (long.finish_reason, blank.text, blank.error) == ("error", "", None)
 

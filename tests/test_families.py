@@ -5,12 +5,13 @@ import re
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from blockdraft import Options
 from blockdraft.errors import OptionError
 from blockdraft.runtime.rules import RuleLists
+from blockdraft.runtime.tokenizer import STRUCTURAL
 from tests.drafters import Scripted, full_ids, oracle
 from tests.tiny import CORPUS, FAMILIES
 
@@ -124,6 +125,7 @@ def test_decoding_matches_with_every_drafter_alone_and_in_a_batch(tiny, family):
 @every_family
 @given(text=st.text(st.sampled_from("".join(CORPUS)) | st.characters(codec="utf-8"), max_size=40))
 def test_source_ids_match_the_tokenizer(tiny, family, text):
+    assume(not STRUCTURAL.search(text))  # these are text to us; see test_awkward_text
     model = tiny(family)
     languages, _ = in_languages(model, family)
     prompt = model.generator.prompter.build(text, Options(**languages))

@@ -85,14 +85,16 @@ def test_a_job_cut_at_any_byte_resumes_to_the_same_output_and_status(
 
 @pytest.mark.parametrize("ending", ["kill", "interrupt", "full disk"])
 def test_a_job_that_dies_resumes_to_the_uninterrupted_output(cli, bundle, long_file, tmp_path, ending):
-    def fill_early():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (3001, 3001))
+    def prepare():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs inherit it ignored
+        if ending == "full disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (3001, 3001))
 
     flags, whole = (
         ("-i", long_file, "-o", out := tmp_path / "out.txt"),
         cli("generate", bundle, "-i", long_file).stdout,
     )
-    with start(bundle, *flags, preexec_fn=fill_early if ending == "full disk" else None) as job:
+    with start(bundle, *flags, preexec_fn=prepare) as job:
         if ending != "full disk":
             eventually(lambda: out.exists() and out.stat().st_size)
             job.send_signal(signal.SIGKILL if ending == "kill" else signal.SIGINT)

@@ -89,5 +89,10 @@ def test_logits_match(generator, case, role):
         "banned": np.zeros((1, len(tokens), 1), np.int64),
     }
     inputs |= run(folder, graphs.encoder, inputs)
-    logits = run(folder, graphs.decoder, inputs, ["logits"])["logits"][0, -len(expected) :]
+    # The verifier's logits have no name of their own: they are what gets a spare column.
+    nodes = onnx.load(folder / graphs.decoder.name, load_external_data=False).graph.node
+    name = [it.input[0] for it in nodes if it.op_type == "Pad"][-1] if role == "verifier" else "logits"
+    logits = run(folder, graphs.decoder, inputs, [name])[name].reshape(-1, expected.shape[1])[
+        -len(expected) :
+    ]
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4)

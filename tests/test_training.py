@@ -195,4 +195,5 @@ def test_bad_input_is_refused_before_any_work(cli, model, tmp_path, lines, flags
 def test_a_line_that_is_not_utf8_is_left_out_and_named(cli, bundle, sources, tmp_path):
     (tmp_path / "text.txt").write_bytes(b"caf\xe9\n" + sources.read_bytes())
     done = cli("train", bundle, "--sources", tmp_path / "text.txt", "--epochs=0.1")
-    assert (done.exit_code, "line 1: The source is not valid UTF-8" in done.stderr) == (0, True)
+    assert (done.exit_code, "is left out: The line is not valid UTF-8" in done.stderr) == (0, True)
+    assert "Line 1 of" in done.stderr

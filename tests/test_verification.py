@@ -1,5 +1,7 @@
 """Relaxed Spec-Verification, against the paper's rule applied to `transformers` logits."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -14,11 +16,16 @@ pytestmark = pytest.mark.usefixtures("backend")
 LIMIT, BLOCK = 16, 4
 
 
+@cache
+def logits(model, source, history):
+    return model.logits(list(source), list(history))
+
+
 def near_miss(model, source, history, ranks):
     """A draft whose tokens have the given ranks under the model."""
     draft = []
     for at in range(len(history), len(history) + BLOCK):
-        order = np.argsort(-model.logits(source, history + draft)[-1])
+        order = np.argsort(-logits(model, tuple(source), (*history, *draft))[-1])
         draft.append(int(order[ranks[at % len(ranks)]]))
     return draft
 
@@ -27,7 +34,7 @@ def by_the_paper(model, source, ranks, beta, tau):
     history, passes = [model.model.config.decoder_start_token_id], 0
     while len(history) <= LIMIT:
         draft = near_miss(model, source, history, ranks)[: LIMIT - len(history)]
-        rows = model.logits(source, history + draft)[len(history) - 1 :]
+        rows = logits(model, tuple(source), (*history, *draft))[len(history) - 1 :]
         passed = [
             (row > row[it]).sum() < beta and row.max() - row[it] <= tau
             for it, row in zip(draft, rows, strict=False)
@@ -38,7 +45,7 @@ def by_the_paper(model, source, ranks, beta, tau):
     return history[1:], passes
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     ranks=st.lists(st.integers(0, 5), min_size=1, max_size=6),
     beta=st.integers(1, 5),

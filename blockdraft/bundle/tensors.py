@@ -8,9 +8,13 @@ TOKENS = "tokens"
 POSITIONS = "positions"
 BANNED = "banned"
 PENALISED = "penalised"
-LOGITS = "logits"  # not an output
+LOGITS = "logits"  # an output of probes alone
 BEST_IDS = "best_ids"
 BEST_SCORES = "best_scores"
+
+# The verifier in INT8 on a CPU alone.
+PACKED = "packed"
+UNPACKED = "unpacked"
 
 # Drafters alone.
 VERIFIER_STATES = "verifier_states"

@@ -27,10 +27,12 @@ def session_options(threads: int) -> Any:
 
 class OnnxRuntimeEngine:
     def __init__(self, graph: Path, threads: int, stream: int | None = None) -> None:
-        options, self._run_options = session_options(threads), onnxruntime.RunOptions()
+        options = session_options(threads)
+        self._run_options: Any = None  # unless needed: looking through them slows every run
         provider: object = "CPUExecutionProvider"
         if stream is not None:
             provider = CUDA_PROVIDER, {"user_compute_stream": str(stream), "use_tf32": "0"}
+            self._run_options = onnxruntime.RunOptions()
             self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         try:
             self._session = onnxruntime.InferenceSession(graph, options, providers=[provider])

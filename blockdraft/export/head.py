@@ -11,46 +11,51 @@ from blockdraft.export.spec import Linear
 def write_head(
     graph: Graph, layers: Layers, states: str, projection: Linear, candidates: int, penalty: float
 ) -> None:
+    """All of it works on flat states, [tokens, n]."""
     logits = layers.linear(states, projection, tensors.LOGITS)
-    logits = layers.unflatten(logits, len(projection.weight), into=tensors.LOGITS)
-    scores, count = _ruled(graph, logits, penalty), graph.ints([candidates])
+    if graph.probe:
+        layers.unflatten(logits, len(projection.weight), into=tensors.LOGITS)
+    count = graph.ints([candidates])
+    scores, ids = graph.multi_op(
+        "TopK", [_ruled(graph, layers, logits, penalty), count], ["scores", "ids"], axis=1
+    )
+    if graph.is_int8:  # most of INT8's error arises in the projection, so it only picks the candidates
+        scores = graph.op("Add", scores, _corrections(graph, states, projection, logits, ids))
+        scores, order = graph.multi_op("TopK", [scores, count], ["fine_scores", "fine_order"], axis=1)
+        ids = graph.op("GatherElements", ids, order, axis=1)
     shape: Shape = ["batch", "block", candidates]
-    best_scores, best_ids = (
-        graph.output(tensors.BEST_SCORES, shape),
-        graph.output(tensors.BEST_IDS, shape, TensorProto.INT64),
-    )
-    if not graph.is_int8:
-        graph.multi_op("TopK", [scores, count], [best_scores, best_ids], axis=2)
-        return
-    # Most of INT8's error arises in this one product, so it only picks the candidates. They are scored again.
-    scores, ids = graph.multi_op("TopK", [scores, count], ["rough_scores", "rough_ids"], axis=2)
-    tokens = graph.op("Min", ids, graph.ints(len(projection.weight) - 1))  # not the spare column
-    rows = graph.op("Gather", graph.weight(projection.weight, half=True), tokens)
-    fine = graph.op("MatMul", rows, layers.unflatten(graph.full(states), layers.stack.width, 1))
-    fine = graph.op("Squeeze", fine, graph.ints([3]))
-    if projection.bias is not None:
-        fine = graph.op("Add", fine, graph.op("Gather", graph.weight(projection.bias), tokens))
-    scores = graph.op(
-        "Add", scores, graph.op("Sub", fine, graph.op("GatherElements", logits, tokens, axis=2))
-    )
-    graph.multi_op("TopK", [scores, count], [best_scores, "best_order"], axis=2)
-    graph.op("GatherElements", ids, "best_order", axis=2, into=best_ids)
+    layers.unflatten(scores, candidates, into=graph.output(tensors.BEST_SCORES, shape))
+    layers.unflatten(ids, candidates, into=graph.output(tensors.BEST_IDS, shape, TensorProto.INT64))
 
 
-def _ruled(graph: Graph, logits: str, penalty: float) -> str:
+def _ruled(graph: Graph, layers: Layers, logits: str, penalty: float) -> str:
     """Apply the host's rule lists."""
+
+    def flat_input(name: str, axis: str) -> str:
+        return layers.pack(graph.op("Flatten", graph.input(name, ["batch", "block", axis]), axis=2))
+
     # Lists are padded with the id of one spare column: ONNX would read -1 as the last real token.
-    scores = graph.op("Pad", logits, graph.ints([0, 0, 0, 0, 0, 1]), graph.real(MASKED))
+    scores = graph.op("Pad", logits, graph.ints([0, 0, 0, 1]), graph.real(MASKED))
     if penalty != 1:
-        penalised = graph.input(tensors.PENALISED, ["batch", "block", "history"])
-        seen = graph.op("GatherElements", scores, penalised, axis=2)
+        penalised = flat_input(tensors.PENALISED, "history")
+        seen = graph.op("GatherElements", scores, penalised, axis=1)
         lowered = graph.op(
             "Where",
             graph.op("Less", seen, graph.real(0)),
             graph.op("Mul", seen, graph.real(penalty)),
             graph.op("Div", seen, graph.real(penalty)),
         )
-        scores = graph.op("ScatterElements", scores, penalised, lowered, axis=2)
-    banned = graph.input(tensors.BANNED, ["batch", "block", "bans"])
+        scores = graph.op("ScatterElements", scores, penalised, lowered, axis=1)
+    banned = flat_input(tensors.BANNED, "bans")
     floor = graph.op("Expand", graph.real(MASKED), graph.op("Shape", banned))
-    return graph.op("ScatterElements", scores, banned, floor, axis=2)
+    return graph.op("ScatterElements", scores, banned, floor, axis=1)
+
+
+def _corrections(graph: Graph, states: str, projection: Linear, logits: str, ids: str) -> str:
+    """What the logits of `ids` lack of their value without quantisation."""
+    tokens = graph.op("Min", ids, graph.ints(len(projection.weight) - 1))  # not the spare column
+    rows = graph.op("Gather", graph.weight(projection.weight, half=True), tokens)
+    fine = graph.op("Squeeze", graph.op("MatMul", rows, graph.unsqueeze(states, 2)), graph.ints([2]))
+    if projection.bias is not None:
+        fine = graph.op("Add", fine, graph.op("Gather", graph.weight(projection.bias), tokens))
+    return graph.op("Sub", fine, graph.op("GatherElements", logits, tokens, axis=1))

@@ -6,10 +6,10 @@ In mixed precision only matrix products and the caches are FP16: see `Graph.mult
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from blockdraft.bundle import tensors
 from blockdraft.export.graph import Graph
 from blockdraft.export.projection import project
 from blockdraft.export.spec import Attention, FeedForward, Linear, Norm, Stack
@@ -27,10 +27,16 @@ class Memory:
 
 
 class Layers:
-    """Writes the layers of one stack over `tokens`, [batch, length]."""
+    """Writes the layers of one stack over `tokens`, [batch, length].
 
-    def __init__(self, graph: Graph, stack: Stack, tokens: str) -> None:
-        self._graph = graph
+    If `packed`, flat states leave out padding, which is put back only for attention.
+    """
+
+    def __init__(self, graph: Graph, stack: Stack, tokens: str, *, packed: bool = False) -> None:
+        self._graph, self._packed = graph, packed
+        if packed:
+            graph.input(tensors.PACKED, ["tokens"])
+            graph.input(tensors.UNPACKED, ["batch", "block"])
         self.stack = stack
         self._tokens = tokens
         self._token_shape = graph.op("Shape", tokens)
@@ -56,7 +62,11 @@ class Layers:
                 vectors = graph.op("Where", graph.unsqueeze(skipped, 2), graph.real(0), vectors)
             states = graph.op("Add", states, vectors)
         states = graph.op("Reshape", states, graph.ints([-1, stack.width]))
-        return self.norm(states, stack.embedding_norm)
+        return self.norm(self.pack(states), stack.embedding_norm)
+
+    def pack(self, padded: str) -> str:
+        """From [batch * length, n]."""
+        return self._graph.op("Gather", padded, tensors.PACKED) if self._packed else padded
 
     def mask(self, visible: str) -> str:
         return self._graph.op("Where", visible, self._graph.real(0), self._graph.real(MASKED))
@@ -122,8 +132,10 @@ class Layers:
         return states if factor == 1 else self._graph.op("Mul", states, self._graph.real(factor))
 
     def unflatten(self, states: str, *sizes: int, into: str | None = None) -> str:
-        """[batch * length, n] to [batch, length, *sizes]."""
+        """Flat states to [batch, length, *sizes]."""
         graph = self._graph
+        if self._packed:
+            states = graph.op("Gather", states, tensors.UNPACKED)
         if sizes not in self._shapes:
             self._shapes[sizes] = graph.op("Concat", self._token_shape, graph.ints(list(sizes)), axis=0)
         return graph.op("Reshape", states, self._shapes[sizes], into=into)
@@ -138,34 +150,14 @@ class Layers:
         graph, stack = self._graph, self.stack
         if stack.scale_scores:
             queries = self.scale(queries, stack.head_size**-0.5)
-        if steadied := graph.precision == "int8" and self.stack.layers[0].cross_attention is not None:
-            queries = graph.op("Gather", queries, self._two_or_more_queries, axis=2)
         site = f"{graph.scope}.{part}.scores"
         queries = graph.full(queries) if site in graph.tuning.full else graph.cached(queries)
         graph.watch(site, queries, scores := graph.op("MatMul", queries, memory.keys))
         shares = graph.op("Softmax", graph.op("Add", scores, memory.bias), axis=-1)
         mixed = graph.op("MatMul", graph.cached(shares), memory.values)
-        if steadied:
-            mixed = graph.op("Gather", mixed, self._places, axis=2)
         mixed = graph.op("Transpose", mixed, perm=[0, 2, 1, 3])
         mixed = graph.op("Reshape", mixed, graph.ints([-1, stack.heads * stack.head_size]))
-        return self.linear(mixed, spec.output, f"{part}.output")
-
-    @cached_property
-    def _places(self) -> str:
-        return self._graph.arange(self._tokens, 1)
-
-    @cached_property
-    def _two_or_more_queries(self) -> str:
-        """Each place of the block, or the only one twice.
-
-        ONNX Runtime multiplies a single row with another kernel, which sums in another order. Quantising
-        the result would turn that last bit into a whole step, and so make a token depend on its block.
-        """
-        graph = self._graph
-        count = graph.op("Gather", self._token_shape, graph.ints(1))
-        places = graph.op("Range", graph.ints(0), graph.op("Max", count, graph.ints(2)), graph.ints(1))
-        return graph.op("Mod", places, count)
+        return self.linear(self.pack(mixed), spec.output, f"{part}.output")
 
     def _activate(self, states: str) -> str:
         match self.stack.activation:

@@ -21,7 +21,9 @@ def encoder_graph(network: Network, weights: WeightFile) -> Graph:
 
 def decoder_graph(network: Network, weights: WeightFile, candidates: int, repetition_penalty: float) -> Graph:
     graph = Graph("decoder", weights)
-    layers, states = write_cached_decoder(graph, network.decoder)
+    layers, states = write_cached_decoder(
+        graph, network.decoder, packed=graph.precision == "int8" and not graph.probe
+    )
     write_head(
         graph,
         layers,
@@ -63,12 +65,16 @@ def write_cross_cache(graph: Graph, layers: Layers, states: str, decoder: Stack)
 
 
 def write_cached_decoder(
-    graph: Graph, stack: Stack, horizon: Callable[[str], str] = lambda positions: positions
+    graph: Graph,
+    stack: Stack,
+    horizon: Callable[[str], str] = lambda positions: positions,
+    *,
+    packed: bool = False,
 ) -> tuple[Layers, str]:
     """`horizon` gives the last cache slot that each position may see, which is its own by default."""
     tokens = graph.input(tensors.TOKENS, ["batch", "block"])
     starts = graph.input(tensors.POSITIONS, ["batch"])
-    layers = Layers(graph, stack, tokens)
+    layers = Layers(graph, stack, tokens, packed=packed)
     cache_shape: Shape = ["batch", stack.heads, "capacity", stack.head_size]
 
     positions = graph.op("Add", graph.unsqueeze(starts, 1), graph.arange(tokens, 1))  # [batch, block]

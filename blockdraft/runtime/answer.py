@@ -52,7 +52,7 @@ class Answer:
             else "stop",
             verifier_passes=sum(it.verifier_passes for it in sequences),
             latency_ms=1000 * (max((it.finished_at for it in started), default=0) - start),
-            warnings=list(dict.fromkeys(self._warnings + [text for it in sequences for text in it.warnings])),
+            warnings=list(dict.fromkeys([text for it in sequences for text in it.warnings] + self._warnings)),
             error=error,
             eos_token=eos_token,
             drafted=drafted if eos_token is None else drafted + sequences[-1].drafted[-1:],

@@ -40,9 +40,12 @@ class KVBuffers:
             self.arrays[name] = resized
         self.rows, self.length = rows, length
 
-    def window(self, row: int, length: int) -> dict[str, NDArray[Any]]:
-        """Views of the first `length` positions of one row."""
-        return {name: it[row:][_corner(self.shape(name, 1, length))] for name, it in self.arrays.items()}
+    def window(self, rows: range, length: int) -> dict[str, NDArray[Any]]:
+        """Views of the first `length` positions of some rows."""
+        return {
+            name: it[rows.start :][_corner(self.shape(name, len(rows), length))]
+            for name, it in self.arrays.items()
+        }
 
     def move(self, source: int, target: int) -> None:
         for array in self.arrays.values():

@@ -46,11 +46,12 @@ class _Experience:
 
 @dataclass(eq=False)
 class _Group:
-    """Rows whose drafts are cut to one width."""
+    """Rows whose drafts are planned together."""
 
     experience: _Experience
     prices: Prices
     rows: int  # that the prices are for
+    is_packed: bool = False  # whether the verifier skips padding
     offers: dict[Sequence, list[tuple[TrackRecord, Draft]]] = field(default_factory=dict)
     outlooks: dict[int, Outlook | None] = field(default_factory=dict)  # None for a drafter that rests
     time: float = 0.0
@@ -67,6 +68,14 @@ class _Group:
     def cut(self, free: int) -> dict[Sequence, list[int]]:
         """Other rows have widened the pass to drafts of `free` tokens already."""
         best = {sequence: _combine(sequence, offers) for sequence, offers in self.offers.items()}
+        if self.is_packed and self.rows > 1:  # each token pays for itself
+            floor = self.experience.gain * self.prices.token
+            cut = {
+                it: tokens[: sum(chance > floor for chance in chances)]
+                for it, (tokens, chances) in best.items()
+            }
+            self.time += 1 + self.prices.token * sum(map(len, cut.values())) / self.rows
+            return cut
         worth, passes = self.rows * self.experience.gain, self.prices.passes
         free = min(free, LONGEST_ADAPTIVE_DRAFT)
         expected = accumulate(map(sum, zip_longest(*(it for _, it in best.values()), fillvalue=0)), initial=0)
@@ -77,8 +86,8 @@ class _Group:
 
 
 class Planner:
-    def __init__(self, costs: CostModel) -> None:
-        self.costs = costs
+    def __init__(self, costs: CostModel, *, is_packed: bool = False) -> None:
+        self.costs, self._is_packed = costs, is_packed
         self._shared = _Experience()
         self._private: WeakKeyDictionary[Sequence, _Experience] = WeakKeyDictionary()
         self._groups: list[_Group] = []
@@ -117,7 +126,7 @@ class Planner:
 
     def _group(self, batch: list[Sequence]) -> dict[Sequence, _Group]:
         """A relaxed output depends on its drafts, so such a row is planned as if it were alone and first."""
-        groups, shared = {}, _Group(self._shared, self.costs.prices(len(batch)), len(batch))
+        groups, shared = {}, _Group(self._shared, self.costs.prices(len(batch)), len(batch), self._is_packed)
         self._groups = []
         for sequence in batch:
             if sequence.drafters and sequence.options.block_size is None:

@@ -63,7 +63,7 @@ class Generator:
             manifest, self.tokenizer, self.gpu.limits.max_source_tokens if self.gpu else None
         )
         self.setup = describe_setup(manifest, opened, self.threads)
-        self.planner = Planner(CostModel.of(manifest, self.setup))
+        self.planner = Planner(CostModel.of(manifest, self.setup), is_packed=self.verifier.is_packed)
         limits = self.gpu.limits if self.gpu else None
         self.scheduler = Scheduler(self.verifier, self.planner, limits.max_batch_size if limits else None)
         copy = CopyDrafter(self.tokenizer.variant(pretokenized=True))

@@ -1,13 +1,19 @@
 """A cached model on the CPU. Its buffers grow as needed, since there padding costs time."""
 
+import math
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from blockdraft.bundle import tensors
 from blockdraft.engines.base import Engine
 from blockdraft.runtime.cache import KVBuffers
 from blockdraft.runtime.cached_model import Arrays, States, block_inputs, cache_axes, declared, source_inputs
 
-FIRST_CAPACITY = 32  # doubled as needed, since attention costs what the capacity costs
+FIRST_CAPACITY = 32  # it grows by a quarter as needed, since attention costs what the capacity costs
+_ENCODED_TOGETHER = 256  # tokens; more gain nothing
 
 
 class HostModel:
@@ -34,7 +40,8 @@ class HostModel:
             self._cross.resize(rows, longest, live)
         if not live or rows > self._own.rows:
             self._own.resize(rows, self._own.length if live else FIRST_CAPACITY, live)
-        return [self._encode(row, given[row - live] if given else None) for row in range(live, rows)]
+        offered = [None] * live + (given or [None] * len(sources))
+        return [it for run in self._alike(live) for it in self._encode(run, offered[run.start : run.stop])]
 
     def remove(self, row: int, *, failed: bool = False) -> None:
         last = len(self._sources) - 1
@@ -51,37 +58,61 @@ class HostModel:
         self._reserve(max(positions) + max(map(len, blocks)))
         if not self._cache_bound:
             self._bind_cache(len(blocks))
-        self.decoder.bind(declared(self.decoder, {**block_inputs(blocks, positions), **inputs}), outputs)
+        # Binding costs more than copying, so small tensors keep their buffers while their shapes last.
+        bound = self._small
+        for name, values in (*block_inputs(blocks, positions).items(), *inputs.items()):
+            if name in bound and bound[name].shape == values.shape:
+                bound[name][...] = values
+            elif name in self.decoder.inputs:
+                bound[name] = values.copy()
+                self.decoder.bind({name: bound[name]}, {})
+        for name, target in outputs.items():
+            if name not in bound or bound[name].shape != target.shape:
+                bound[name] = np.empty_like(target)
+                self.decoder.bind({}, {name: bound[name]})
         self.decoder.run()
+        for name, target in outputs.items():
+            target[...] = bound[name]
 
-    def _encode(self, row: int, given: States | None) -> States | None:
-        """Each source is encoded alone: on a CPU that costs about as much a token, and none is padding."""
-        source = self._sources[row]
-        window = self._cross.window(row, len(source))
+    def _alike(self, start: int) -> Iterator[range]:
+        """Runs of rows to encode together. Padding costs as much as text, so there must be little."""
+        lengths = [len(source) for source in self._sources]
+        for stop in range(start + 1, len(lengths) + 1):
+            longer = lengths[start : stop + 1]
+            padded = len(longer) * max(longer)
+            if stop == len(lengths) or padded > _ENCODED_TOGETHER or max(longer) > 1.15 * min(longer):
+                yield range(start, stop)
+                start = stop
+
+    def _encode(self, rows: range, given: list[States | None]) -> list[States | None]:
+        sources = self._sources[rows.start : rows.stop]
+        inputs, longest = source_inputs(sources), max(map(len, sources))
+        window = self._cross.window(rows, longest)
         outputs = {
             name: it if it.flags.c_contiguous else np.empty(it.shape, it.dtype) for name, it in window.items()
         }
         if states := self.encoder.outputs.get(tensors.ENCODER_STATES):
-            outputs[tensors.ENCODER_STATES] = np.empty((1, len(source), states.width), np.float32)
-        inputs = source_inputs([source])
-        if isinstance(given, np.ndarray):
-            inputs[tensors.VERIFIER_STATES] = given[None]
+            outputs[tensors.ENCODER_STATES] = np.empty((len(rows), longest, states.width), np.float32)
+        if wanted := self.encoder.inputs.get(tensors.VERIFIER_STATES):
+            inputs[tensors.VERIFIER_STATES] = np.zeros((len(rows), longest, wanted.width), np.float32)
+            for target, source, own in zip(inputs[tensors.VERIFIER_STATES], sources, given, strict=True):
+                target[: len(source)] = own
         self.encoder.bind(declared(self.encoder, inputs), outputs)
         self.encoder.run()
         self.encoder.unbind()
         for name, target in window.items():
             if outputs[name] is not target:
                 target[...] = outputs[name]
-        return outputs[tensors.ENCODER_STATES][0] if states else None
+        return [
+            outputs[tensors.ENCODER_STATES][at, : len(it)] if states else None
+            for at, it in enumerate(sources)
+        ]
 
     def _reserve(self, length: int) -> None:
         """Backends differ on writes past the cache, and some are silent, so none may happen."""
-        capacity = self._own.length
-        while capacity < length:
-            capacity *= 2
-        if capacity != self._own.length:
+        if length > self._own.length:
             self._unbind()
-            self._own.resize(self._own.rows, capacity, len(self._sources))
+            self._own.resize(self._own.rows, math.ceil(1.25 * length / 16) * 16, len(self._sources))
 
     def _bind_cache(self, rows: int) -> None:
         own = {name: array[:rows] for name, array in self._own.arrays.items()}
@@ -95,3 +126,4 @@ class HostModel:
     def _unbind(self) -> None:
         self.decoder.unbind()
         self._cache_bound = False
+        self._small: dict[str, NDArray[Any]] = {}
