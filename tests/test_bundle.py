@@ -57,7 +57,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("name", ["weights", "encoder", "decoder", "source", "target", "vocabulary"])
+@pytest.mark.parametrize("name", ["weights", "cpu-encoder", "decoder", "source", "target", "vocabulary"])
 @pytest.mark.parametrize("damage", [lambda it: it.unlink(), lambda it: it.write_bytes(b"cut"), flip_a_bit])
 def test_a_damaged_file_is_named(bundle, name, damage):
     path = next(bundle.glob(f"{name}-*"))

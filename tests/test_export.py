@@ -11,8 +11,10 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from msgspec import structs
 
 from blockdraft import Generator, Options
+from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.staging import staged
 from blockdraft.errors import BundleError, CheckpointError, OptionError
 from blockdraft.export import export_bundle
@@ -216,3 +218,13 @@ def test_a_bundle_holds_no_absolute_path(tiny):
     model = tiny("marian")
     assert json.loads((model.bundle / "manifest.json").read_text())["origin"]["folder"] == "../checkpoint"
     assert not any(str(model.bundle.parent).encode() in it for it in contents(model.bundle).values())
+
+
+def test_the_cpus_encoder_is_fused_and_a_bundle_without_it_gives_the_same(tiny):
+    bundle = Bundle.open(tiny("bart").bundle)
+    graphs = bundle.manifest.precisions["fp32"]
+    older = structs.replace(bundle.manifest, precisions={"fp32": structs.replace(graphs, cpu_encoder=None)})
+    fused, plain = (Generator(it, backend="cpu", threads=1) for it in (bundle, Bundle(bundle.folder, older)))
+    assert ["source_lengths" in it.verifier.model.encoder.inputs for it in (fused, plain)] == [False, True]
+    ours, theirs = ([it.token_ids for it in side.generate(CORPUS * 2)] for side in (fused, plain))
+    assert ours == theirs

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import transformers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from blockdraft import Generator, Options
@@ -46,6 +46,7 @@ def test_scores_stay_near_the_checkpoints_and_in_order(quantised):
 
 
 @settings(max_examples=15)
+@example(width=3, neighbours=[40, 45, 37])  # near enough in length to be encoded together
 @given(width=st.integers(2, 40), neighbours=st.lists(st.integers(1, 200), max_size=3))
 def test_scores_depend_on_neither_the_block_nor_the_batch(quantised, width, neighbours):
     verifier = quantised[1].verifier

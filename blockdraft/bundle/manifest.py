@@ -112,6 +112,10 @@ class Graphs(Struct, frozen=True):
     encoder: File
     decoder: File
     weights: File
+    cpu_encoder: File | None = None  # a faster copy, which only ONNX Runtime can run
+
+    def files(self) -> list[File]:
+        return [it for it in (self.encoder, self.decoder, self.weights, self.cpu_encoder) if it is not None]
 
 
 class AttachedDrafter(Struct, frozen=True, kw_only=True):
@@ -216,4 +220,4 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
 
 def _graph_files(precisions: dict[str, Graphs]) -> list[File]:
-    return [file for it in precisions.values() for file in (it.encoder, it.decoder, it.weights)]
+    return [file for it in precisions.values() for file in it.files()]

@@ -19,7 +19,7 @@ from blockdraft.bundle.manifest import File, Manifest
 from blockdraft.errors import BundleError
 
 _CONTENT_NAME = re.compile(
-    r"(drafter|(drafter-)?(encoder|decoder|weights)|tokenizer|vocabulary|merges|source|target)"
+    r"(drafter|(drafter-)?(encoder|decoder|weights)|cpu-encoder|tokenizer|vocabulary|merges|source|target)"
     r"-[0-9a-f]{16}\.\w+"
 )
 

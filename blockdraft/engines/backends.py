@@ -98,7 +98,11 @@ def open_graphs(bundle: Bundle, graphs: Graphs, threads: int, stream: int | None
 
     bundle.verified(graphs.weights)
     return [
-        OnnxRuntimeEngine(bundle.verified(it), threads, stream) for it in (graphs.encoder, graphs.decoder)
+        OnnxRuntimeEngine(bundle.verified(it), threads, stream)
+        for it in (
+            graphs.cpu_encoder if stream is None and graphs.cpu_encoder else graphs.encoder,
+            graphs.decoder,
+        )
     ]
 
 

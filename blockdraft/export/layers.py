@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from blockdraft.bundle import tensors
-from blockdraft.export.graph import Graph
+from blockdraft.export.graph import CONTRIB, Graph
 from blockdraft.export.projection import project
 from blockdraft.export.spec import Attention, FeedForward, Linear, Norm, Stack
 
@@ -85,13 +85,19 @@ class Layers:
 
     def self_attention(self, states: str, spec: Attention, remember: Callable[[str, str], Memory]) -> str:
         """`remember` turns the new keys and values, [batch, heads, length, head_size], into all of them."""
-        fused = self.linear(
-            self._enter(states, spec.norm), _fuse(spec.query, spec.key, spec.value), "self.qkv"
-        )
-        heads = self.to_heads(fused, 3 * self.stack.heads, self.stack.head_size)
+        heads = self.to_heads(self._qkv(states, spec), 3 * self.stack.heads, self.stack.head_size)
         queries, keys, values = self._graph.split(heads, 3, axis=1)
         memory = remember(self._graph.cached(keys), self._graph.cached(values))
         return self._leave(states, self._attend(queries, memory, spec, "self"), spec.norm)
+
+    def fused_attention(self, states: str, spec: Attention) -> str:
+        """Without mask or bias, ONNX Runtime attends in tiles, and never stores all the scores."""
+        graph, stack = self._graph, self.stack
+        width, scale = stack.heads * stack.head_size, stack.head_size**-0.5 if stack.scale_scores else 1.0
+        parts = graph.split(self.unflatten(self._qkv(states, spec), 3 * width), 3, axis=2)
+        mixed = graph.op("MultiHeadAttention", *parts, domain=CONTRIB, num_heads=stack.heads, scale=scale)
+        mixed = graph.op("Reshape", mixed, graph.ints([-1, width]))
+        return self._leave(states, self.linear(mixed, spec.output, "self.output"), spec.norm)
 
     def cross_attention(self, states: str, spec: Attention, memory: Memory) -> str:
         queries = self.linear(self._enter(states, spec.norm), spec.query, "cross.query")
@@ -145,6 +151,11 @@ class Layers:
     ) -> str:
         order = [0, 2, 3, 1] if length_last else [0, 2, 1, 3]
         return self._graph.op("Transpose", self.unflatten(states, heads, size), perm=order, into=into)
+
+    def _qkv(self, states: str, spec: Attention) -> str:
+        return self.linear(
+            self._enter(states, spec.norm), _fuse(spec.query, spec.key, spec.value), "self.qkv"
+        )
 
     def _attend(self, queries: str, memory: Memory, spec: Attention, part: str) -> str:
         graph, stack = self._graph, self.stack

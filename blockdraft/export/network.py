@@ -10,9 +10,9 @@ from blockdraft.export.layers import Layers, Memory
 from blockdraft.export.spec import Network, Stack
 
 
-def encoder_graph(network: Network, weights: WeightFile) -> Graph:
+def encoder_graph(network: Network, weights: WeightFile, *, fused: bool = False) -> Graph:
     graph, stack = Graph("encoder", weights), network.encoder
-    layers, states = write_encoder(graph, stack)
+    layers, states = write_encoder(graph, stack, fused=fused)
     name = graph.output(tensors.ENCODER_STATES, ["batch", "source", stack.width])
     layers.unflatten(graph.full(states), stack.width, into=name)
     write_cross_cache(graph, layers, states, network.decoder)
@@ -35,16 +35,20 @@ def decoder_graph(network: Network, weights: WeightFile, candidates: int, repeti
     return graph
 
 
-def write_encoder(graph: Graph, stack: Stack) -> tuple[Layers, str]:
+def write_encoder(graph: Graph, stack: Stack, *, fused: bool = False) -> tuple[Layers, str]:
+    """A `fused` one takes no lengths, so its sources must not be padded."""
     tokens = graph.input(tensors.SOURCE_IDS, ["batch", "source"])
     layers = Layers(graph, stack, tokens)
     positions = graph.arange(tokens, 1)
-    bias = source_mask(graph, layers, positions)
-    bias = layers.with_relative_bias(bias, graph.unsqueeze(positions, 0), positions)
+    attend = layers.fused_attention
+    if not fused:
+        bias = source_mask(graph, layers, positions)
+        bias = layers.with_relative_bias(bias, graph.unsqueeze(positions, 0), positions)
+        attend = partial(layers.self_attention, remember=partial(as_memory, graph, bias))
     states = layers.embed(positions)
     for index, layer in enumerate(stack.layers):
         graph.scope = f"encoder.{index}"
-        states = layers.self_attention(states, layer.self_attention, partial(as_memory, graph, bias))
+        states = attend(states, layer.self_attention)
         states = layers.feed_forward(states, layer.feed_forward)
     graph.scope = "encoder.output"
     return layers, layers.norm(states, stack.final_norm)

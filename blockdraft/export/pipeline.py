@@ -74,7 +74,7 @@ def export_bundle(
         manifest = structs.replace(manifest, calibration=_earlier_calibration(staging, manifest))
         manifest = with_low_precisions(manifest, precisions, writers, staging)
         if "fp32" not in precisions:
-            for file in structs.astuple(manifest.precisions.pop("fp32")):
+            for file in manifest.precisions.pop("fp32").files():
                 (staging.folder / file.name).unlink()
         if drafter is None:
             manifest = with_drafter(manifest, carry_over(manifest, staging))

@@ -19,6 +19,7 @@ _DRAFTER_PREFIX = "drafter-"
 class Writers(NamedTuple):
     encoder: Callable[[WeightFile], Graph]
     decoder: Callable[[WeightFile], Graph]
+    cpu_encoder: Callable[[WeightFile], Graph] | None = None
 
 
 def parse_precisions(listed: str, known: tuple[str, ...] = PRECISIONS) -> list[str]:
@@ -32,16 +33,20 @@ def verifier_writers(network: Network, model: Model, rules: Rules) -> Writers:
     decoder = partial(
         decoder_graph, network, candidates=model.candidates, repetition_penalty=rules.repetition_penalty
     )
-    return Writers(partial(encoder_graph, network), decoder)
+    fused = partial(encoder_graph, network, fused=True) if network.encoder.relative_bias is None else None
+    return Writers(partial(encoder_graph, network), decoder, fused)
 
 
 def write_graphs(staging: Staging, writers: Writers, numerics: Numerics, prefix: str = "") -> Graphs:
     with (staging.folder / f"{prefix}weights.bin").open("wb") as stream:
         shared = WeightFile(stream, numerics)
         graphs = {"encoder": writers.encoder(shared), "decoder": writers.decoder(shared)}
+        if writers.cpu_encoder and numerics.precision in ("fp32", "int8"):
+            graphs["cpu_encoder"] = writers.cpu_encoder(shared)
     weights = staging.adopt(f"{prefix}weights.bin")
     files = {
-        name: staging.write(f"{prefix}{name}.onnx", it.serialise(weights.name)) for name, it in graphs.items()
+        name: staging.write(f"{prefix}{name}.onnx".replace("_", "-"), it.serialise(weights.name))
+        for name, it in graphs.items()
     }
     return Graphs(weights=weights, **files)
 

@@ -77,10 +77,11 @@ class HostModel:
     def _alike(self, start: int) -> Iterator[range]:
         """Runs of rows to encode together. Padding costs as much as text, so there must be little."""
         lengths = [len(source) for source in self._sources]
+        spread = 1.15 if tensors.SOURCE_LENGTHS in self.encoder.inputs else 1
         for stop in range(start + 1, len(lengths) + 1):
             longer = lengths[start : stop + 1]
             padded = len(longer) * max(longer)
-            if stop == len(lengths) or padded > _ENCODED_TOGETHER or max(longer) > 1.15 * min(longer):
+            if stop == len(lengths) or padded > _ENCODED_TOGETHER or max(longer) > spread * min(longer):
                 yield range(start, stop)
                 start = stop
 
