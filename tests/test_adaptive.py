@@ -116,6 +116,23 @@ def test_auto_takes_the_better_of_copy_and_model_drafts_at_each_step(trained):
     assert min(results["copy"].verifier_passes, results["model"].verifier_passes) > 24
 
 
+def test_auto_looks_ahead_only_where_a_second_token_is_cheap(model, answers):
+    def decode(drafter, second_token):
+        with watched(model.bundle) as (generator, widths):
+            generator.planner.costs = CostModel(Costs([1], [1, 2, 16], [[1, 1 + second_token, 99]], None))
+            results = generator.generate(CORPUS, Options(drafter=drafter, batch_size=1))
+        assert list(map(full_ids, results)) == answers
+        return len(widths), widths.count(2)
+
+    (passes, wide), (_, when_dear), (copy_passes, _) = (
+        decode("auto", 0),
+        decode("auto", 0.9),
+        decode("copy", 0),
+    )
+    assert passes < copy_passes
+    assert when_dear < 0.1 * passes < 0.9 * passes < wide
+
+
 def test_a_relaxed_output_depends_on_neither_its_neighbours_nor_earlier_requests(trained):
     with watched(trained("step")[0]) as (generator, _):
         exact, alone, together = (

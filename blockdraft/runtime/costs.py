@@ -13,6 +13,7 @@ LONGEST_ADAPTIVE_DRAFT = 15
 
 # As shares of a pass of one token. The GPU's are estimates from its ratio of arithmetic to bandwidth.
 _ONE_MORE_TOKEN = {"cpu": 0.08, "cpu-int8": 0.11, "gpu": 0.005}
+_FEW, _ONE_OF_A_FEW = 4, 0.06  # so few tokens mostly wait for the weights to be read
 _A_DRAFTERS_OVERHEAD = {"cpu": 0.02, "cpu-int8": 0.05, "gpu": 0.2}
 
 
@@ -61,8 +62,10 @@ class CostModel:
 
 
 def default_costs(manifest: Manifest, kind: str) -> Costs:
-    rows, widths, drafter = [1, 2], [1, LONGEST_ADAPTIVE_DRAFT + 1], None
-    passes = [[1 + _ONE_MORE_TOKEN[kind] * (count * width - 1) for width in widths] for count in rows]
+    rows, widths, drafter = [1, _FEW, 2 * _FEW], [1, _FEW, LONGEST_ADAPTIVE_DRAFT + 1], None
+    early, late = min(_ONE_OF_A_FEW, _ONE_MORE_TOKEN[kind]), _ONE_MORE_TOKEN[kind]
+    extras = [[count * width - 1 for width in widths] for count in rows]
+    passes = [[1 + late * it - (late - early) * min(it, _FEW - 1) for it in row] for row in extras]
     if (spec := manifest.drafter) is not None:
         # A trained drafter's parameters are mostly embeddings that a run never reads.
         share = 0.01 if spec.trained else spec.parameters / manifest.model.parameters

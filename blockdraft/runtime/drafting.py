@@ -13,10 +13,12 @@ from blockdraft.runtime.acceptance import Outlook, TrackRecord
 from blockdraft.runtime.copy_drafter import CopyDrafter
 from blockdraft.runtime.costs import LONGEST_ADAPTIVE_DRAFT, CostModel, Prices
 from blockdraft.runtime.drafters import Draft, Drafter
+from blockdraft.runtime.lookahead import LookaheadDrafter
 from blockdraft.runtime.model_drafters import ModelDrafter
 from blockdraft.runtime.sequence import Sequence
 
 _UNSTATED_CONFIDENCE = 0.8
+_FREE = (CopyDrafter, LookaheadDrafter)  # to ask, so they never rest
 _MEMORY = 30  # steps
 _MOST_RECORDS = 16  # a caller may bring a new drafter with each request
 
@@ -61,7 +63,7 @@ class _Group:
             record = self.experience.record(drafter)
             cost = self.prices.token + self.prices.drafter * isinstance(drafter, ModelDrafter)
             floor = self.rows * self.experience.gain * cost / max(record.hit_rate, 0.1)
-            asked = isinstance(drafter, CopyDrafter) or record.takes_turn(cost)  # copying is free
+            asked = isinstance(drafter, _FREE) or record.takes_turn(cost)
             self.outlooks[id(drafter)] = Outlook(record, floor) if asked else None
         return self.outlooks[id(drafter)]
 

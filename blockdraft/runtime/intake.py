@@ -9,6 +9,7 @@ from blockdraft.engines.limits import Limits
 from blockdraft.errors import InputError, OptionError
 from blockdraft.runtime.answer import Answer
 from blockdraft.runtime.drafters import Drafter
+from blockdraft.runtime.lookahead import LookaheadDrafter
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.presets import apply_preset
 from blockdraft.runtime.prompt import Prompt, Prompter, language_choice, require_text
@@ -18,6 +19,7 @@ from blockdraft.runtime.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_LOOKAHEAD = LookaheadDrafter()
 _PARAGRAPH = "This looks like a paragraph, and translation models may drop sentences. Try --split-sentences."
 
 
@@ -84,6 +86,7 @@ class Intake:
 
     def _sequence(self, prompt: Prompt, options: Options) -> Sequence:
         drafters = [self.drafter(options.drafter)]
-        if options.drafter == "auto" and options.block_size is None and "model" in self.drafters:
-            drafters.append(self.drafter("copy"))
+        if options.drafter == "auto" and options.block_size is None:
+            drafters += [self.drafter("copy")] * ("model" in self.drafters)
+            drafters += [_LOOKAHEAD] * (options.beta == 1)  # its guesses are too poor to be let through
         return Sequence(prompt, options, [it for it in drafters if it is not None], self.manifest.model)

@@ -34,6 +34,7 @@ class Sequence:
         self.error: str | None = None
         self.verifier_passes = 0
         self.drafted: list[bool] = []  # for each generated token, or else it is the verifier's own
+        self.foreseen: list[int] = []  # the last pass's two best at the next place, or else at its own
         self.overflowed = False  # then its cache row has to be wiped
         self.drafter_fault: Exception | None = None  # from the caller's own drafter, to be raised to it
         self.on_progress: Callable[[], None] = ignore  # after each of its steps

@@ -16,7 +16,9 @@ def step(verifier: Verifier, planner: Planner, batch: list[Sequence]) -> None:
     accepted = {}
     for row, sequence in enumerate(batch):
         if np.isfinite(scores[row]).all():
-            accepted[sequence] = _accept(sequence, drafts[row], ids[row].tolist(), scores[row].tolist())
+            best = ids[row].tolist()
+            accepted[sequence] = _accept(sequence, drafts[row], best, scores[row].tolist())
+            sequence.foreseen = best[min(len(accepted[sequence]), len(drafts[row]))][:2]
             sequence.extend(accepted[sequence])
         else:
             sequence.overflowed = True
