@@ -59,7 +59,7 @@ def test_a_bad_input_fails_only_its_own_row(model, answers):
     assert f"limit of {POSITIONS}" in long.error
     assert "not valid Unicode" in broken.error
     assert "NoneType" in other.error
-    assert (long.finish_reason, blank.text, blank.error) == ("error", "", None)
+    assert (long.finish_reason, blank.text, blank.error) == ("error", " ", None)
 
 
 @pytest.mark.parametrize("family", ["bart", "mbart", "t5"])

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from blockdraft.bundle import tensors
 from blockdraft.errors import InputError, TrainingError
-from blockdraft.runtime.cached_model import source_inputs
+from blockdraft.runtime.cached_model import declared, source_inputs
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.prompt import Prompt
@@ -125,15 +125,20 @@ class Distiller:
         known, encoder = self._keeper.states, self._generator.verifier.model.encoder
         sources = [tuple(example.source.tolist()) for example in shard.read(states=False)]
         missing = sorted(set(sources) - known.keys(), key=len)
+        shortest = 0.93 if tensors.SOURCE_LENGTHS in encoder.inputs else 1  # or it cannot mask padding
         while missing:
             longest = len(missing[-1])
             batch = [missing.pop()]
-            while missing and len(missing[-1]) >= 0.93 * longest and len(batch) * longest < _ENCODER_TOKENS:
+            while (
+                missing and len(missing[-1]) >= shortest * longest and len(batch) * longest < _ENCODER_TOKENS
+            ):
                 batch.append(missing.pop())
             states = np.empty(
                 (len(batch), longest, encoder.outputs[tensors.ENCODER_STATES].width), np.float32
             )
-            encoder.bind(source_inputs(list(map(list, batch))), {tensors.ENCODER_STATES: states})
+            encoder.bind(
+                declared(encoder, source_inputs(list(map(list, batch)))), {tensors.ENCODER_STATES: states}
+            )
             encoder.run()
             encoder.unbind()
             known |= {source: row[: len(source)] for source, row in zip(batch, states, strict=True)}
