@@ -27,7 +27,6 @@ from blockdraft.export.parity import load_origin
 CAPTIONS, NEWS, ARTICLES = "multi30k/test_2016_flickr.en", "wmt/newstest2013.en-de.en", "cnndm/articles.jsonl"
 PRECISIONS = ("fp32", "int8")
 OURS, PEER, BEAM, SLOW = "Blockdraft", "CTranslate2", "beam 5", "transformers"
-FILE_PART = 250  # lines that one side decodes before the other has its turn
 
 Ratio = tuple[str, str, float]  # the workload, the column and the speed
 
@@ -50,7 +49,7 @@ def measure(
             sides[BEAM] = CTranslate2(*peer, beams=5)
         if slow and precision == "fp32":
             sides[SLOW] = Transformers(*peer)
-        records = race(sides, texts, 1 if batches == (1, 1) else FILE_PART)
+        records = race(sides, texts, 1 if batches == (1, 1) else len(texts))
     click.echo(f"\n{name}: {report(generator, len(texts), batches[0], details(records, beams))}")
     for side, (row, column) in {
         PEER: (name, precision),
@@ -110,7 +109,7 @@ def draw(speeds: dict[str, dict[str, list[float]]], path: Path) -> None:
     help="Captions, articles, news and the file.",
 )
 @click.option(
-    "--batches", default=(32, 64), type=(int, int), show_default=True, help="For the file: ours, theirs."
+    "--batches", default=(64, 128), type=(int, int), show_default=True, help="For the file: ours, theirs."
 )
 def main(
     trained: str,

@@ -18,7 +18,7 @@ from blockdraft.runtime.model_drafters import ModelDrafter
 from blockdraft.runtime.sequence import Sequence
 
 _UNSTATED_CONFIDENCE = 0.8
-_FREE = (CopyDrafter, LookaheadDrafter)  # to ask, so they never rest
+_LOOKAHEADS_BEST = 0.15  # hit rate; where a token costs more, it is not even asked
 _MEMORY = 30  # steps
 _MOST_RECORDS = 16  # a caller may bring a new drafter with each request
 
@@ -63,7 +63,10 @@ class _Group:
             record = self.experience.record(drafter)
             cost = self.prices.token + self.prices.drafter * isinstance(drafter, ModelDrafter)
             floor = self.rows * self.experience.gain * cost / max(record.hit_rate, 0.1)
-            asked = isinstance(drafter, _FREE) or record.takes_turn(cost)
+            if isinstance(drafter, LookaheadDrafter):
+                asked = self.experience.gain * cost < _LOOKAHEADS_BEST
+            else:
+                asked = isinstance(drafter, CopyDrafter) or record.takes_turn(cost)  # copying is free
             self.outlooks[id(drafter)] = Outlook(record, floor) if asked else None
         return self.outlooks[id(drafter)]
 
