@@ -1,5 +1,7 @@
 """INT8 on the CPU: near to the checkpoint, and the same to the last bit whatever else shares the pass."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import transformers
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
-from blockdraft.export import export_bundle, sensitivity
+from blockdraft.export import export_bundle, low_precision, sensitivity
 from blockdraft.runtime.rules import RuleLists
 from tests.tiny import CORPUS, save_checkpoint
 
@@ -70,7 +72,11 @@ def test_the_rules_hold_through_the_second_scoring(tiny):
     assert len(pairs) == len(set(pairs)) > 10
 
 
-def test_a_layer_with_an_outlier_is_found_and_left_unquantised(tmp_path, monkeypatch):
+@pytest.mark.parametrize("deadline", [np.inf, 0])
+def test_a_layer_with_an_outlier_is_found_and_left_unquantised(tmp_path, monkeypatch, deadline):
+    monkeypatch.setattr(
+        low_precision, "sensitive_sites", partial(sensitivity.sensitive_sites, deadline=deadline)
+    )
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(save_checkpoint(tmp_path, "t5", calm=True))
     layer = model.decoder.block[1].layer[2].DenseReluDense
     layer.wi.weight.data[:6] *= 1e4  # the same function, with a few hidden units that drown the rest

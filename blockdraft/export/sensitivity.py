@@ -18,22 +18,26 @@ from blockdraft.export.writing import Writers
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 0.004  # KL divergence in nats a token, from one site
+_LEAST_HALVINGS = 24  # even past the deadline: enough to single out the worst few of 150 sites
 
 
 def sensitive_sites(
     writers: Writers, numerics: Numerics, examples: list[Example], scratch: Path, deadline: float = math.inf
 ) -> tuple[str, ...]:
-    """Groups of sites that do harm are halved, the worst first. Those left at the deadline count whole."""
+    """Groups of sites that do harm are halved, the worst first. Those left at the end are judged whole."""
     with open_probes(writers, replace(numerics, probe="switches"), scratch) as (encoder, decoder):
         harm, found = _Harm(encoder, decoder, examples), []
         groups = [(-harm(sites), sites) for sites in (encoder.switches, decoder.switches)]
         heapq.heapify(groups)
+        halvings = 0
         while groups and -groups[0][0] > TOLERANCE:
             loss, sites = heapq.heappop(groups)
             logger.debug("%.4f from %s to %s", -loss, sites[0], sites[-1])
-            if len(sites) == 1 or time.monotonic() > deadline:
-                found += sites
+            if len(sites) == 1 or (halvings >= _LEAST_HALVINGS and time.monotonic() > deadline):
+                # Many harmless sites add up to about the tolerance, so a group is allowed twice that.
+                found += sites if len(sites) == 1 or -loss > 2 * TOLERANCE else []
                 continue
+            halvings += 1
             for half in (sites[: len(sites) // 2], sites[len(sites) // 2 :]):
                 heapq.heappush(groups, (-harm(half), half))
     return tuple(sorted(found))
