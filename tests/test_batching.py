@@ -115,6 +115,23 @@ def test_the_generator_survives_an_interrupt(model, answers):
     assert [full_ids(it) for it in model.generator.generate(TEXTS)] == answers
 
 
+def test_the_cache_shrinks_when_a_long_row_has_left_and_the_others_do_not_notice(model):
+    if model.generator.gpu:
+        pytest.skip("a GPU's capacity is fixed")
+    generator, capacities = model.generator, []
+    long, short = (Options(drafter="none", min_new_tokens=it, max_new_tokens=it) for it in (66, 24))
+    [alone] = generator.generate(CORPUS[1], short)
+    first, second, count = generator.stream(CORPUS[0], long), generator.stream(CORPUS[1], short), 0
+    while count < 58:
+        count += len(next(first).token_ids)
+    for chunk in second:  # joins before the first has ended
+        capacities.append(generator.verifier.model._own.length)
+        result = chunk.result
+    first.close()
+    assert capacities[0] > 64 > capacities[-1]
+    assert result.token_ids == alone.token_ids
+
+
 def test_the_cache_is_updated_in_place_and_used_again(model):
     if model.generator.gpu:
         pytest.skip("test_executor shows that a GPU allocates nothing")

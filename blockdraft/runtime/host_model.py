@@ -12,8 +12,10 @@ from blockdraft.engines.base import Engine
 from blockdraft.runtime.cache import KVBuffers
 from blockdraft.runtime.cached_model import Arrays, States, block_inputs, cache_axes, declared, source_inputs
 
-FIRST_CAPACITY = 32  # it grows by a quarter as needed, since attention costs what the capacity costs
+FIRST_CAPACITY = 32  # it follows the longest row, since attention costs what the capacity costs
+_PATIENCE = 4  # passes with capacity to spare before it shrinks, which copies the cache
 _ENCODED_TOGETHER = 256  # tokens; more gain nothing
+_A_RUNS_WORTH = 12  # tokens of padding that cost less than reading the weights once more
 
 
 class HostModel:
@@ -28,6 +30,7 @@ class HostModel:
             for it in ("source", "capacity")
         )
         self._sources: list[list[int]] = []
+        self._roomy_passes = 0
         self._unbind()
 
     def add(self, sources: list[list[int]], given: list[States | None] | None = None) -> list[States | None]:
@@ -77,11 +80,12 @@ class HostModel:
     def _alike(self, start: int) -> Iterator[range]:
         """Runs of rows to encode together. Padding costs as much as text, so there must be little."""
         lengths = [len(source) for source in self._sources]
-        spread = 1.15 if tensors.SOURCE_LENGTHS in self.encoder.inputs else 1
+        allowed = _A_RUNS_WORTH if tensors.SOURCE_LENGTHS in self.encoder.inputs else 0
         for stop in range(start + 1, len(lengths) + 1):
             longer = lengths[start : stop + 1]
             padded = len(longer) * max(longer)
-            if stop == len(lengths) or padded > _ENCODED_TOGETHER or max(longer) > spread * min(longer):
+            is_wasteful = padded - sum(longer) > allowed * (len(longer) - 1)
+            if stop == len(lengths) or padded > _ENCODED_TOGETHER or is_wasteful:
                 yield range(start, stop)
                 start = stop
 
@@ -111,9 +115,11 @@ class HostModel:
 
     def _reserve(self, length: int) -> None:
         """Backends differ on writes past the cache, and some are silent, so none may happen."""
-        if length > self._own.length:
+        enough = max(math.ceil(1.25 * length / 8) * 8, FIRST_CAPACITY)
+        self._roomy_passes = self._roomy_passes + 1 if enough <= 0.75 * self._own.length else 0
+        if length > self._own.length or self._roomy_passes > _PATIENCE:
             self._unbind()
-            self._own.resize(self._own.rows, math.ceil(1.25 * length / 16) * 16, len(self._sources))
+            self._own.resize(self._own.rows, enough, len(self._sources))
 
     def _bind_cache(self, rows: int) -> None:
         own = {name: array[:rows] for name, array in self._own.arrays.items()}

@@ -24,9 +24,7 @@ class Scheduler:
         self._verifier, self._planner, self._most_rows = verifier, planner, most_rows
         self._running: list[Sequence] = []  # in the order of the verifier's rows; the stepping thread's alone
         self._state = threading.Condition()  # guards the four below
-        self._waiting: deque[deque[Sequence]] = (
-            deque()
-        )  # a lane for each request; they take free rows in turn
+        self._waiting = deque[deque[Sequence]]()  # a lane for each request; they take free rows in turn
         self._stepping = self._closed = self._driven = False
         self.failure: Exception | None = None  # the last that ended a step
         self.on_step: Callable[[int], None] = lambda rows: None
@@ -121,7 +119,8 @@ class Scheduler:
                     self._waiting.rotate(-1)
                 else:
                     self._waiting.popleft()
-        if joined := self._running[live:]:
+        if joined := sorted(self._running[live:], key=lambda it: -len(it.source_ids)):
+            self._running[live:] = joined  # neighbours of like length are encoded together
             states = self._verifier.add([sequence.source_ids for sequence in joined])
             for sequence, own in zip(joined, states, strict=True):
                 sequence.encoder_states = own
