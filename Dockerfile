@@ -1,4 +1,4 @@
-# Images that run bundles. Neither can export or train, and neither holds an engine: see docs/gpu.md.
+# Images that run bundles. Neither can export or train, and neither holds an engine: see docs/serving.md.
 
 FROM python:3.12.11-slim-bookworm AS cpu
 COPY pyproject.toml constraints.txt README.md LICENSE /src/

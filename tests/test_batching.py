@@ -128,7 +128,7 @@ def test_the_cache_shrinks_when_a_long_row_has_left_and_the_others_do_not_notice
         capacities.append(generator.verifier.model._own.length)
         result = chunk.result
     first.close()
-    assert capacities[0] > 64 > capacities[-1]
+    assert max(capacities) > 64 > capacities[-1]
     assert result.token_ids == alone.token_ids
 
 

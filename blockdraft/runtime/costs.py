@@ -36,7 +36,7 @@ class CostModel:
         if setup in known:
             return cls(known[setup], measured=True)
         if known:
-            other = next(iter(known))
+            other = max(known, key=lambda it: it.precision == setup.precision)
             cause = "with another drafter" if str(other) == str(setup) else f"on {other}, and this is {setup}"
             logger.warning(
                 "Drafting by default costs: the bundle's were measured %s. Run `blockdraft calibrate`.", cause

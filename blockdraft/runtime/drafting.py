@@ -64,7 +64,7 @@ class _Group:
             cost = self.prices.token + self.prices.drafter * isinstance(drafter, ModelDrafter)
             floor = self.rows * self.experience.gain * cost / max(record.hit_rate, 0.1)
             if isinstance(drafter, LookaheadDrafter):
-                asked = self.experience.gain * cost < _LOOKAHEADS_BEST
+                asked = self.experience.gain * (self.prices.passes[1] - 1) < _LOOKAHEADS_BEST
             else:
                 asked = isinstance(drafter, CopyDrafter) or record.takes_turn(cost)  # copying is free
             self.outlooks[id(drafter)] = Outlook(record, floor) if asked else None
