@@ -145,7 +145,8 @@ def test_json_lines_keep_their_fields_and_their_places(saved):
         ('{"title": "a"}\n', "input.jsonl.gz", None, "--format text"),
         ("text,Output\na,b\n", "input.csv", "text", "--output-field"),
         (b"PK\x03\x04....", "input.xlsx", None, "Office document"),
-        (gzip.compress(b"line\n" * 9000)[:-20], "input.gz", None, "Copy it again"),
+        # Named, since gzip's bytes hold the time, and parallel workers must collect the same ids.
+        pytest.param(gzip.compress(b"line\n" * 9000)[:-20], "input.gz", None, "Copy it again", id="cut gzip"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_explained(saved, content, name, field, message):
