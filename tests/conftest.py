@@ -70,6 +70,17 @@ def tiny(tmp_path_factory):
     return get
 
 
+@pytest.fixture(
+    scope="session", params=["tiny", pytest.param("t5-small", marks=[pytest.mark.real, pytest.mark.large])]
+)
+def translator(request, tiny, tmp_path_factory):
+    """A tiny T5, and for `make test-large` a real one."""
+    if request.param == "tiny":
+        return tiny("t5", max_length=14)
+    name, folder = "google-t5/t5-small", tmp_path_factory.mktemp("translator") / "bundle"
+    return Exported(name, export_bundle(name, folder, task="translation_en_to_de").folder)
+
+
 @pytest.fixture
 def bundle_copy(tmp_path):
     """A bundle that a test may change."""

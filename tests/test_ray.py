@@ -17,13 +17,8 @@ from tests.tiny import CORPUS
 pytestmark = pytest.mark.skipif(psutil.cpu_count() < 2, reason="two replicas need two CPUs")
 
 
-@pytest.fixture(scope="module")
-def model(tiny):
-    return tiny("t5", max_length=14)
-
-
-def test_killing_a_replica_under_load_loses_no_answer_silently(model):
-    truth = [it.text for it in model.generator.generate(CORPUS)]
+def test_killing_a_replica_under_load_loses_no_answer_silently(translator):
+    truth = [it.text for it in translator.generator.generate(CORPUS)]
     answers, failures, enough = [], [], threading.Event()
 
     def replicas():
@@ -45,7 +40,7 @@ def test_killing_a_replica_under_load_loses_no_answer_silently(model):
                 failures.append(error)
 
     with (
-        serving(model.bundle, "--replicas=2", "--threads=1") as (port, process),
+        serving(translator.bundle, "--replicas=2", "--threads=1") as (port, process),
         ThreadPoolExecutor(6) as pool,
     ):
         client, http = clients(port)
@@ -72,11 +67,11 @@ def test_killing_a_replica_under_load_loses_no_answer_silently(model):
     assert len(failures) <= 12, failures
 
 
-def test_a_large_file_keeps_its_order(cli, model, tmp_path):
+def test_a_large_file_keeps_its_order(cli, translator, tmp_path):
     lines = [f"{CORPUS[it % 5][it % 30 :]} {it}" for it in range(700)]
     lines[300:302] = ["", "word " * 600]
     (source := tmp_path / "source.txt").write_text("\n".join(lines), "utf-8")
-    flags = ["generate", model.bundle, "-i", source, "--max-new-tokens=5", "--threads=1"]
+    flags = ["generate", translator.bundle, "-i", source, "--max-new-tokens=5", "--threads=1"]
     done = subprocess.run(
         [sys.executable, "-m", "blockdraft", *flags, "--replicas=2"], capture_output=True, encoding="utf-8"
     )

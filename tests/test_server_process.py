@@ -13,7 +13,7 @@ from tests.servers import clients
 from tests.tiny import CORPUS
 
 
-def test_memory_levels_off_over_5000_mixed_requests_and_no_text_is_logged(tiny):
+def test_memory_levels_off_over_5000_mixed_requests_and_no_text_is_logged(translator):
     def send(seed):
         chooser, connection = random.Random(seed), HTTPConnection("127.0.0.1", port, timeout=60)
         texts = [
@@ -36,7 +36,7 @@ def test_memory_levels_off_over_5000_mixed_requests_and_no_text_is_logged(tiny):
         return kind, response and response.status, is_whole
 
     with (
-        serving(tiny("t5", max_length=14).bundle, "--threads=1") as (port, process),
+        serving(translator.bundle, "--threads=1") as (port, process),
         ThreadPoolExecutor(16) as pool,
     ):
         outcomes = Counter(pool.map(send, range(700)))
@@ -57,3 +57,17 @@ def test_sigterm_lets_a_stream_finish(tiny):
         process.terminate()
         assert Counter(it.choices[0].finish_reason for it in stream)["length"] == 20
         assert process.wait(60) == 0
+
+
+def test_32_clients_of_a_process_get_the_librarys_answers(translator):
+    texts = [CORPUS[it % 5][it // 5 :] for it in range(32)]
+    serial = [translator.generator.generate(it)[0].text for it in texts]
+
+    def ask(text, stream):
+        reply = client.completions.create(model="bundle", prompt=text, stream=stream)
+        return "".join(it.choices[0].text for it in (reply if stream else [reply]))
+
+    with serving(translator.bundle, "--threads=1") as (port, _), ThreadPoolExecutor(32) as pool:
+        client = clients(port)[0]
+        for stream in (False, True):
+            assert list(pool.map(ask, texts, [stream] * 32)) == serial

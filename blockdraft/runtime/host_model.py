@@ -1,7 +1,6 @@
 """A cached model on the CPU. Its buffers grow as needed, since there padding costs time."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,10 @@ from blockdraft.bundle import tensors
 from blockdraft.engines.base import Engine
 from blockdraft.runtime.cache import KVBuffers
 from blockdraft.runtime.cached_model import Arrays, States, block_inputs, cache_axes, declared, source_inputs
+from blockdraft.runtime.encoder_runs import encoder_runs
 
 FIRST_CAPACITY = 32  # it follows the longest row, since attention costs what the capacity costs
 _PATIENCE = 4  # passes with capacity to spare before it shrinks, which copies the cache
-_ENCODED_TOGETHER = 256  # tokens; more gain nothing
-_A_RUNS_WORTH = 12  # tokens of padding that cost less than reading the weights once more
 
 
 class HostModel:
@@ -44,7 +42,8 @@ class HostModel:
         if not live or rows > self._own.rows:
             self._own.resize(rows, self._own.length if live else FIRST_CAPACITY, live)
         offered = [None] * live + (given or [None] * len(sources))
-        return [it for run in self._alike(live) for it in self._encode(run, offered[run.start : run.stop])]
+        runs = encoder_runs(self.encoder, list(map(len, self._sources)), live)
+        return [it for run in runs for it in self._encode(run, offered[run.start : run.stop])]
 
     def remove(self, row: int, *, failed: bool = False) -> None:
         last = len(self._sources) - 1
@@ -76,18 +75,6 @@ class HostModel:
         self.decoder.run()
         for name, target in outputs.items():
             target[...] = bound[name]
-
-    def _alike(self, start: int) -> Iterator[range]:
-        """Runs of rows to encode together. Padding costs as much as text, so there must be little."""
-        lengths = [len(source) for source in self._sources]
-        allowed = _A_RUNS_WORTH if tensors.SOURCE_LENGTHS in self.encoder.inputs else 0
-        for stop in range(start + 1, len(lengths) + 1):
-            longer = lengths[start : stop + 1]
-            padded = len(longer) * max(longer)
-            is_wasteful = padded - sum(longer) > allowed * (len(longer) - 1)
-            if stop == len(lengths) or padded > _ENCODED_TOGETHER or is_wasteful:
-                yield range(start, stop)
-                start = stop
 
     def _encode(self, rows: range, given: list[States | None]) -> list[States | None]:
         sources = self._sources[rows.start : rows.stop]

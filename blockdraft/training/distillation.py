@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from blockdraft.bundle import tensors
 from blockdraft.errors import InputError, TrainingError
 from blockdraft.runtime.cached_model import declared, source_inputs
+from blockdraft.runtime.encoder_runs import encoder_runs
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.prompt import Prompt
@@ -23,7 +24,6 @@ from blockdraft.training.text_files import Line, TextFiles
 logger = logging.getLogger(__name__)
 
 SHARD_TOKENS = 12_000  # of sources
-_ENCODER_TOKENS = 512  # a batch
 
 Item = tuple[Line, Prompt]
 
@@ -125,17 +125,10 @@ class Distiller:
         known, encoder = self._keeper.states, self._generator.verifier.model.encoder
         sources = [tuple(example.source.tolist()) for example in shard.read(states=False)]
         missing = sorted(set(sources) - known.keys(), key=len)
-        shortest = 0.93 if tensors.SOURCE_LENGTHS in encoder.inputs else 1  # or it cannot mask padding
-        while missing:
-            longest = len(missing[-1])
-            batch = [missing.pop()]
-            while (
-                missing and len(missing[-1]) >= shortest * longest and len(batch) * longest < _ENCODER_TOKENS
-            ):
-                batch.append(missing.pop())
-            states = np.empty(
-                (len(batch), longest, encoder.outputs[tensors.ENCODER_STATES].width), np.float32
-            )
+        width = encoder.outputs[tensors.ENCODER_STATES].width
+        for run in encoder_runs(encoder, list(map(len, missing))):
+            batch = missing[run.start : run.stop]
+            states = np.empty((len(batch), max(map(len, batch)), width), np.float32)
             encoder.bind(
                 declared(encoder, source_inputs(list(map(list, batch)))), {tensors.ENCODER_STATES: states}
             )
