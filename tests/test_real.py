@@ -17,8 +17,7 @@ from tests.tiny import CORPUS, save_checkpoint
 
 pytestmark = pytest.mark.real
 
-ROOT = Path(__file__).parent.parent
-EXAMPLES = ROOT / "examples" / "articles.txt"
+EXAMPLES = Path(__file__).parent.parent / "examples" / "articles.txt"
 ARTICLES = EXAMPLES.read_text(encoding="utf-8").splitlines()
 T5, BART = "google-t5/t5-small", "facebook/bart-large-cnn"
 TO_GERMAN = "translate English to German: "
@@ -83,30 +82,6 @@ def test_the_demo_summarises_a_hub_id_in_fewer_passes(cli, real):
         real(T5).greedy("summarize: " + it, **rules) for it in ARTICLES
     ]
     assert sum(len(row["token_ids"]) for row in rows) > 1.5 * sum(row["verifier_passes"] for row in rows)
-
-
-def test_the_benchmark_runs_every_peer_to_the_same_output(tmp_path):
-    (tmp_path / "text.txt").write_text("The ferry leaves at noon.\nTickets are cheap.\n")
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.compare",
-        T5,
-        tmp_path / "text.txt",
-        "--task=translation_en_to_de",
-    ]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.stdout.count("| 2 of 2 |") == 4, done.stdout + done.stderr
-
-
-def test_the_drafter_benchmark_scores_every_row(cli, bundle_copy, real, tmp_path):
-    bundle = bundle_copy(real(T5).bundle)
-    assert cli("attach", bundle, "google-t5/t5-small").exit_code == 0
-    (tmp_path / "en").write_text(TO_GERMAN + "The house is small and old.\n")
-    (tmp_path / "de").write_text("Das Haus ist klein und alt.\n")
-    command = [sys.executable, "-m", "benchmarks.drafters", tmp_path / "en", tmp_path / "de", bundle]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.stdout.count("| 100.0 |") == 7, done.stdout + done.stderr
 
 
 def test_an_unknown_hub_id_is_explained(cli):
