@@ -11,7 +11,7 @@ from benchmarks.peers import Blockdraft, Decoder
 from benchmarks.race import device_flag, load_on, precision_flag, race, report
 from benchmarks.workload import read_inputs
 from blockdraft import Options
-from blockdraft.runtime.sequence import Sequence
+from blockdraft.runtime.search.sequence import Sequence
 
 
 class AlwaysWrong:

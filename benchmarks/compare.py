@@ -12,7 +12,7 @@ from benchmarks.peers import Blockdraft, CTranslate2, Decoder, Transformers
 from benchmarks.race import Record, device_flag, load_on, race, report
 from benchmarks.workload import read_inputs
 from blockdraft import Options
-from blockdraft.export.parity import load_origin
+from blockdraft.export.checks.parity import load_origin
 
 BASELINE = "CTranslate2"
 

@@ -13,7 +13,7 @@ from benchmarks.peers import Blockdraft, CTranslate2, Decoder
 from benchmarks.race import device_flag, load_on, race, report
 from benchmarks.workload import read_inputs
 from blockdraft import Options
-from blockdraft.export.parity import load_origin
+from blockdraft.export.checks.parity import load_origin
 
 GREEDY, BEAM, PLAIN = "CTranslate2, greedy", "CTranslate2, beam 5", "Blockdraft, plain"
 RELAXED = ((3, 1), (5, 3))

@@ -10,8 +10,8 @@ import click
 from benchmarks.workload import read_inputs
 from blockdraft import Generator, Options
 from blockdraft.calibration.fidelity import forced_choices
-from blockdraft.export.probes import decoded_examples
-from blockdraft.export.ranges import highest_peak
+from blockdraft.export.precision.probes import decoded_examples
+from blockdraft.export.precision.ranges import highest_peak
 
 
 @click.command(help=__doc__)

@@ -14,7 +14,7 @@ from benchmarks.peers import converted
 from benchmarks.race import load_on, precision_flag, report
 from benchmarks.workload import read_inputs
 from blockdraft import Options
-from blockdraft.export.parity import load_origin
+from blockdraft.export.checks.parity import load_origin
 
 _START = """
 import json, sys

@@ -12,7 +12,7 @@ from blockdraft.cli.progress import with_progress
 from blockdraft.engines.names import BACKENDS
 from blockdraft.engines.setup import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
-from blockdraft.runtime.models import find_bundle
+from blockdraft.runtime.bundles import find_bundle
 
 SETTLE_SECONDS = 0.05  # lets one side's spinning threads fall asleep before the next is timed
 

@@ -22,7 +22,7 @@ from benchmarks.peers import Blockdraft, CTranslate2, Decoder, Transformers
 from benchmarks.race import Record, load_on, race, report
 from benchmarks.workload import read_inputs
 from blockdraft import Options
-from blockdraft.export.parity import load_origin
+from blockdraft.export.checks.parity import load_origin
 
 CAPTIONS, NEWS, ARTICLES = "multi30k/test_2016_flickr.en", "wmt/newstest2013.en-de.en", "cnndm/articles.jsonl"
 PRECISIONS = ("fp32", "int8")

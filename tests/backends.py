@@ -74,7 +74,7 @@ def load(bundle, threads=1):
                 stack.enter_context(simulated(_selected.machine))
                 # Few enough for speed, and so that captured and uncaptured shapes both occur.
                 stack.enter_context(pytest.MonkeyPatch.context()).setattr(
-                    "blockdraft.runtime.device_model.WARM_SHAPES", 6
+                    "blockdraft.runtime.model.device.WARM_SHAPES", 6
                 )
             settings = {"backend": name, "precision": "fp32"}
             if name.startswith("tensorrt"):

@@ -211,7 +211,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
             raise ValueError("it has no start_token")
 
     @property
-    def fullest_precision(self) -> str:
+    def highest_precision(self) -> str:
         return min(self.precisions, key=lambda name: (name != "fp32", name))
 
     def files(self) -> list[File]:

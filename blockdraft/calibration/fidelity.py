@@ -9,11 +9,11 @@ from blockdraft.calibration.findings import Fidelity
 from blockdraft.calibration.quality import METRICS
 from blockdraft.calibration.samples import Sample, for_seconds
 from blockdraft.errors import CalibrationError
-from blockdraft.export.probes import Example, as_example
+from blockdraft.export.precision.probes import Example, as_example
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.results import Result
-from blockdraft.runtime.rules import RuleLists
+from blockdraft.runtime.search.rules import RuleLists
 
 _BLOCK = 16
 _GROUP_CHARACTERS = 2000  # decoded together, between looks at the clock

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from blockdraft.bundle.manifest import Costs, Setup
-from blockdraft.runtime.spans import Span
+from blockdraft.runtime.text.spans import Span
 
 PAYS = 1.02  # a smaller speed-up is within the noise
 

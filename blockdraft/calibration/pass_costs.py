@@ -8,12 +8,12 @@ import numpy as np
 
 from blockdraft.bundle.manifest import Costs
 from blockdraft.calibration.samples import Sample, for_seconds
+from blockdraft.runtime.drafting.networks import ModelDrafter
 from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.model_drafters import ModelDrafter
 from blockdraft.runtime.options import Options
-from blockdraft.runtime.prompt import Prompt
-from blockdraft.runtime.rules import RuleLists
-from blockdraft.runtime.sequence import Sequence
+from blockdraft.runtime.search.rules import RuleLists
+from blockdraft.runtime.search.sequence import Sequence
+from blockdraft.runtime.text.prompt import Prompt
 
 _ROWS = (1, 2, 8, 32)
 _WIDTHS = [1, 2, 3, 4, 6, 8, 12, 16]

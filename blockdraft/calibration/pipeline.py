@@ -26,12 +26,18 @@ from blockdraft.engines.names import MODULES
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.errors import CalibrationError, CheckpointError
 from blockdraft.export.attach import drafter_for
-from blockdraft.export.graph import Numerics
-from blockdraft.export.parity import load_origin
-from blockdraft.export.ranges import highest_peak
-from blockdraft.export.writing import PRECISIONS, Writers, parse_precisions, verifier_writers, write_graphs
+from blockdraft.export.checks.parity import load_origin
+from blockdraft.export.graphs.graph import Numerics
+from blockdraft.export.graphs.writing import (
+    PRECISIONS,
+    Writers,
+    parse_precisions,
+    verifier_writers,
+    write_graphs,
+)
+from blockdraft.export.precision.ranges import highest_peak
 from blockdraft.files.source import Source
-from blockdraft.runtime.costs import CostModel
+from blockdraft.runtime.drafting.costs import CostModel
 from blockdraft.runtime.generator import Generator
 
 logger = logging.getLogger(__name__)
@@ -99,7 +105,7 @@ class _Job:
         writers = self._load_writers(low) if low else None
         # A third of the time is left for decoding, and the rest is cut into equal shares.
         share = (deadline - time.monotonic()) * 2 / 3 / (3 + 5 * max(len(low), 1))
-        with self._open(self.manifest.fullest_precision) as generator:
+        with self._open(self.manifest.highest_precision) as generator:
             logger.info("Decoding samples in %s", generator.precision)
             self._samples = decodable(self._samples, generator, decoding)
             baseline = Baseline.decode(generator, self._samples, decoding, 1.5 * share)
@@ -127,7 +133,7 @@ class _Job:
         options, reports, search = self._options, [], None
         timed = [it for it in _NATIVE[self._backend] if it in self._precisions]
         # FP16 graphs are slow on a CPU, but a bundle may have nothing else.
-        timed = timed or [self.manifest.fullest_precision]
+        timed = timed or [self.manifest.highest_precision]
         for index, precision in enumerate(timed):
             seconds = max(deadline - time.monotonic(), 6 * options.minutes) / (len(timed) - index)
             with self._open(precision, self._backend) as generator:

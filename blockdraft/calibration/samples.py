@@ -11,7 +11,7 @@ from blockdraft.files.reader import iter_texts
 from blockdraft.files.source import Source
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
-from blockdraft.runtime.sentences import has_words
+from blockdraft.runtime.text.sentences import has_words
 
 _LINES_READ = 200_000
 _LINES_KEPT = 2000

@@ -13,7 +13,7 @@ from blockdraft.calibration.samples import Sample, for_seconds
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.results import Result
-from blockdraft.runtime.spans import spans_of
+from blockdraft.runtime.text.spans import spans_of
 
 _FIXED_BLOCKS = (2, 5, 8, 15)
 _MOST_SAMPLES = 100

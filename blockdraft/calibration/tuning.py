@@ -6,11 +6,11 @@ import time
 from blockdraft.bundle.manifest import GPU_INT8, Tuning
 from blockdraft.bundle.staging import Staging
 from blockdraft.calibration.samples import for_seconds
-from blockdraft.export.graph import CACHE, INPUT_PEAK, OUTPUT_PEAK, Numerics
-from blockdraft.export.probes import Example, open_probes
-from blockdraft.export.ranges import SAFE_PEAK
-from blockdraft.export.sensitivity import sensitive_sites
-from blockdraft.export.writing import Writers
+from blockdraft.export.graphs.graph import CACHE, INPUT_PEAK, OUTPUT_PEAK, Numerics
+from blockdraft.export.graphs.writing import Writers
+from blockdraft.export.precision.probes import Example, open_probes
+from blockdraft.export.precision.ranges import SAFE_PEAK
+from blockdraft.export.precision.sensitivity import sensitive_sites
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from blockdraft.errors import InputError
 from blockdraft.files.reader import read_texts
 from blockdraft.files.source import Source
 from blockdraft.runtime.options import Options
-from blockdraft.runtime.sentences import has_words
+from blockdraft.runtime.text.sentences import has_words
 
 if TYPE_CHECKING:
     from blockdraft.runtime.generator import Generator

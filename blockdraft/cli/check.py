@@ -9,7 +9,7 @@ from blockdraft.cli.progress import with_progress
 from blockdraft.files.reader import read_texts
 from blockdraft.files.source import Source
 from blockdraft.runtime.options import Options
-from blockdraft.runtime.sentences import has_words
+from blockdraft.runtime.text.sentences import has_words
 
 
 @click.command()
@@ -46,7 +46,8 @@ def check(
         raise click.UsageError("`check` compares whole inputs. Leave out --split-sentences.")
     lines = [*texts, *(read_texts(replace(reading, path=input_path), limit) if input_path else [])]
     with load(bundle) as generator:
-        from blockdraft.export import parity, probes, ranges  # imports torch
+        from blockdraft.export.checks import parity  # imports torch
+        from blockdraft.export.precision import probes, ranges
 
         if not lines:
             lines, options = list(parity.SAMPLES), parity.sample_options(generator.bundle.manifest, options)

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 def choose_precision(bundle: Bundle, asked: str | None, backend: str) -> str:
     held, usual = bundle.manifest.precisions, "fp32" if backend == "cpu" else "fp16"
-    chosen = asked or (usual if usual in held else bundle.manifest.fullest_precision)
+    chosen = asked or (usual if usual in held else bundle.manifest.highest_precision)
     if chosen in ("int8", GPU_INT8) and backend == "cuda":
         raise EngineError("The cuda backend has no INT8. Use another --precision, or TensorRT.")
     if chosen == "int8" and backend != "cpu":

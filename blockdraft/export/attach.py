@@ -10,14 +10,14 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import GPU_INT8, AttachedDrafter, Manifest
 from blockdraft.bundle.staging import Staging, staged
 from blockdraft.errors import BundleError, CheckpointError
-from blockdraft.export import drafter_graphs
-from blockdraft.export.checkpoint import Checkpoint
-from blockdraft.export.fairseq.model import UNKNOWN
-from blockdraft.export.fairseq.text import SPECIAL, FairseqText, read_dictionary
+from blockdraft.export.graphs import drafters
+from blockdraft.export.graphs.writing import Writers, write_drafter
+from blockdraft.export.readers.checkpoint import Checkpoint
+from blockdraft.export.readers.fairseq.model import UNKNOWN
+from blockdraft.export.readers.fairseq.text import SPECIAL, FairseqText, read_dictionary
 from blockdraft.export.spec import Network, weights_of
 from blockdraft.export.trained_drafter import TrainedDrafter, VerifierIdentity
-from blockdraft.export.writing import Writers, write_drafter
-from blockdraft.runtime.text import load_tokenizer
+from blockdraft.runtime.text.loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -119,8 +119,8 @@ def stage_trained(drafter: TrainedDrafter, manifest: Manifest, staging: Staging)
             f"The drafter was trained for {drafter.verifier}, not for {verifier}. "
             "Train one for this model with `blockdraft train`."
         )
-    encoder = partial(drafter_graphs.trained_encoder_graph, drafter)
-    decoder = partial(drafter_graphs.trained_decoder_graph, drafter, manifest.model.source_vocabulary)
+    encoder = partial(drafters.trained_encoder_graph, drafter)
+    decoder = partial(drafters.trained_decoder_graph, drafter, manifest.model.source_vocabulary)
     drafter.save(staging.folder / "drafter.safetensors")
     return AttachedDrafter(
         kind=drafter.kind,
@@ -144,14 +144,14 @@ def _stage_checkpoint(checkpoint: Checkpoint, verifier: Bundle, staging: Staging
         parameters=_size(network),
         max_source_tokens=None if network.encoder.positions is None else len(network.encoder.positions),
     )
-    encoder, paper = partial(drafter_graphs.checkpoint_encoder_graph, network), checkpoint.fairseq
+    encoder, paper = partial(drafters.checkpoint_encoder_graph, network), checkpoint.fairseq
     if paper is None or not paper.is_drafter:
-        decoder = partial(drafter_graphs.sibling_decoder_graph, network)
+        decoder = partial(drafters.sibling_decoder_graph, network)
         return describe(
             kind="sibling",
             precisions=write_drafter(staging, Writers(encoder, decoder), manifest.precisions, quantise=True),
         )
-    decoder = partial(drafter_graphs.fairseq_decoder_graph, network, paper.copy_weight, UNKNOWN)
+    decoder = partial(drafters.fairseq_decoder_graph, network, paper.copy_weight, UNKNOWN)
     return describe(
         kind="fairseq",
         precisions=write_drafter(staging, Writers(encoder, decoder), manifest.precisions, quantise=True),

@@ -11,16 +11,16 @@ from blockdraft.bundle.manifest import FORMAT_VERSION, Calibration, Manifest, Mo
 from blockdraft.bundle.staging import Staging, staged
 from blockdraft.errors import BundleError, CheckpointError, OptionError
 from blockdraft.export.attach import carry_over, stage_drafter, with_drafter
-from blockdraft.export.checkpoint import Checkpoint
-from blockdraft.export.fairseq.text import FairseqText, export_fairseq_text
-from blockdraft.export.graph import Numerics
-from blockdraft.export.low_precision import with_low_precisions
-from blockdraft.export.rules import read_rules
-from blockdraft.export.self_check import self_check
+from blockdraft.export.checks.self_check import self_check
+from blockdraft.export.graphs.graph import Numerics
+from blockdraft.export.graphs.writing import parse_precisions, verifier_writers, write_graphs
+from blockdraft.export.precision.low_precision import with_low_precisions
+from blockdraft.export.readers.checkpoint import Checkpoint
+from blockdraft.export.readers.fairseq.text import FairseqText, export_fairseq_text
+from blockdraft.export.readers.rules import read_rules
+from blockdraft.export.readers.text import export_text
 from blockdraft.export.spec import Network
-from blockdraft.export.text import export_text
 from blockdraft.export.trained_drafter import VerifierIdentity
-from blockdraft.export.writing import parse_precisions, verifier_writers, write_graphs
 
 logger = logging.getLogger(__name__)
 

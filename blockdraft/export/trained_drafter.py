@@ -28,7 +28,7 @@ class VerifierIdentity:
     @classmethod
     def of(cls, manifest: Manifest) -> "VerifierIdentity":
         fingerprint = (
-            manifest.model.fingerprint or manifest.precisions[manifest.fullest_precision].weights.xxh3
+            manifest.model.fingerprint or manifest.precisions[manifest.highest_precision].weights.xxh3
         )
         return cls(manifest.origin.name, fingerprint, manifest.text.prefix)
 

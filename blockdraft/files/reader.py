@@ -10,7 +10,7 @@ from blockdraft.files.layout import JsonLines, Layout, PlainText, Record
 from blockdraft.files.lines import Lines
 from blockdraft.files.source import Source
 from blockdraft.files.table import Table
-from blockdraft.runtime.sentences import has_words
+from blockdraft.runtime.text.sentences import has_words
 
 logger = logging.getLogger(__name__)
 

@@ -12,20 +12,20 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.backends import open_backend, require_backend
 from blockdraft.engines.setup import describe_setup
 from blockdraft.engines.threads import available_threads
-from blockdraft.runtime.answer import Answer
-from blockdraft.runtime.copy_drafter import CopyDrafter
-from blockdraft.runtime.costs import CostModel
-from blockdraft.runtime.drafters import Drafter
-from blockdraft.runtime.drafting import Planner
-from blockdraft.runtime.intake import Intake
-from blockdraft.runtime.job import Job
+from blockdraft.runtime.bundles import find_bundle
+from blockdraft.runtime.drafting.base import Drafter
+from blockdraft.runtime.drafting.copy import CopyDrafter
+from blockdraft.runtime.drafting.costs import CostModel
+from blockdraft.runtime.drafting.planner import Planner
 from blockdraft.runtime.loading import load_models
-from blockdraft.runtime.models import find_bundle
 from blockdraft.runtime.options import Options, require_count
-from blockdraft.runtime.prompt import Prompter
 from blockdraft.runtime.results import Chunk, Result
-from blockdraft.runtime.scheduler import Scheduler
-from blockdraft.runtime.text import load_tokenizer
+from blockdraft.runtime.scheduling.answer import Answer
+from blockdraft.runtime.scheduling.intake import Intake
+from blockdraft.runtime.scheduling.job import Job
+from blockdraft.runtime.scheduling.scheduler import Scheduler
+from blockdraft.runtime.text.loading import load_tokenizer
+from blockdraft.runtime.text.prompt import Prompter
 from blockdraft.runtime.windows import windows
 
 Input = TypeVar("Input")

@@ -3,12 +3,12 @@
 from blockdraft.bundle.manifest import Manifest
 from blockdraft.engines.backends import Backend
 from blockdraft.engines.limits import Role
-from blockdraft.runtime.cached_model import CachedModel
-from blockdraft.runtime.device_model import DeviceModel
-from blockdraft.runtime.drafters import Drafter
-from blockdraft.runtime.host_model import HostModel
-from blockdraft.runtime.model_drafters import model_drafter
-from blockdraft.runtime.verifier import Verifier
+from blockdraft.runtime.drafting.base import Drafter
+from blockdraft.runtime.drafting.networks import model_drafter
+from blockdraft.runtime.model.cached_model import CachedModel
+from blockdraft.runtime.model.device import DeviceModel
+from blockdraft.runtime.model.host import HostModel
+from blockdraft.runtime.model.verifier import Verifier
 
 
 def load_models(manifest: Manifest, backend: Backend) -> tuple[Verifier, Drafter | None]:

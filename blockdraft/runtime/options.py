@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 
 from blockdraft.errors import OptionError
-from blockdraft.runtime.drafters import Drafter
+from blockdraft.runtime.drafting.base import Drafter
 
 DRAFTERS = ("auto", "none", "copy", "model")
 MAX_BLOCK_SIZE = 256

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from blockdraft.runtime.drafting import Planner
-from blockdraft.runtime.sequence import Sequence
-from blockdraft.runtime.verifier import Verifier
+from blockdraft.runtime.drafting.planner import Planner
+from blockdraft.runtime.model.verifier import Verifier
+from blockdraft.runtime.search.sequence import Sequence
 
 
 def step(verifier: Verifier, planner: Planner, batch: list[Sequence]) -> None:

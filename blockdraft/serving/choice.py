@@ -4,8 +4,8 @@ from bisect import bisect_left
 from typing import Any
 
 from blockdraft.runtime.results import Chunk
-from blockdraft.runtime.spans import spans_of
-from blockdraft.runtime.tokenizer import Tokenizer
+from blockdraft.runtime.text.spans import spans_of
+from blockdraft.runtime.text.tokenizer import Tokenizer
 from blockdraft.serving.protocol import in_api_terms
 
 

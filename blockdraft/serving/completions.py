@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from blockdraft.errors import OptionError
-from blockdraft.runtime.job import Job
+from blockdraft.runtime.scheduling.job import Job
 from blockdraft.serving.body import read_body, require_inputs
 from blockdraft.serving.choice import Choice
 from blockdraft.serving.protocol import ApiError, Request, in_api_terms, parse_request, refusal_of

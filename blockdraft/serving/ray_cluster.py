@@ -13,8 +13,8 @@ import ray
 
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import BlockdraftError, summarise
+from blockdraft.runtime.bundles import find_bundle
 from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.models import find_bundle
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.prompt import with_any_language
+from blockdraft.runtime.text.prompt import with_any_language
 from blockdraft.serving.metrics import Metrics
 from blockdraft.serving.protocol import ApiError
 from blockdraft.serving.settings import API_KEY_VARIABLE, Settings

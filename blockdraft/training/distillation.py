@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from blockdraft.bundle import tensors
+from blockdraft.bundle import contract
 from blockdraft.errors import InputError, TrainingError
-from blockdraft.runtime.cached_model import declared, source_inputs
-from blockdraft.runtime.encoder_runs import encoder_runs
 from blockdraft.runtime.generator import Generator
+from blockdraft.runtime.model.cached_model import declared, source_inputs
+from blockdraft.runtime.model.encoder_runs import encoder_runs
 from blockdraft.runtime.options import Options
-from blockdraft.runtime.prompt import Prompt
-from blockdraft.runtime.sequence import Sequence
+from blockdraft.runtime.search.sequence import Sequence
+from blockdraft.runtime.text.prompt import Prompt
 from blockdraft.training.corpus import Corpus, Shard
 from blockdraft.training.progress import Ticker
 from blockdraft.training.text_files import Line, TextFiles
@@ -125,12 +125,12 @@ class Distiller:
         known, encoder = self._keeper.states, self._generator.verifier.model.encoder
         sources = [tuple(example.source.tolist()) for example in shard.read(states=False)]
         missing = sorted(set(sources) - known.keys(), key=len)
-        width = encoder.outputs[tensors.ENCODER_STATES].width
+        width = encoder.outputs[contract.ENCODER_STATES].width
         for run in encoder_runs(encoder, list(map(len, missing))):
             batch = missing[run.start : run.stop]
             states = np.empty((len(batch), max(map(len, batch)), width), np.float32)
             encoder.bind(
-                declared(encoder, source_inputs(list(map(list, batch)))), {tensors.ENCODER_STATES: states}
+                declared(encoder, source_inputs(list(map(list, batch)))), {contract.ENCODER_STATES: states}
             )
             encoder.run()
             encoder.unbind()

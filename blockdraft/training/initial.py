@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from blockdraft.bundle import tensors
+from blockdraft.bundle import contract
 from blockdraft.bundle.folder import Bundle
 from blockdraft.export.spec import Attention, FeedForward, Layer, Linear, Norm, Stack, Weight, sinusoids
 from blockdraft.export.trained_drafter import Bridge, Kind, TrainedDrafter, VerifierIdentity
@@ -84,9 +84,9 @@ def choose_shortlist(corpus: Corpus, vocabulary: int, recipe: Recipe) -> NDArray
 
 def _verifier_embedding(bundle: Bundle) -> Weight:
     """Mapped from the bundle's own weights, so that training needs no checkpoint."""
-    graphs = bundle.manifest.precisions[bundle.manifest.fullest_precision]
+    graphs = bundle.manifest.precisions[bundle.manifest.highest_precision]
     graph = onnx.load(bundle.folder / graphs.decoder.name, load_external_data=False).graph
-    name = next(it.input[0] for it in graph.node if it.op_type == "Gather" and it.input[1] == tensors.TOKENS)
+    name = next(it.input[0] for it in graph.node if it.op_type == "Gather" and it.input[1] == contract.TOKENS)
     table = next(it for it in graph.initializer if it.name == name)
     offset = next(int(it.value) for it in table.external_data if it.key == "offset")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(table.data_type)

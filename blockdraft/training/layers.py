@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from blockdraft.export.layers import MASKED
+from blockdraft.export.graphs.layers import MASKED
 from blockdraft.export.spec import Activation, Attention, FeedForward, Linear, Norm, Stack
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {

@@ -1,4 +1,4 @@
-"""A trained drafter in PyTorch: the trainable twin of its graphs in `export/drafter_graphs.py`."""
+"""A trained drafter in PyTorch: the trainable twin of its graphs in `export/drafters.py`."""
 
 from dataclasses import dataclass
 

@@ -18,13 +18,13 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.staging import staged
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import OptionError, TrainingError, summarise
-from blockdraft.export.parity import load_origin
+from blockdraft.export.checks.parity import load_origin
 from blockdraft.export.spec import Stack
 from blockdraft.export.trained_drafter import TrainedDrafter, VerifierIdentity
 from blockdraft.files.source import Source
+from blockdraft.runtime.bundles import cache_folder
 from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.models import cache_folder
-from blockdraft.runtime.prompt import language_choice
+from blockdraft.runtime.text.prompt import language_choice
 from blockdraft.training.distillation import Distiller
 from blockdraft.training.initial import continued, new_drafter
 from blockdraft.training.options import TrainingOptions

@@ -6,10 +6,10 @@ import numpy as np
 from msgspec import structs
 
 from blockdraft.bundle.manifest import Manifest
-from blockdraft.runtime.drafters import Drafter
+from blockdraft.runtime.drafting.base import Drafter
 from blockdraft.runtime.options import Options
-from blockdraft.runtime.prompt import Prompt
-from blockdraft.runtime.sequence import Sequence
+from blockdraft.runtime.search.sequence import Sequence
+from blockdraft.runtime.text.prompt import Prompt
 from blockdraft.training.corpus import Example, by_length
 
 _BATCH_TOKENS = 512

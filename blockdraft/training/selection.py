@@ -11,11 +11,11 @@ from blockdraft.bundle.staging import staged
 from blockdraft.engines.backends import open_graphs
 from blockdraft.export.attach import stage_trained, with_drafter
 from blockdraft.export.trained_drafter import TrainedDrafter
-from blockdraft.runtime.copy_drafter import CopyDrafter
-from blockdraft.runtime.drafters import Drafter
-from blockdraft.runtime.host_model import HostModel
-from blockdraft.runtime.model_drafters import model_drafter
-from blockdraft.runtime.text import load_tokenizer
+from blockdraft.runtime.drafting.base import Drafter
+from blockdraft.runtime.drafting.copy import CopyDrafter
+from blockdraft.runtime.drafting.networks import model_drafter
+from blockdraft.runtime.model.host import HostModel
+from blockdraft.runtime.text.loading import load_tokenizer
 from blockdraft.training.corpus import Example
 from blockdraft.training.options import TrainingOptions
 from blockdraft.training.replay import replay
@@ -41,7 +41,7 @@ def attach_if_better(
 
         def load(bundle: Bundle, spec: AttachedDrafter) -> Drafter:
             return model_drafter(
-                HostModel(*open_graphs(bundle, spec.precisions[manifest.fullest_precision], threads)), spec
+                HostModel(*open_graphs(bundle, spec.precisions[manifest.highest_precision], threads)), spec
             )
 
         def measure(drafter: Drafter) -> float:

@@ -11,7 +11,7 @@ import xxhash
 from blockdraft.errors import TrainingError
 from blockdraft.files.reader import iter_texts
 from blockdraft.files.source import Source
-from blockdraft.runtime.sentences import has_words
+from blockdraft.runtime.text.sentences import has_words
 
 MIN_LINES = 100
 _HELD_OUT_LINES = 300

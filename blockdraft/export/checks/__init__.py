@@ -1,0 +1,1 @@
+"""Parity between a bundle and its checkpoint."""

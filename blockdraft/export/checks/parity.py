@@ -1,0 +1,100 @@
+"""Decoding the same texts with a bundle and with its checkpoint, and finding where they part."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import Manifest
+from blockdraft.errors import CheckpointError, InputError
+from blockdraft.export.checks.reference import TIE_MARGINS, Expected, Reference
+from blockdraft.export.readers.checkpoint import Checkpoint
+from blockdraft.runtime.generator import Generator
+from blockdraft.runtime.options import Options
+from blockdraft.runtime.results import Result
+from blockdraft.runtime.text.prompt import with_any_language
+from blockdraft.runtime.text.sentences import has_words
+from blockdraft.runtime.text.tokenizer import STRUCTURAL
+
+SAMPLES = (
+    "The ferry to the island leaves at 7:45, and the café on board opens ten minutes later.",
+    "Größere Züge fahren nicht.  Où est la gare? Tickets cost €12 (children: half).",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    line: int
+    setting: str
+    message: str
+    is_tie: bool = False
+
+
+def sample_options(manifest: Manifest, options: Options) -> Options:
+    """Options under which any bundle can decode `SAMPLES`."""
+    return replace(with_any_language(manifest, options), truncate=True)
+
+
+def load_origin(bundle: Bundle, checkpoint: str | None = None) -> Checkpoint:
+    """The checkpoint that a bundle was exported from, or `checkpoint` in its place."""
+    origin = bundle.manifest.origin
+    if checkpoint is not None:
+        return Checkpoint.load(checkpoint, task=origin.task)
+    if origin.folder is None:
+        return Checkpoint.load(origin.name, task=origin.task, revision=origin.revision)
+    if not (folder := (bundle.folder.resolve() / origin.folder).resolve()).exists():
+        raise CheckpointError(f"The checkpoint {origin.name} is not at {folder}. Name it with --checkpoint.")
+    return Checkpoint.load(str(folder), task=origin.task)
+
+
+def compare(
+    generator: Generator,
+    checkpoint: Checkpoint,
+    texts: list[str],
+    settings: dict[str, Options],
+    progress: Callable[[list[str]], Iterable[str]] = iter,
+) -> Iterator[Finding]:
+    """Every departure from the checkpoint, under named settings that may differ only in speed."""
+    options = next(iter(settings.values()))
+    reference = Reference(checkpoint, generator.bundle.manifest, options)
+    runs = {name: generator.generate_iter(texts, it) for name, it in settings.items()}
+    for line, text in enumerate(progress(texts), 1):
+        results = {name: next(run) for name, run in runs.items()}
+        if not has_words(text):
+            continue
+        try:
+            source_ids = generator.prompter.build(text, options).source_ids
+        except InputError as error:
+            yield Finding(line, "input", str(error))
+            continue
+        comparable = reference.tokenizer is not None and not STRUCTURAL.search(text)  # text here, on purpose
+        if comparable and source_ids != (theirs := reference.tokenise(text)):
+            yield Finding(line, "tokenizer", f"the source is {source_ids}, not {theirs}")
+            continue
+        expected = reference.decode(source_ids)
+        for name, result in results.items():
+            if finding := _judge(reference, generator, expected, result, Finding(line, name, "")):
+                yield finding
+
+
+def _judge(
+    reference: Reference, generator: Generator, expected: Expected, result: Result, place: Finding
+) -> Finding | None:
+    if result.error:
+        return replace(place, message=result.error)
+    output_ids = result.token_ids + ([] if result.eos_token is None else [result.eos_token])
+    if difference := expected.first_difference(output_ids):
+        ours, theirs = (
+            f"{token} {(reference.tokenizer or generator.tokenizer).decode([token])!r}"
+            for token in (difference.actual, difference.expected)
+        )
+        message = (
+            f"output token {difference.index + 1} is {ours} where the checkpoint gives {theirs}, "
+            f"by a logit margin of {difference.margin:.2e}"
+        )
+        return replace(place, message=message, is_tie=difference.margin < TIE_MARGINS[generator.precision])
+    if reference.tokenizer is None:
+        return None
+    text = reference.tokenizer.decode(result.token_ids, skip_special_tokens=True).strip()
+    if result.text != text:
+        return replace(place, message=f"the text is {result.text!r} where the checkpoint gives {text!r}")
+    return None

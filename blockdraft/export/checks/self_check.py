@@ -1,0 +1,53 @@
+"""The gate before a bundle is published: it must score and decode as its checkpoint does."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from blockdraft.bundle.folder import Bundle
+from blockdraft.errors import CheckpointError
+from blockdraft.export.checks.parity import SAMPLES, compare, sample_options
+from blockdraft.export.readers.checkpoint import Checkpoint
+from blockdraft.runtime.generator import Generator
+from blockdraft.runtime.options import Options
+from blockdraft.runtime.search.rules import RuleLists
+
+_OUTPUT_TOKENS = 12
+_TOLERANCE = 1e-3  # relative to the largest logit; rounding is a hundred times smaller
+
+
+def self_check(bundle: Bundle, checkpoint: Checkpoint) -> None:
+    options = sample_options(bundle.manifest, Options(max_new_tokens=_OUTPUT_TOKENS))
+    settings = {
+        "plain": replace(options, drafter="none", batch_size=1),
+        "drafted": replace(options, drafter="copy", block_size=4),
+    }
+    with Generator(bundle, backend="cpu") as generator:
+        error = _logit_error(generator, checkpoint, generator.prompter.build(SAMPLES[0], options).source_ids)
+        if not error <= _TOLERANCE:  # NaN fails too
+            raise _refusal(checkpoint, f"its logits are off by {error:.1e} of their size")
+        for finding in compare(generator, checkpoint, list(SAMPLES), settings):
+            if not finding.is_tie:
+                raise _refusal(checkpoint, f"on a sample ({finding.setting}), {finding.message}")
+
+
+def _logit_error(generator: Generator, checkpoint: Checkpoint, source_ids: list[int]) -> float:
+    """Greedy tokens can agree by luck, so the scores of one forced block are compared as well."""
+    model = generator.bundle.manifest.model
+    tokens = [model.target_vocabulary * step // 9 for step in range(2, 8)][: model.decoder_positions]
+    generator.verifier.add([source_ids])
+    ids, scores = generator.verifier.score([tokens], [0], [RuleLists([], [])])
+    generator.verifier.remove(0)
+    logits = checkpoint.model(
+        input_ids=torch.tensor([source_ids]), decoder_input_ids=torch.tensor([tokens])
+    ).logits
+    expected = logits.topk(ids.shape[-1]).values.numpy()
+    return float(np.abs(scores - expected).max() / np.abs(expected).max())
+
+
+def _refusal(checkpoint: Checkpoint, cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"The export of {checkpoint.name} does not match the checkpoint: {cause}. No bundle was written. "
+        "If the checkpoint works in transformers, report this with its config.json."
+    )

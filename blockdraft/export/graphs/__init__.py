@@ -1,0 +1,1 @@
+"""The network as ONNX graphs, defined once for every family and precision."""

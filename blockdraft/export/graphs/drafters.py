@@ -1,0 +1,175 @@
+"""The graphs of drafters. Each decoder returns the best tokens, with their chances, at the places `reads`."""
+
+from functools import partial
+
+from onnx import TensorProto
+
+from blockdraft.bundle import contract
+from blockdraft.export.graphs.graph import Graph, Shape, WeightFile
+from blockdraft.export.graphs.layers import MASKED, Layers
+from blockdraft.export.graphs.network import (
+    as_memory,
+    cross_cache,
+    source_mask,
+    write_cached_decoder,
+    write_cross_cache,
+    write_decoder_layer,
+    write_encoder,
+)
+from blockdraft.export.spec import Linear, Network, Weight
+from blockdraft.export.trained_drafter import TrainedDrafter
+
+CANDIDATES = 4  # the rest stand in when the checkpoint's rules ban the best
+
+
+def trained_encoder_graph(drafter: TrainedDrafter, weights: WeightFile) -> Graph:
+    graph, bridge, decoder = Graph("encoder", weights), drafter.bridge, drafter.decoder
+    if drafter.encoder is not None:
+        layers, states = write_encoder(graph, drafter.encoder)
+    else:
+        layers = Layers(graph, decoder, graph.input(contract.SOURCE_IDS, ["batch", "source"]))
+        states = graph.input(
+            contract.VERIFIER_STATES, ["batch", "source", len(bridge.mean)], TensorProto.FLOAT
+        )
+        states = graph.op("Reshape", states, graph.ints([-1, len(bridge.mean)]))
+    graph.scope = "bridge"
+    states = graph.op("Mul", graph.op("Sub", states, graph.weight(bridge.mean)), graph.weight(bridge.scale))
+    states = layers.unflatten(layers.linear(states, bridge.projection, "projection"), decoder.width)
+    states = graph.op("Add", states, _rows(graph, bridge.positions, graph.arange(contract.SOURCE_IDS, 1)))
+    states = layers.norm(graph.op("Reshape", states, graph.ints([-1, decoder.width])), bridge.norm)
+    keys = graph.output(contract.POINTER_KEYS, cross_cache(decoder, 0)[0][1], graph.cache_type)
+    pointer = graph.cached(layers.linear(states, drafter.pointer, "pointer"))
+    layers.to_heads(pointer, decoder.heads, decoder.head_size, length_last=True, into=keys)
+    write_cross_cache(graph, layers, states, decoder)
+    return graph
+
+
+def trained_decoder_graph(drafter: TrainedDrafter, source_vocabulary: int, weights: WeightFile) -> Graph:
+    graph, stack = Graph("decoder", weights), drafter.decoder
+    reads = graph.input(contract.READS, ["batch", "draft"])
+    source = graph.input(contract.SOURCE_IDS, ["batch", "source"])
+    keys = graph.input(contract.POINTER_KEYS, cross_cache(stack, 0)[0][1], graph.cache_type)
+
+    def horizon(positions: str) -> str:
+        """Masks see each other. Accepted tokens do not see them, and so can be cached."""
+        end = graph.op("Add", graph.unsqueeze(contract.POSITIONS, 1), _last_read(graph))
+        is_mask = graph.op("Equal", contract.TOKENS, graph.ints(drafter.mask_token))
+        return graph.op("Where", is_mask, end, positions)
+
+    layers, states = write_cached_decoder(graph, stack, horizon)
+    states = layers.scale(_read(graph, layers, states), stack.width**-0.5)  # [batch, draft, width]
+    projection = Linear(stack.embedding[drafter.shortlist], drafter.bias[drafter.shortlist])
+    listed = _project(graph, layers, states, projection)
+
+    places = graph.arange(source, 1)
+    before = graph.op(
+        "Gather", source, graph.op("Max", graph.op("Sub", places, graph.ints(1)), graph.ints(0)), axis=1
+    )
+    current = graph.op("GatherElements", contract.TOKENS, reads, axis=1)
+    follows = graph.op("Equal", graph.unsqueeze(before, 1), graph.unsqueeze(current, 2))
+    bonus = graph.op("Where", follows, graph.weight(drafter.follow_bonus), graph.real(0))
+    inside = graph.op("Less", places, graph.unsqueeze(contract.SOURCE_LENGTHS, 1, 2))
+    pointed = graph.op("MatMul", states, graph.op("Reshape", keys, graph.ints([0, stack.width, -1])))
+    pointed = graph.op("Add", pointed, graph.op("Where", inside, bonus, graph.real(MASKED)))
+
+    # A place of the source also gets its token's chance in the shortlist; an unlisted token reads a zero.
+    chances = graph.op("Softmax", graph.op("Concat", listed, pointed, axis=2), axis=-1)
+    split, axis = graph.ints([len(drafter.shortlist)]), graph.ints([2])
+    listed = graph.op("Slice", chances, graph.ints([0]), split, axis)
+    pointed = graph.op("Slice", chances, split, graph.ints([2**31 - 1]), axis)
+    source = graph.op("Expand", graph.unsqueeze(source, 1), graph.op("Shape", pointed))
+    slots = graph.op("Gather", graph.constant(drafter.slots(source_vocabulary)), source)
+    shared = graph.op(
+        "GatherElements", graph.op("Pad", listed, graph.ints([0, 0, 0, 0, 0, 1])), slots, axis=2
+    )
+    chances = graph.op("Concat", listed, graph.op("Add", pointed, shared), axis=2)
+    tokens = graph.op("Expand", graph.constant(drafter.shortlist), graph.op("Shape", listed))
+    source = graph.op("Min", source, graph.ints(drafter.mask_token - 1))  # the two vocabularies may differ
+    _select_best(graph, chances, graph.op("Concat", tokens, source, axis=2))
+    return graph
+
+
+def checkpoint_encoder_graph(network: Network, weights: WeightFile) -> Graph:
+    graph = Graph("encoder", weights)
+    write_cross_cache(graph, *write_encoder(graph, network.encoder), network.decoder)
+    return graph
+
+
+def sibling_decoder_graph(network: Network, weights: WeightFile) -> Graph:
+    graph = Graph("decoder", weights)
+    graph.input(contract.READS, ["batch", "draft"])
+    layers, states = write_cached_decoder(graph, network.decoder)
+    states = layers.scale(_read(graph, layers, states), network.output_scale)
+    _select_best(graph, graph.op("Softmax", _project(graph, layers, states, network.projection), axis=-1))
+    return graph
+
+
+def fairseq_decoder_graph(
+    network: Network, copy: Weight | None, mask_token: int, weights: WeightFile
+) -> Graph:
+    """The paper's decoder: attention runs both ways over the output and the masks, so nothing is cached."""
+    graph, stack, encoder = Graph("decoder", weights), network.decoder, network.encoder
+    assert stack.positions is not None
+    assert encoder.positions is not None
+    tokens = graph.input(contract.TOKENS, ["batch", "block"])
+    graph.input(contract.READS, ["batch", "draft"])
+    layers, places = Layers(graph, stack, tokens), graph.arange(tokens, 1)
+    visible = layers.mask(graph.op("LessOrEqual", places, graph.unsqueeze(_last_read(graph), 1, 2)))
+    source_places = graph.arange(contract.cross_cache(0)[1], 2)
+    source = source_mask(graph, layers, source_places)
+    positions = _rows(graph, stack.positions, places)  # [block, width]
+    states = graph.op("Gather", graph.weight(stack.embedding), tokens)
+    if copy is not None:  # a mask starts as a mixture of the source's embeddings, chosen by its position
+        source_ids = graph.input(contract.SOURCE_IDS, ["batch", "source"])
+        embedded = graph.op("Gather", graph.weight(encoder.embedding), source_ids)
+        keys = graph.op("Add", embedded, _rows(graph, encoder.positions, source_places))
+        queries = layers.linear(positions, Linear(copy), "copy")
+        scores = graph.op("MatMul", queries, graph.op("Transpose", keys, perm=[0, 2, 1]))
+        scores = graph.op("Add", scores, graph.op("Squeeze", source, graph.ints([1])))
+        mixture = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), embedded)
+        is_mask = graph.op("Equal", tokens, graph.ints(mask_token))
+        states = graph.op("Where", graph.unsqueeze(is_mask, 2), mixture, states)
+    for index in range(len(stack.layers)):
+        states = graph.op("Add", layers.unflatten(states, stack.width), positions)
+        states = graph.op("Reshape", states, graph.ints([-1, stack.width]))
+        states = layers.norm(states, None if index else stack.embedding_norm)
+        states = write_decoder_layer(graph, layers, states, index, partial(as_memory, graph, visible), source)
+    graph.scope = "decoder.output"
+    states = _read(graph, layers, layers.norm(states, stack.final_norm))
+    _select_best(graph, graph.op("Softmax", _project(graph, layers, states, network.projection), axis=-1))
+    return graph
+
+
+def _rows(graph: Graph, table: Weight, places: str) -> str:
+    """Places past the table share its last row."""
+    return graph.op("Gather", graph.weight(table), graph.op("Min", places, graph.ints(len(table) - 1)))
+
+
+def _last_read(graph: Graph) -> str:
+    """Where each row ends, [batch, 1]. What follows is padding."""
+    return graph.op("Gather", contract.READS, graph.ints([-1]), axis=1)
+
+
+def _read(graph: Graph, layers: Layers, states: str) -> str:
+    states = layers.unflatten(states, layers.stack.width)
+    return graph.op("GatherND", states, graph.unsqueeze(contract.READS, 2), batch_dims=1)
+
+
+def _project(graph: Graph, layers: Layers, states: str, projection: Linear) -> str:
+    states = graph.op("Reshape", states, graph.ints([-1, layers.stack.width]))
+    logits = layers.linear(states, projection, "logits")
+    shape = graph.op(
+        "Concat", graph.op("Shape", contract.READS), graph.ints([len(projection.weight)]), axis=0
+    )
+    return graph.op("Reshape", logits, shape, into="logits")
+
+
+def _select_best(graph: Graph, chances: str, tokens: str | None = None) -> None:
+    """`tokens` says which token each column stands for, if not its own index."""
+    shape: Shape = ["batch", "draft", CANDIDATES]
+    best = graph.output(contract.BEST_CHANCES, shape)
+    ids = graph.output(contract.BEST_IDS, shape, TensorProto.INT64)
+    columns = ids if tokens is None else "best_columns"
+    graph.multi_op("TopK", [chances, graph.ints([CANDIDATES])], [best, columns], axis=2)
+    if tokens is not None:
+        graph.op("GatherElements", tokens, columns, axis=2, into=ids)

@@ -1,0 +1,138 @@
+"""The two graphs of a model: an encoder that fills the cross-attention cache, and a block decoder."""
+
+from collections.abc import Callable
+from functools import partial
+
+from blockdraft.bundle import contract
+from blockdraft.export.graphs.graph import Graph, Shape, WeightFile
+from blockdraft.export.graphs.head import write_head
+from blockdraft.export.graphs.layers import Layers, Memory
+from blockdraft.export.spec import Network, Stack
+
+
+def encoder_graph(network: Network, weights: WeightFile, *, fused: bool = False) -> Graph:
+    graph, stack = Graph("encoder", weights), network.encoder
+    layers, states = write_encoder(graph, stack, fused=fused)
+    name = graph.output(contract.ENCODER_STATES, ["batch", "source", stack.width])
+    layers.unflatten(graph.full(states), stack.width, into=name)
+    write_cross_cache(graph, layers, states, network.decoder)
+    return graph
+
+
+def decoder_graph(network: Network, weights: WeightFile, candidates: int, repetition_penalty: float) -> Graph:
+    graph = Graph("decoder", weights)
+    layers, states = write_cached_decoder(
+        graph, network.decoder, packed=graph.precision == "int8" and not graph.probe
+    )
+    write_head(
+        graph,
+        layers,
+        layers.scale(states, network.output_scale),
+        network.projection,
+        candidates,
+        repetition_penalty,
+    )
+    return graph
+
+
+def write_encoder(graph: Graph, stack: Stack, *, fused: bool = False) -> tuple[Layers, str]:
+    """A `fused` one takes no lengths, so its sources must not be padded."""
+    tokens = graph.input(contract.SOURCE_IDS, ["batch", "source"])
+    layers = Layers(graph, stack, tokens)
+    positions = graph.arange(tokens, 1)
+    attend = layers.fused_attention
+    if not fused:
+        bias = source_mask(graph, layers, positions)
+        bias = layers.with_relative_bias(bias, graph.unsqueeze(positions, 0), positions)
+        attend = partial(layers.self_attention, remember=partial(as_memory, graph, bias))
+    states = layers.embed(positions)
+    for index, layer in enumerate(stack.layers):
+        graph.scope = f"encoder.{index}"
+        states = attend(states, layer.self_attention)
+        states = layers.feed_forward(states, layer.feed_forward)
+    graph.scope = "encoder.output"
+    return layers, layers.norm(states, stack.final_norm)
+
+
+def write_cross_cache(graph: Graph, layers: Layers, states: str, decoder: Stack) -> None:
+    to_heads = partial(layers.to_heads, heads=decoder.heads, size=decoder.head_size)
+    for index, layer in enumerate(decoder.layers):
+        assert layer.cross_attention is not None
+        graph.scope = f"cross.{index}"
+        keys, values = (
+            graph.output(name, shape, graph.cache_type) for name, shape in cross_cache(decoder, index)
+        )
+        to_heads(
+            graph.cached(layers.linear(states, layer.cross_attention.key, "key")), length_last=True, into=keys
+        )
+        to_heads(graph.cached(layers.linear(states, layer.cross_attention.value, "value")), into=values)
+
+
+def write_cached_decoder(
+    graph: Graph,
+    stack: Stack,
+    horizon: Callable[[str], str] = lambda positions: positions,
+    *,
+    packed: bool = False,
+) -> tuple[Layers, str]:
+    """`horizon` gives the last cache slot that each position may see, which is its own by default."""
+    tokens = graph.input(contract.TOKENS, ["batch", "block"])
+    starts = graph.input(contract.POSITIONS, ["batch"])
+    layers = Layers(graph, stack, tokens, packed=packed)
+    cache_shape: Shape = ["batch", stack.heads, "capacity", stack.head_size]
+
+    positions = graph.op("Add", graph.unsqueeze(starts, 1), graph.arange(tokens, 1))  # [batch, block]
+    slots = graph.arange(contract.self_cache(0)[0], 2)
+    visible = layers.mask(graph.op("LessOrEqual", slots, graph.unsqueeze(horizon(positions), 1, 3)))
+    visible = layers.with_relative_bias(visible, positions, slots)
+    source = source_mask(graph, layers, graph.arange(contract.cross_cache(0)[1], 2))
+
+    def write(name: str, update: str) -> str:
+        # TensorRT aliases the cache only if it is a graph input and the result is directly a graph output.
+        cache = graph.input(name, cache_shape, graph.cache_type)
+        result = graph.output(contract.updated(name), cache_shape, graph.cache_type)
+        return graph.op("TensorScatter", cache, update, starts, into=result)
+
+    def remember(index: int, keys: str, values: str) -> Memory:
+        return as_memory(graph, visible, *map(write, contract.self_cache(index), (keys, values)))
+
+    states = layers.embed(positions)
+    for index in range(len(stack.layers)):
+        states = write_decoder_layer(graph, layers, states, index, partial(remember, index), source)
+    graph.scope = "decoder.output"
+    return layers, layers.norm(states, stack.final_norm)
+
+
+def write_decoder_layer(
+    graph: Graph,
+    layers: Layers,
+    states: str,
+    index: int,
+    remember: Callable[[str, str], Memory],
+    source: str,
+) -> str:
+    layer = layers.stack.layers[index]
+    assert layer.cross_attention is not None
+    graph.scope = f"decoder.{index}"
+    keys, values = (graph.input(*it, graph.cache_type) for it in cross_cache(layers.stack, index))
+    states = layers.self_attention(states, layer.self_attention, remember)
+    states = layers.cross_attention(states, layer.cross_attention, Memory(keys, values, source))
+    return layers.feed_forward(states, layer.feed_forward)
+
+
+def cross_cache(decoder: Stack, layer: int) -> list[tuple[str, Shape]]:
+    """Keys are stored with the source axis last, as every pass multiplies by them."""
+    keys, values = contract.cross_cache(layer)
+    return [
+        (keys, ["batch", decoder.heads, decoder.head_size, "source"]),
+        (values, ["batch", decoder.heads, "source", decoder.head_size]),
+    ]
+
+
+def source_mask(graph: Graph, layers: Layers, positions: str) -> str:
+    lengths = graph.input(contract.SOURCE_LENGTHS, ["batch"])
+    return layers.mask(graph.op("Less", positions, graph.unsqueeze(lengths, 1, 2, 3)))
+
+
+def as_memory(graph: Graph, bias: str, keys: str, values: str) -> Memory:
+    return Memory(graph.op("Transpose", keys, perm=[0, 1, 3, 2]), values, bias)

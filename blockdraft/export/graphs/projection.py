@@ -1,0 +1,86 @@
+"""A product with a weight matrix, in each precision."""
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto
+
+from blockdraft.bundle import contract
+from blockdraft.bundle.manifest import GPU_INT8
+from blockdraft.export.graphs.graph import CONTRIB, Graph
+from blockdraft.export.spec import Linear, Weight
+
+# Without VNNI, x86 sums two products of 8 bits in 16 bits, which saturates unless weights have 7.
+_CPU_WEIGHT_LIMIT = 64
+
+
+def project(graph: Graph, site: str, states: str, spec: Linear, *, full: bool, relu: bool) -> str:
+    """`states` is [tokens, inputs], and goes through a ReLU first if `relu`. `full` rules out FP16."""
+
+    def rectified() -> str:
+        return graph.op("Relu", states) if relu else states
+
+    # The verifier's candidates are scored again, so a probe need not ask what INT8 does to its logits.
+    if (
+        not graph.is_int8
+        or site in graph.tuning.unquantised
+        or (graph.probe and site.endswith(contract.LOGITS))
+    ):
+        half = graph.mixed and not full and site not in graph.tuning.full
+        taken = rectified()
+        graph.watch(site, taken, result := _real(graph, taken, spec, half=half))
+        return result
+    if graph.precision == GPU_INT8:
+        result = _scaled_by_calibration(graph, rectified(), spec, graph.tuning.peaks[site])
+    else:
+        result = _scaled_by_row(graph, states, spec, relu=relu)
+    if graph.probe == "switches":
+        return graph.op(
+            "Where", graph.input(site, [], TensorProto.BOOL), result, _real(graph, rectified(), spec)
+        )
+    return result
+
+
+def _real(graph: Graph, states: str, spec: Linear, *, half: bool = False) -> str:
+    weights = [graph.weight(it, half=half) for it in (spec.weight, spec.bias) if it is not None]
+    return graph.op("Gemm", graph.half(states) if half else states, *weights, transB=1)
+
+
+def _scaled_by_row(graph: Graph, states: str, spec: Linear, *, relu: bool) -> str:
+    """Each token has its own scale and integer sums are exact, so no token can affect another."""
+    # After a ReLU all 8 bits go to positive values, and saturation at 0 does the ReLU's work.
+    step, zero = (
+        graph.real(1 / (255 if relu else 127)),
+        graph.constant(np.array(0 if relu else 128, np.uint8)),
+    )
+    if states not in graph.quantised:
+        peaks = graph.op("ReduceMax", states if relu else graph.op("Abs", states), graph.ints([1]))
+        peaks = graph.op("Relu", peaks) if relu else peaks  # a row of zeros is multiplied by 0 in the end
+        graph.quantised[states] = (
+            graph.op("QuantizeLinear", graph.op("Div", states, peaks), step, zero),
+            peaks,
+        )
+    levels, peaks = graph.quantised[states]
+    weight, scales = _quantise(spec.weight, _CPU_WEIGHT_LIMIT)
+    inputs = levels, graph.weight(weight.T), step, graph.weight(scales), zero
+    return _biased(
+        graph, graph.op("Mul", graph.op("MatMulIntegerToFloat", *inputs, domain=CONTRIB), peaks), spec
+    )
+
+
+def _scaled_by_calibration(graph: Graph, states: str, spec: Linear, peak: float) -> str:
+    """Symmetric Q/DQ pairs around a Gemm, which TensorRT fuses into an INT8 kernel."""
+    step, zero = graph.real((peak or 1) / 127), graph.constant(np.array(0, np.int8))
+    states = graph.op("DequantizeLinear", graph.op("QuantizeLinear", states, step, zero), step, zero)
+    weight, scales = _quantise(spec.weight, 127)
+    restored = graph.op("DequantizeLinear", graph.weight(weight), graph.weight(scales), axis=0)
+    return _biased(graph, graph.op("Gemm", states, restored, transB=1), spec)
+
+
+def _biased(graph: Graph, product: str, spec: Linear) -> str:
+    return product if spec.bias is None else graph.op("Add", product, graph.weight(spec.bias))
+
+
+def _quantise(weight: Weight, limit: int) -> tuple[NDArray[np.int8], Weight]:
+    """Symmetric, with a scale for each output."""
+    scales = np.maximum(np.abs(weight).max(axis=1), np.float32(1e-20)) / np.float32(limit)
+    return np.rint(weight / scales[:, None]).astype(np.int8), scales

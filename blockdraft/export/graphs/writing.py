@@ -1,0 +1,60 @@
+"""Putting a pair of graphs and their weights into a bundle."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+from blockdraft.bundle.manifest import GPU_INT8, Graphs, Model, Rules
+from blockdraft.bundle.staging import Staging
+from blockdraft.errors import OptionError
+from blockdraft.export.graphs.graph import Graph, Numerics, WeightFile
+from blockdraft.export.graphs.network import decoder_graph, encoder_graph
+from blockdraft.export.spec import Network
+
+PRECISIONS = ("fp32", "fp16", "int8")
+
+_DRAFTER_PREFIX = "drafter-"
+
+
+class Writers(NamedTuple):
+    encoder: Callable[[WeightFile], Graph]
+    decoder: Callable[[WeightFile], Graph]
+    cpu_encoder: Callable[[WeightFile], Graph] | None = None
+
+
+def parse_precisions(listed: str, known: tuple[str, ...] = PRECISIONS) -> list[str]:
+    precisions = list(dict.fromkeys(it.strip() for it in listed.split(",")))
+    if unknown := [it for it in precisions if it not in known]:
+        raise OptionError(f"Cannot write the precision {unknown[0]!r}. Choose from: {', '.join(known)}.")
+    return precisions
+
+
+def verifier_writers(network: Network, model: Model, rules: Rules) -> Writers:
+    decoder = partial(
+        decoder_graph, network, candidates=model.candidates, repetition_penalty=rules.repetition_penalty
+    )
+    fused = partial(encoder_graph, network, fused=True) if network.encoder.relative_bias is None else None
+    return Writers(partial(encoder_graph, network), decoder, fused)
+
+
+def write_graphs(staging: Staging, writers: Writers, numerics: Numerics, prefix: str = "") -> Graphs:
+    with (staging.folder / f"{prefix}weights.bin").open("wb") as stream:
+        shared = WeightFile(stream, numerics)
+        graphs = {"encoder": writers.encoder(shared), "decoder": writers.decoder(shared)}
+        if writers.cpu_encoder and numerics.precision in ("fp32", "int8"):
+            graphs["cpu_encoder"] = writers.cpu_encoder(shared)
+    weights = staging.adopt(f"{prefix}weights.bin")
+    files = {
+        name: staging.write(f"{prefix}{name}.onnx".replace("_", "-"), it.serialise(weights.name))
+        for name, it in graphs.items()
+    }
+    return Graphs(weights=weights, **files)
+
+
+def write_drafter(
+    staging: Staging, writers: Writers, precisions: Iterable[str], *, quantise: bool
+) -> dict[str, Graphs]:
+    """Graphs to go with each of the verifier's precisions. A tiny drafter is no faster in INT8."""
+    own = {it: {GPU_INT8: "fp16", "int8": "int8" if quantise else "fp32"}.get(it, it) for it in precisions}
+    written = {it: write_graphs(staging, writers, Numerics(it), _DRAFTER_PREFIX) for it in set(own.values())}
+    return {theirs: written[ours] for theirs, ours in own.items()}

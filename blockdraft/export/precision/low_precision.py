@@ -1,0 +1,57 @@
+"""FP16 and INT8 graphs without a user's samples: as calibrated before, or tried on built-in text."""
+
+import logging
+
+from msgspec.structs import replace
+
+from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import GPU_INT8, Calibration, Manifest, Tuning
+from blockdraft.bundle.staging import Staging
+from blockdraft.errors import CheckpointError
+from blockdraft.export.checks.parity import SAMPLES, sample_options
+from blockdraft.export.graphs.graph import Numerics
+from blockdraft.export.graphs.writing import Writers, write_graphs
+from blockdraft.export.precision.probes import decoded_examples
+from blockdraft.export.precision.ranges import highest_peak
+from blockdraft.export.precision.sensitivity import sensitive_sites
+from blockdraft.runtime.generator import Generator
+from blockdraft.runtime.options import Options
+
+logger = logging.getLogger(__name__)
+
+_REPEATS = 8  # of the samples, for a source of about 400 tokens
+_OUTPUT_TOKENS = 24
+
+
+def with_low_precisions(
+    manifest: Manifest, precisions: list[str], writers: Writers, staging: Staging
+) -> Manifest:
+    """`manifest` has staged FP32 graphs."""
+    tunings, graphs = dict(manifest.calibration.tunings), dict(manifest.precisions)
+    wanted = [it for it in precisions if it != "fp32"] + [GPU_INT8] * (
+        "int8" in precisions and GPU_INT8 in tunings
+    )
+    if not wanted:
+        return manifest
+    texts = [*SAMPLES, *[" ".join(SAMPLES * _REPEATS)] * ("fp16" in wanted)]
+    uncalibrated = replace(manifest, calibration=Calibration())
+    with Generator(Bundle(staging.folder, uncalibrated), backend="cpu") as generator:
+        options = sample_options(manifest, Options(max_new_tokens=_OUTPUT_TOKENS))
+        examples = decoded_examples(generator, texts, options)
+    for precision in wanted:
+        logger.info("Writing %s", precision)
+        if precision == "int8" and precision not in tunings:
+            found = sensitive_sites(writers, Numerics(precision), examples[: len(SAMPLES)], staging.folder)
+            tunings[precision] = Tuning(unquantised=found)
+        graphs[precision] = write_graphs(
+            staging, writers, Numerics(precision, tunings.get(precision, Tuning()))
+        )
+    manifest = replace(
+        manifest, precisions=graphs, calibration=replace(manifest.calibration, tunings=tunings)
+    )
+    if "fp16" in wanted and not (peak := highest_peak(Bundle(staging.folder, manifest), examples)).is_safe:
+        raise CheckpointError(
+            f"{manifest.origin.name} may overflow in FP16: {peak}. Export it in fp32, then let "
+            "`blockdraft calibrate --precision fp16` find what must stay in FP32."
+        )
+    return manifest

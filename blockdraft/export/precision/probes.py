@@ -1,0 +1,75 @@
+"""Running instrumented graphs along known outputs, to look inside them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from blockdraft.bundle import contract
+from blockdraft.engines.onnx_runtime import session_options
+from blockdraft.engines.threads import available_threads
+from blockdraft.export.graphs.graph import Numerics, WeightFile
+from blockdraft.export.graphs.writing import Writers
+from blockdraft.runtime.generator import Generator
+from blockdraft.runtime.model.cached_model import block_inputs, source_inputs
+from blockdraft.runtime.options import Options
+from blockdraft.runtime.results import Result
+from blockdraft.runtime.text.prompt import Prompt
+
+Example = tuple[list[int], list[int]]  # the inputs of the encoder and of the decoder
+Values = dict[str, NDArray[Any]]
+
+
+def as_example(prompt: Prompt, result: Result) -> Example:
+    return prompt.source_ids, [prompt.rules.start_token or 0, *result.token_ids][
+        : result.generated_tokens or 1
+    ]
+
+
+def decoded_examples(generator: Generator, texts: list[str], options: Options) -> list[Example]:
+    prompts = [generator.prompter.build(text, replace(options, truncate=True)) for text in texts]
+    return list(
+        map(as_example, prompts, generator.generate_from_ids([it.source_ids for it in prompts], options))
+    )
+
+
+class Probe:
+    def __init__(self, model: bytes, weights_folder: Path) -> None:
+        options = session_options(available_threads())
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(weights_folder)
+        )
+        # In the order written, each peak is taken as its tensor is made, and the tensor need not be kept.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self.switches: list[str] = [it.name for it in self._session.get_inputs() if it.type == "tensor(bool)"]
+
+    def run(self, examples: list[Example], given: Mapping[str, NDArray[Any]]) -> Values:
+        """All of each example in one block, with empty caches and no rules but a ban on token 0."""
+        sources, blocks = map(list, zip(*examples, strict=True))
+        values = {**source_inputs(sources), **block_inputs(blocks, [0] * len(blocks)), **given}
+        rows, width = values[contract.TOKENS].shape
+        values |= dict.fromkeys((contract.BANNED, contract.PENALISED), np.zeros((rows, width, 1), np.int64))
+        for it in (inputs := self._session.get_inputs()):
+            if "capacity" in it.shape:
+                values[it.name] = np.zeros((rows, it.shape[1], width, it.shape[3]), np.float32)
+        outputs = self._session.run(None, {it.name: values[it.name] for it in inputs})
+        return dict(zip((it.name for it in self._session.get_outputs()), outputs, strict=True))
+
+
+@contextmanager
+def open_probes(writers: Writers, numerics: Numerics, scratch: Path) -> Iterator[tuple[Probe, Probe]]:
+    """An encoder and a decoder. Their weights lie under `scratch` meanwhile."""
+    with TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
+        with (Path(name) / "weights").open("wb") as stream:
+            shared = WeightFile(stream, numerics)
+            encoder, decoder = writers.encoder(shared), writers.decoder(shared)
+        decoder.output(contract.LOGITS, ["batch", "block", "vocabulary"])
+        yield Probe(encoder.serialise("weights"), Path(name)), Probe(decoder.serialise("weights"), Path(name))

@@ -1,0 +1,1 @@
+"""Drafters propose tokens, and the planner picks those that are worth verifying."""

@@ -1,0 +1,1 @@
+"""A search owns a source's hypotheses, and decides which scored tokens to keep."""

@@ -1,0 +1,1 @@
+"""Text to ids and back: tokenizers, prompts, sentences and streaming."""

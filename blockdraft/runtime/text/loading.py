@@ -1,0 +1,16 @@
+"""Choosing a bundle's tokenizer."""
+
+from blockdraft.bundle.folder import Bundle
+from blockdraft.runtime.text.tokenizer import NativeTokenizer, PieceTokenizer, Tokenizer
+
+
+def load_tokenizer(bundle: Bundle) -> Tokenizer:
+    match bundle.manifest.text.kind:
+        case "tokenizers":
+            return NativeTokenizer(bundle)
+        case "sentencepiece":
+            return PieceTokenizer(bundle)
+        case "moses":
+            from blockdraft.runtime.text.moses import WordTokenizer  # its libraries are slow to import
+
+            return WordTokenizer(bundle)

@@ -1,0 +1,91 @@
+"""fairseq's text: Moses word tokenisation, then subword-nmt BPE, then a dictionary."""
+
+import copy
+import io
+from itertools import takewhile
+from typing import Self
+
+import msgspec
+from sacremoses import MosesDetokenizer, MosesTokenizer
+from subword_nmt.apply_bpe import BPE
+
+from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import WordTables
+from blockdraft.runtime.text.tokenizer import Tokenizer
+
+_UNPRINTED, _UNKNOWN, _FIRST_SYMBOL = (0, 2), 3, 4
+_JOINT = "@@ "
+_CACHED_WORDS = 100_000
+
+
+class _Language:
+    def __init__(self, symbols: list[str], code: str) -> None:
+        self.ids = {symbol: token for token, symbol in enumerate(symbols) if token >= _FIRST_SYMBOL}
+        self._moses = MosesTokenizer(code)
+        # The dictionary shows how the training text was tokenised.
+        self._escapes = any(it.startswith(("&quot;", "&apos;", "&amp;")) for it in symbols)
+        self._splits_dashes = "@-@" in self.ids
+
+    def words(self, text: str) -> list[str]:
+        return list(
+            self._moses.tokenize(text, aggressive_dash_splits=self._splits_dashes, escape=self._escapes)
+        )
+
+
+class WordTokenizer(Tokenizer):
+    unknown = _UNKNOWN
+
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__(bundle)
+        files = bundle.manifest.text.files
+        tables = msgspec.json.decode(bundle.verified(files["vocabulary"]).read_bytes(), type=WordTables)
+        self._source = _Language(tables.source, tables.source_language)
+        self._target = _Language(tables.target, tables.target_language)
+        self._symbols = tables.target
+        self._detokenizer = MosesDetokenizer(tables.target_language)
+        self._bpe = BPE(io.StringIO(bundle.verified(files["merges"]).read_bytes().decode()))
+        self._pretokenized = False
+
+    def variant(self, *, pretokenized: bool) -> Self:
+        variant = copy.copy(self)
+        variant._pretokenized = pretokenized
+        return variant
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode(text, self._source)
+
+    def unknowns(self, text: str) -> list[str]:
+        return [
+            it.removesuffix("@@") for it in self._pieces(text, self._source) if it not in self._source.ids
+        ]
+
+    def encode_target(self, text: str) -> list[int]:
+        return self._encode(text, self._target)
+
+    def decode_settled(self, ids: list[int]) -> str:
+        # The last word may be unfinished, and how the one before it is spaced can depend on it.
+        words = self._words(ids)
+        pairs = zip(self._sentence(words[:-1]), self._sentence(words[:-2]), strict=False)
+        return "".join(same for same, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)).strip()
+
+    def _encode(self, text: str, language: _Language) -> list[int]:
+        return [language.ids.get(piece, _UNKNOWN) for piece in self._pieces(text, language)]
+
+    def _pieces(self, text: str, language: _Language) -> list[str]:
+        if len(self._bpe.cache) > _CACHED_WORDS:  # subword-nmt would keep every word for ever
+            self._bpe.cache = {}
+        # Text that has been through BPE already is joined first, which makes doing it again harmless.
+        words = text.replace(_JOINT, "").split() if self._pretokenized else language.words(text)
+        return list(self._bpe.segment_tokens(words))
+
+    def _join(self, ids: list[int]) -> str:
+        return self._sentence(self._words(ids))
+
+    def _words(self, ids: list[int]) -> list[str]:
+        pieces = [self._symbols[it] for it in ids if it not in _UNPRINTED and it < len(self._symbols)]
+        return " ".join(pieces).replace(_JOINT, "").split(" ")
+
+    def _sentence(self, words: list[str]) -> str:
+        if self._pretokenized:
+            return " ".join(words)
+        return str(self._detokenizer.detokenize([word.removesuffix("@@") for word in words]))

@@ -1,0 +1,148 @@
+"""One input, made ready for the model: prefix, languages, special tokens, length limit and rules."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from blockdraft.bundle.manifest import Languages, Manifest, Rules
+from blockdraft.errors import InputError, OptionError
+from blockdraft.runtime.options import MAX_CHARACTERS, Options
+from blockdraft.runtime.text.tokenizer import Tokenizer
+
+_MARIAN_CODE = re.compile(r">>(.*?)<<")
+_NAMED = 12  # unknown characters, in a warning
+
+
+@dataclass(frozen=True)
+class Prompt:
+    source_ids: list[int]
+    rules: Rules  # the checkpoint's, with this request's lengths and language
+    warnings: list[str]
+
+
+class Prompter:
+    def __init__(self, manifest: Manifest, tokenizer: Tokenizer, source_limit: int | None = None) -> None:
+        self._limit = source_limit or manifest.model.max_source_tokens
+        self._manifest = manifest
+        self._tokenizer = tokenizer
+
+    def build(self, text: str, options: Options) -> Prompt:
+        require_text(text)
+        spec, model = self._manifest.text, self._manifest.model
+        source, target = language_choice(spec.languages, options)
+        warnings: list[str] = []
+        body = self._encode(text, options, target, warnings)
+        tokenizer = self._tokenizer.variant(pretokenized=options.pretokenized)
+        if tokenizer.unknown in body and (lost := list(dict.fromkeys(tokenizer.unknowns(text)))):
+            named = " ".join(map(repr, lost[:_NAMED])) + " and more" * (len(lost) > _NAMED)
+            warnings.append(f"The model's vocabulary lacks {named}, which it cannot read or write.")
+        before, after = (self._in_language(ids, source) for ids in (spec.before, spec.after))
+        length, limit = len(before) + len(body) + len(after), self._limit
+        if length > limit:
+            if not options.truncate:
+                owner = "this model's" if limit == model.max_source_tokens else "these engines'"
+                raise InputError(
+                    f"The source has {length} tokens, over {owner} limit of {limit}. "
+                    "Shorten it, or cut it with --truncate."
+                )
+            body = body[: limit - length]
+            warnings.append(f"The source was truncated from {length} tokens to the limit of {limit}.")
+        if (highest := max(body, default=0)) >= model.source_vocabulary:
+            raise InputError(
+                f"The source holds a special or added token (id {highest}) that the model has no "
+                "embedding for. Remove it from the text."
+            )
+        return Prompt(before + body + after, self._rules(options, target), warnings)
+
+    def from_ids(self, source_ids: list[int], options: Options) -> Prompt:
+        model, ids = self._manifest.model, [int(token) for token in source_ids]
+        if not 0 < len(ids) <= self._limit:
+            raise InputError(f"The source has {len(ids)} ids. Give 1 to {self._limit}.")
+        if min(ids) < 0 or max(ids) >= model.source_vocabulary:
+            raise InputError(
+                f"The source has an unknown id. Give ids from 0 to {model.source_vocabulary - 1}."
+            )
+        _, target = language_choice(self._manifest.text.languages, options)
+        return Prompt(ids, self._rules(options, target), [])
+
+    def _encode(self, text: str, options: Options, target: str | None, warnings: list[str]) -> list[int]:
+        spec = self._manifest.text
+        if spec.languages is None or spec.languages.target_slot != "source":
+            return self._tokenizer.variant(pretokenized=options.pretokenized).encode(spec.prefix + text)
+        text, tokens = spec.prefix + text, spec.languages.tokens
+        if written := _MARIAN_CODE.match(text):
+            if written[1] not in tokens:
+                raise InputError(f"This model has no language {written[0]}. {_choices(spec.languages)}")
+            if target not in (None, written[1]):
+                raise InputError(
+                    f"The source asks for {written[0]} and --target-lang for {target}. Drop one."
+                )
+            text, target = text[written.end() :], written[1]
+        if target is None:
+            warnings.append(f"No --target-lang was given, so the model picks one. {_choices(spec.languages)}")
+            return self._tokenizer.encode(text)
+        return [tokens[target], *self._tokenizer.encode(text)]
+
+    def _in_language(self, ids: tuple[int, ...], source: str | None) -> list[int]:
+        languages = self._manifest.text.languages
+        if languages is None or languages.default_source is None or source is None:
+            return list(ids)
+        default = languages.tokens[languages.default_source]
+        return [languages.tokens[source] if token == default else token for token in ids]
+
+    def _rules(self, options: Options, target: str | None) -> Rules:
+        changes = {"max_new_tokens": options.max_new_tokens, "min_new_tokens": options.min_new_tokens}
+        languages = self._manifest.text.languages
+        if languages and target and languages.target_slot != "source":
+            changes[languages.target_slot] = languages.tokens[target]
+        return replace(self._manifest.rules, **{key: it for key, it in changes.items() if it is not None})
+
+
+def require_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"The source is of type {type(text).__name__}. Give a string.")
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(
+            f"The source has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}. Split it."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The source is not valid Unicode at character {error.start + 1}. Give it as UTF-8."
+        ) from error
+
+
+def language_choice(languages: Languages | None, options: Options) -> tuple[str | None, str | None]:
+    """The source and target codes, after the checkpoint's defaults."""
+    source, target = options.source_lang, options.target_lang
+    if languages is None:
+        if source is not None or target is not None:
+            raise OptionError("This model has no language codes. Leave out --source-lang and --target-lang.")
+        return None, None
+    if languages.target_slot == "source":
+        if source is not None:
+            raise OptionError("This model has no codes for source languages. Leave out --source-lang.")
+        target = target and target.removeprefix(">>").removesuffix("<<")
+    elif target is None and languages.default_target is None:
+        raise OptionError(f"This model needs --target-lang. {_choices(languages)}")
+    for flag, code in (("--source-lang", source), ("--target-lang", target)):
+        if code is not None and code not in languages.tokens:
+            raise OptionError(f"This model has no {flag} {code!r}. {_choices(languages)}")
+    return source or languages.default_source, target or languages.default_target
+
+
+def with_any_language(manifest: Manifest, options: Options) -> Options:
+    """For trial runs, in which the language does not matter."""
+    if languages := manifest.text.languages:
+        target = options.target_lang or languages.default_target or next(iter(languages.tokens))
+        options = dataclasses.replace(
+            options, source_lang=options.source_lang or languages.default_source, target_lang=target
+        )
+    return options
+
+
+def _choices(languages: Languages) -> str:
+    return f"Choose from: {', '.join(sorted(languages.tokens))}."

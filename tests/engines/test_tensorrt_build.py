@@ -1,0 +1,100 @@
+"""`build`, with the real TensorRT-RTX builder. It needs no GPU; the engines are not run."""
+
+import json
+import sys
+from collections import Counter
+from importlib.util import find_spec
+
+import onnx
+import pytest
+
+from blockdraft.bundle.folder import Bundle
+from blockdraft.calibration import CalibrationOptions, calibrate_bundle
+from blockdraft.engines.limits import Limits
+from blockdraft.engines.tensorrt.build import Job, build_engines, compile_in_child
+from blockdraft.errors import EngineError
+from blockdraft.export import export_bundle
+from tests.tiny import FAMILIES
+from tests.tiny_fairseq import save_translator
+
+pytestmark = pytest.mark.skipif(
+    not find_spec("tensorrt_rtx"), reason="tensorrt-rtx has no wheel for this platform"
+)
+
+
+def build(bundle, folder, **settings):
+    engines = build_engines(bundle, backend="tensorrt-rtx", engine_dir=folder / "engines", **settings)
+    assert all(it.read_bytes().startswith(b"vtrt") for it in engines)  # the format's magic number
+    return [it.stem for it in engines]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_compiles_in_fp16(tiny, family, tmp_path):
+    assert build(tiny(family, "fp32,fp16").bundle, tmp_path) == [
+        "verifier-encoder-fp16",
+        "verifier-decoder-fp16",
+    ]
+
+
+def test_the_command_compiles_fp32_with_a_penalty_records_it_and_then_skips_it(cli, tiny, bundle_copy):
+    bundle = bundle_copy(tiny("t5", repetition_penalty=1.3).bundle)
+    command = ["build", bundle, "--backend=tensorrt-rtx", "--max-batch-size=1", "--max-new-tokens=50"]
+    assert "Building verifier-decoder-fp32.engine (2 of 2)" in cli(*command).stderr
+    record = json.loads(next(bundle.glob("engines/*/*/verifier-decoder-fp32.json")).read_text())
+    assert record["graph"] == Bundle.open(bundle).manifest.precisions["fp32"].decoder.xxh3
+    assert (record["profile"]["block"], record["profile"]["capacity"]) == ([1, 16, 32], [82, 82, 82])
+    assert cli(*command).stderr.count("is up to date") == 2
+
+
+def test_every_kind_of_drafter_compiles_in_fp16(tiny, trained, tmp_path):
+    checkpoint = tiny("t5", calm=True, max_length=14).checkpoint
+    drafters = [checkpoint, trained("step")[0], trained("block", True)[0]]
+    for verifier, drafter in [*((checkpoint, it) for it in drafters), save_translator(tmp_path / "paper")]:
+        export_bundle(verifier, tmp_path / "bundle", precision="fp16", drafter=drafter)
+        assert build(tmp_path / "bundle", tmp_path)[-2:] == ["drafter-encoder-fp16", "drafter-decoder-fp16"]
+
+
+@pytest.mark.parametrize("family", ["t5-1.1", "bart"])
+def test_calibrated_int8_compiles(cli, tiny, family, bundle_copy, sources, tmp_path):
+    bundle = bundle_copy(tiny(family, max_length=8).bundle)
+    assert "--precision int8-qdq" in cli("build", bundle, "--backend=tensorrt-rtx", "--precision=int8").stderr
+    options = CalibrationOptions(
+        precision="int8", minutes=0.05, checkpoint=str(tiny(family, max_length=8).checkpoint), threads=1
+    )
+    with pytest.MonkeyPatch.context() as patch:  # random weights are so touchy that little would be quantised
+        patch.setattr("blockdraft.export.precision.sensitivity.TOLERANCE", 100)
+        calibrate_bundle(bundle, sources, options=options)
+    graph = onnx.load(bundle / Bundle.open(bundle).manifest.precisions["int8-qdq"].decoder.name).graph
+    kinds = Counter(node.op_type for node in graph.node)
+    assert kinds["DequantizeLinear"] == 2 * kinds["QuantizeLinear"] == 2 * kinds["Gemm"]
+    assert build(bundle, tmp_path, precision="int8") == [
+        "verifier-encoder-int8-qdq",
+        "verifier-decoder-int8-qdq",
+    ]
+
+
+@pytest.mark.real
+def test_t5_small_compiles_in_fp16(tmp_path):
+    export_bundle("google-t5/t5-small", tmp_path / "bundle", precision="fp16")
+    assert len(build(tmp_path / "bundle", tmp_path)) == 2
+
+
+def test_what_the_builder_rejects_becomes_a_message(tiny, tmp_path):
+    bundle = Bundle.open(tiny("t5").bundle)
+    axes = Limits.of(bundle.manifest).axes(bundle.manifest, "verifier")
+    profile = {axis: (1, size, size) for axis, size in axes.items()}  # a cache that cannot be aliased
+    graph = bundle.folder / bundle.manifest.precisions["fp32"].decoder.name
+    with pytest.raises(EngineError, match="builder failed on decoder"):
+        compile_in_child(
+            Job("tensorrt-rtx", str(graph), str(tmp_path / "engine"), str(tmp_path / "cache"), profile)
+        )
+
+
+def test_a_crash_becomes_a_message_and_leaves_no_engine(tiny, tmp_path, monkeypatch):
+    bundle, crasher = tiny("t5").bundle, tmp_path / "python"
+    crasher.write_text("#!/bin/sh\nkill -SEGV $$\n")
+    crasher.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(crasher))
+    with pytest.raises(EngineError, match=r"crashed \(Segmentation fault"):
+        build(bundle, tmp_path)
+    assert not list(tmp_path.rglob("verifier*"))

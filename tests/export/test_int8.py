@@ -1,0 +1,104 @@
+"""INT8 on the CPU: near to the checkpoint, and the same to the last bit whatever else shares the pass."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import transformers
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from blockdraft import Generator, Options
+from blockdraft.bundle.folder import Bundle
+from blockdraft.export import export_bundle
+from blockdraft.export.precision import low_precision, sensitivity
+from blockdraft.runtime.search.rules import RuleLists
+from tests.tiny import CORPUS, save_checkpoint
+
+SOURCE, TOKENS = list(range(5, 45)), list(range(60, 20, -1))
+
+
+@pytest.fixture(scope="module", params=["t5", "t5-1.1", "bart", "marian-separate"])
+def quantised(request, tiny):
+    """With every layer in INT8, however touchy its random weights are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sensitivity, "TOLERANCE", 100)
+        model = tiny(request.param, "fp32,int8", max_length=30)
+    return model, Generator.load(model.bundle, backend="cpu", precision="int8", threads=2)
+
+
+def scored(verifier, width, neighbours=()):
+    rows = 1 + len(neighbours)
+    verifier.add([SOURCE, *([7] * it for it in neighbours)])
+    passes = [
+        verifier.score(
+            [TOKENS[at : at + width], *[[9]] * len(neighbours)], [at] * rows, [RuleLists([], [])] * rows
+        )
+        for at in range(0, len(TOKENS), width)
+    ]
+    verifier.reset()
+    return [np.concatenate([it[part][0] for it in passes]) for part in (0, 1)]
+
+
+def test_scores_stay_near_the_checkpoints_and_in_order(quantised):
+    model, generator = quantised
+    ids, scores = scored(generator.verifier, 40)
+    logits = model.logits(SOURCE, TOKENS)
+    assert np.abs(scores - np.take_along_axis(logits, ids, -1)).mean() < 0.2 * logits.std()
+    assert (np.diff(scores) <= 0).all()
+
+
+@settings(max_examples=15)
+@example(width=3, neighbours=[40, 45, 37])  # near enough in length to be encoded together
+@given(width=st.integers(2, 40), neighbours=st.lists(st.integers(1, 200), max_size=3))
+def test_scores_depend_on_neither_the_block_nor_the_batch(quantised, width, neighbours):
+    verifier = quantised[1].verifier
+    expected = scored(verifier, 1)
+    np.testing.assert_array_equal(scored(verifier, width, neighbours), expected)
+    np.testing.assert_array_equal(scored(verifier, 1, neighbours), expected)
+
+
+def test_a_short_line_is_the_same_alone_and_among_long_ones(quantised):
+    generator, short = quantised[1], "Total: €7.45"
+    [alone] = generator.generate(short, Options(drafter="none"))
+    among = generator.generate([short, *CORPUS * 3], Options(batch_size=16, block_size=4))
+    assert (among[0].token_ids, alone.error) == (alone.token_ids, None)
+
+
+def test_the_rules_hold_through_the_second_scoring(tiny):
+    model = tiny("bart", "int8", suppress_tokens=list(range(314)), no_repeat_ngram_size=2, max_length=20)
+    [result] = Generator.load(model.bundle, threads=1).generate(CORPUS[0])
+    pairs = list(zip(result.token_ids, result.token_ids[1:], strict=False))
+    assert min(result.token_ids) >= 314
+    assert len(pairs) == len(set(pairs)) > 10
+
+
+@pytest.mark.parametrize("deadline", [np.inf, 0])
+def test_a_layer_with_an_outlier_is_found_and_left_unquantised(tmp_path, monkeypatch, deadline):
+    monkeypatch.setattr(
+        low_precision, "sensitive_sites", partial(sensitivity.sensitive_sites, deadline=deadline)
+    )
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(save_checkpoint(tmp_path, "t5", calm=True))
+    layer = model.decoder.block[1].layer[2].DenseReluDense
+    layer.wi.weight.data[:6] *= 1e4  # the same function, with a few hidden units that drown the rest
+    layer.wo.weight.data[:, :6] /= 1e4
+    layer.wo.weight.data *= 4
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr(sensitivity, "TOLERANCE", 0.05)
+    bundle = export_bundle(tmp_path, tmp_path / "bundle", precision="int8")
+    assert Bundle.open(bundle.folder).manifest.calibration.tunings["int8"].unquantised == (
+        "decoder.1.ff.down",
+    )
+
+
+def test_drafters_go_with_int8(tiny, trained, tmp_path):
+    checkpoint = tiny("t5", calm=True, max_length=14).checkpoint
+    for drafter in (checkpoint, trained("step")[0]):
+        generator = Generator(
+            export_bundle(checkpoint, tmp_path / "bundle", precision="int8", drafter=drafter)
+        )
+        drafted, plain = (
+            generator.generate(CORPUS, Options(drafter=it, block_size=4)) for it in ("model", "none")
+        )
+        assert [it.token_ids for it in drafted] == [it.token_ids for it in plain]
+        assert sum(it.verifier_passes for it in drafted) < sum(it.verifier_passes for it in plain)

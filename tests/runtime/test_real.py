@@ -1,0 +1,130 @@
+"""Published checkpoints, downloaded from the Hugging Face Hub."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import hf_hub_download
+
+from benchmarks.workload import find_inputs, read_inputs
+from blockdraft import Options
+from blockdraft.export import export_bundle
+from tests.conftest import Exported
+from tests.drafters import full_ids, oracle
+from tests.tiny import CORPUS, save_checkpoint
+
+pytestmark = pytest.mark.real
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "articles.txt"
+ARTICLES = EXAMPLES.read_text(encoding="utf-8").splitlines()
+T5, BART = "google-t5/t5-small", "facebook/bart-large-cnn"
+TO_GERMAN = "translate English to German: "
+
+PEAK_MEMORY = """
+import re, sys
+from blockdraft import Generator, Options
+Generator.load(sys.argv[1], threads=2).generate(sys.stdin.read(), Options(truncate=True))
+print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    made = {}
+
+    def get(name):
+        if name not in made:
+            made[name] = Exported(name, export_bundle(name, tmp_path_factory.mktemp("real")).folder)
+        return made[name]
+
+    return get
+
+
+def test_t5_translates_as_transformers_does_with_any_drafter(real):
+    model, texts = real(T5), [TO_GERMAN + text for text in CORPUS]
+    answers = [model.greedy(text, max_new_tokens=512) for text in texts]
+    scripts = (lambda row, at: 99, lambda row, at: 0, lambda row, at: (row + at) % 4)
+    for drafter in ("none", "copy", *(oracle(model, texts, answers, right) for right in scripts)):
+        for batch_size in (1, 8):
+            results = model.generator.generate(
+                texts, Options(drafter=drafter, block_size=5, batch_size=batch_size)
+            )
+            assert [full_ids(it) for it in results] == answers
+    assert results[0].text.startswith("Die Fähre")
+    assert "".join(chunk.text for chunk in model.generator.stream(texts[0])) == results[0].text
+
+
+def test_t5_matches_over_200_forced_tokens(real):
+    model, text, lengths = (
+        real(T5),
+        "summarize: " + ARTICLES[0],
+        {"min_new_tokens": 200, "max_new_tokens": 200},
+    )
+    assert full_ids(model.generator.generate(text, Options(**lengths))[0]) == model.greedy(text, **lengths)
+
+
+def test_t5_matches_on_newstest(real):
+    if find_inputs(name := "wmt/newstest2013.en-de.en") is None:
+        pytest.skip(f"{name} is not under $BLOCKDRAFT_DATA/data")
+    model, texts = real(T5), [TO_GERMAN + text for text in read_inputs(name)[:24]]
+    assert [full_ids(it) for it in model.generator.generate(texts)] == [
+        model.greedy(it, max_new_tokens=512) for it in texts
+    ]
+
+
+def test_the_demo_summarises_a_hub_id_in_fewer_passes(cli, real):
+    done = cli("generate", T5, "--task=summarization", "-i", EXAMPLES, "--json", "--batch-size=1")
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    rules = {"min_length": 30, "max_length": 200, "no_repeat_ngram_size": 3}
+    assert [[*row["token_ids"], 1] for row in rows] == [
+        real(T5).greedy("summarize: " + it, **rules) for it in ARTICLES
+    ]
+    assert sum(len(row["token_ids"]) for row in rows) > 1.5 * sum(row["verifier_passes"] for row in rows)
+
+
+def test_an_unknown_hub_id_is_explained(cli):
+    done = cli("generate", "google-t5/t5-smal", "Hello.")
+    assert done.exit_code == 1
+    assert "Cannot find the model google-t5/t5-smal" in done.stderr
+
+
+@pytest.mark.parametrize("name", [T5, pytest.param(BART, marks=pytest.mark.large)])
+def test_disk_and_memory_stay_near_the_size_of_the_weights(real, name):
+    weights, bundle = Path(hf_hub_download(name, "model.safetensors")).stat().st_size, real(name).bundle
+    assert sum(path.stat().st_size for path in bundle.iterdir()) <= 1.15 * weights
+    if sys.platform != "linux":
+        pytest.skip("peak memory is read from /proc")
+    longest = " ".join(ARTICLES * 3).encode()
+    kilobytes = subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, bundle], input=longest)
+    assert int(kilobytes) * 1024 < 1.3 * weights + 300e6
+
+
+@pytest.mark.large
+def test_bart_repeats_no_trigram_of_a_pasted_sentence(real):
+    text = " ".join([CORPUS[0]] * 10)
+    [result] = real(BART).generator.generate(text, Options(drafter="copy", block_size=25))
+    ids = result.token_ids
+    trigrams = list(zip(ids, ids[1:], ids[2:], strict=False))
+    assert len(trigrams) == len(set(trigrams))
+    assert full_ids(result) == real(BART).greedy(text)
+
+
+@pytest.mark.large
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
+@pytest.mark.parametrize("limit", [{}, {"max_new_tokens": 12}], ids=str)
+def test_bart_keeps_its_length_rules_on_four_words(real, limit):
+    [result] = real(BART).generator.generate("The ferry is late.", Options(**limit))
+    assert full_ids(result) == real(BART).greedy("The ferry is late.", **limit)
+    assert result.generated_tokens == 12 if limit else result.generated_tokens >= 56
+
+
+@pytest.mark.large
+def test_a_model_over_2_gb_exports_and_moves(tmp_path):
+    sizes = {"d_model": 1024, "d_ff": 2**15, "num_layers": 5, "num_decoder_layers": 4}
+    checkpoint = save_checkpoint(tmp_path / "checkpoint", "t5", config=sizes, max_length=8)
+    export_bundle(checkpoint, tmp_path / "bundle")
+    model = Exported(checkpoint, (tmp_path / "bundle").rename(tmp_path / "moved"))
+    assert next(model.bundle.glob("weights*")).stat().st_size > 2**31
+    assert full_ids(model.generator.generate(CORPUS[0])[0]) == model.greedy(CORPUS[0])
