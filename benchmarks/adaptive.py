@@ -1,4 +1,4 @@
-"""The adaptive block beside fixed ones, and beside a drafter that is always wrong. Batch 1.
+"""The adaptive block size compared with fixed ones, and with a drafter that is always wrong. Batch 1.
 
 python -m benchmarks.adaptive BUNDLE multi30k/test_2016_flickr.en --blocks 4,8,12
 """
@@ -47,15 +47,19 @@ def main(
         else {}
     )
     settings["Adaptive"] = options
-    settings |= {f"Block {it}": replace(options, block_size=int(it)) for it in blocks.split(",") if it}
+    settings |= {
+        f"Block {size}": replace(options, block_size=int(size)) for size in blocks.split(",") if size
+    }
     with load_on(device, bundle, threads, precision=precision) as generator:
-        sides: dict[str, Decoder] = {name: Blockdraft(generator, it) for name, it in settings.items()}
+        sides: dict[str, Decoder] = {
+            name: Blockdraft(generator, setting) for name, setting in settings.items()
+        }
         records = race(sides, texts, 1)
     baseline, first = next(iter(records.items()))
     table = [["", f"Speed over {baseline.lower()}", "Tokens a pass", "Same ids"]]
     table += [
-        [name, it.speed_over(first), it.tokens_per_pass(), it.agreement(first)]
-        for name, it in records.items()
+        [name, record.speed_over(first), record.tokens_per_pass(), record.agreement(first)]
+        for name, record in records.items()
     ]
     click.echo(report(generator, len(texts), 1, table))
 

@@ -1,4 +1,4 @@
-"""Where the time of a request goes at batch 1, beside the floor that the machine sets.
+"""Where the time of a request goes at batch 1, compared with the hardware's lower bound (the floor).
 
 python -m benchmarks.breakdown BUNDLE multi30k/test_2016_flickr.en --precision int8
 
@@ -38,24 +38,25 @@ def machine_rates(precision: str, threads: int) -> tuple[float, float]:
     )
     multiply = torch._int_mm if precision == "int8" else torch.mm
     reading, multiplying = (
-        min(repeat(it, number=1, repeat=10)) for it in (large.sum, lambda: multiply(square, square))
+        min(repeat(work, number=1, repeat=10)) for work in (large.sum, lambda: multiply(square, square))
     )
     return large.nbytes / reading, 2 * SIDE**3 / multiplying
 
 
 def floor_of(graph: Path, bandwidth: float, arithmetic: float) -> Callable[[int], float]:
-    """From the tokens of a run to its least seconds."""
+    """Maps a run's token count to its minimum time in seconds."""
     body = onnx.load(graph, load_external_data=False).graph
     names = {node.input[1] for node in body.node if node.op_type in ("Gemm", "MatMulIntegerToFloat")}
-    matrices = [it for it in body.initializer if it.name in names]
-    weights = sum(math.prod(it.dims) for it in matrices)
+    matrices = [tensor for tensor in body.initializer if tensor.name in names]
+    weights = sum(math.prod(matrix.dims) for matrix in matrices)
     size = sum(
-        math.prod(it.dims) * onnx.helper.tensor_dtype_to_np_dtype(it.data_type).itemsize for it in matrices
+        math.prod(matrix.dims) * onnx.helper.tensor_dtype_to_np_dtype(matrix.data_type).itemsize
+        for matrix in matrices
     )
     return lambda tokens: max(size / bandwidth, 2 * weights * tokens / arithmetic)
 
 
-def spend(
+def profile(
     generator: Generator, texts: list[str], options: Options
 ) -> tuple[Counter[str], dict[str, list[int]]]:
     """Seconds by part, and the tokens of each of the model's runs."""
@@ -83,16 +84,20 @@ def spend(
 
 
 def long_over_short(generator: Generator, text: str, options: Options) -> float:
-    """Time a token in plain decoding, after the first, which waits for the encoder."""
+    """Ratio of per-token times in plain decoding, without the first token, which waits for the encoder."""
 
-    def pace(length: int) -> float:
+    def seconds_per_token(length: int) -> float:
         fixed = replace(options, drafter="none", min_new_tokens=length, max_new_tokens=length)
         starts = []
         with patch.object(generator.scheduler, "on_step", lambda rows: starts.append(time.perf_counter())):
             generator.generate(text, fixed)
         return (starts[-1] - starts[1]) / (len(starts) - 2)
 
-    before, long, after = ([pace(SHORT) for _ in range(4)], pace(LONG), [pace(SHORT) for _ in range(4)])
+    before, long, after = (
+        [seconds_per_token(SHORT) for _ in range(4)],
+        seconds_per_token(LONG),
+        [seconds_per_token(SHORT) for _ in range(4)],
+    )
     return long / (sum(before + after) / 8)
 
 
@@ -105,7 +110,7 @@ def long_over_short(generator: Generator, text: str, options: Options) -> float:
 def main(bundle: str, inputs: str, limit: int, with_long: bool, precision: str | None) -> None:
     texts, options = read_inputs(inputs)[:limit], Options(truncate=True, batch_size=1)
     with load_on("cpu", bundle, None, precision=precision) as generator:
-        seconds, tokens = spend(generator, texts, options)
+        seconds, tokens = profile(generator, texts, options)
         growth = long_over_short(generator, texts[0], options) if with_long else None
     bandwidth, arithmetic = machine_rates(generator.precision, generator.threads)
     graphs, floors = generator.bundle.manifest.precisions[generator.precision], {}
@@ -114,8 +119,8 @@ def main(bundle: str, inputs: str, limit: int, with_long: bool, precision: str |
         floors[part] = f"{1000 * sum(map(floor, tokens[part])) / len(texts):,.0f}"
     table = [["", "ms a request", "Share", "Floor"]]
     table += [
-        [part, f"{1000 * it / len(texts):,.1f}", f"{it / seconds.total():.1%}", floors.get(part, "")]
-        for part, it in seconds.items()
+        [part, f"{1000 * spent / len(texts):,.1f}", f"{spent / seconds.total():.1%}", floors.get(part, "")]
+        for part, spent in seconds.items()
     ]
     click.echo(report(generator, len(texts), 1, table))
     click.echo(

@@ -1,4 +1,4 @@
-"""Blockdraft beside CTranslate2 and transformers: one process, each input given to every side in turn.
+"""Blockdraft compared with CTranslate2 and transformers: one process, each input given to every side in turn.
 
 python -m benchmarks.compare facebook/bart-large-cnn cnndm/articles.jsonl --limit 20
 """
@@ -17,17 +17,19 @@ from blockdraft.export.checks.parity import load_origin
 BASELINE = "CTranslate2"
 
 
-def table(records: dict[str, Record], truth: str) -> list[list[str]]:
-    rows = [["", "Median ms", "p95 ms", f"Speed over {BASELINE}", "Tokens a pass", f"Same ids as {truth}"]]
-    for name, it in records.items():
-        times = [f"{ms:,.0f}" for ms in np.percentile(it.seconds, [50, 95]) * 1000]
+def table(records: dict[str, Record], reference: str) -> list[list[str]]:
+    rows = [
+        ["", "Median ms", "p95 ms", f"Speed over {BASELINE}", "Tokens a pass", f"Same ids as {reference}"]
+    ]
+    for name, record in records.items():
+        times = [f"{ms:,.0f}" for ms in np.percentile(record.seconds, [50, 95]) * 1000]
         rows.append(
             [
                 name,
                 *times,
-                it.speed_over(records[BASELINE]),
-                it.tokens_per_pass(),
-                it.agreement(records[truth]),
+                record.speed_over(records[BASELINE]),
+                record.tokens_per_pass(),
+                record.agreement(records[reference]),
             ]
         )
     return rows

@@ -40,7 +40,7 @@ def main(
     device: str,
     exact_only: bool,
 ) -> None:
-    texts, truth = read_inputs(sources)[:limit], read_inputs(references)[:limit]
+    texts, targets = read_inputs(sources)[:limit], read_inputs(references)[:limit]
     options = Options(drafter="model", truncate=True, batch_size=batch_size)
     generators = {path.name: load_on(device, str(path), threads) for path in bundles}
     first = generators[bundles[0].name]
@@ -58,10 +58,12 @@ def main(
     records, bleu = race(sides, texts, batch_size), BLEU()
     baselines = {"Over greedy": GREEDY} | ({} if exact_only else {"Over beam 5": BEAM})
     table = [["", "Tokens a pass", "BLEU", *baselines, "Same ids as plain"]]
-    for name, it in records.items():
-        score = bleu.corpus_score([output.text for output in it.outputs], [truth]).score
-        speeds = [it.speed_over(records[baseline]) for baseline in baselines.values()]
-        table.append([name, it.tokens_per_pass(), f"{score:.1f}", *speeds, it.agreement(records[PLAIN])])
+    for name, record in records.items():
+        score = bleu.corpus_score([output.text for output in record.outputs], [targets]).score
+        speeds = [record.speed_over(records[baseline]) for baseline in baselines.values()]
+        table.append(
+            [name, record.tokens_per_pass(), f"{score:.1f}", *speeds, record.agreement(records[PLAIN])]
+        )
     click.echo(report(first, len(texts), batch_size, table))
     click.echo(f"\nBlock {block_size} unless adaptive. sacreBLEU {bleu.get_signature()}")
 

@@ -1,4 +1,4 @@
-"""FP16 beside FP32: how often they choose the same next token, and how near FP16 comes to overflow.
+"""FP16 compared with FP32: how often they choose the same next token, and how near FP16 comes to overflow.
 
 python -m benchmarks.fp16 BUNDLE cnndm/articles.jsonl wmt/newstest2013.en-de.en
 

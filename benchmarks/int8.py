@@ -1,4 +1,4 @@
-"""INT8 beside FP32: BLEU, and how often drafting in a batch changes INT8's own output.
+"""INT8 compared with FP32: BLEU, and how often drafting in a batch changes INT8's own output.
 
 python -m benchmarks.int8 BUNDLE wmt/newstest2013.en-de.en wmt/newstest2013.en-de.de
 """
@@ -18,12 +18,12 @@ from blockdraft import Generator, Options
 @click.option("--alone", type=click.IntRange(min=1), default=200, show_default=True, help="Lines at batch 1.")
 @click.option("--threads", type=click.IntRange(min=1))
 def main(bundle: str, sources: str, references: str, limit: int, alone: int, threads: int | None) -> None:
-    texts, truth = read_inputs(sources)[:limit], read_inputs(references)[:limit]
+    texts, targets = read_inputs(sources)[:limit], read_inputs(references)[:limit]
     for precision in ("fp32", "int8"):
         with Generator.load(bundle, backend="cpu", precision=precision, threads=threads) as generator:
-            outputs = [it.text for it in generator.generate(texts, Options(batch_size=32))]
+            outputs = [result.text for result in generator.generate(texts, Options(batch_size=32))]
             click.echo(
-                f"{precision}: BLEU {BLEU().corpus_score(outputs, [truth]).score:.2f} on {len(texts)} lines"
+                f"{precision}: BLEU {BLEU().corpus_score(outputs, [targets]).score:.2f} on {len(texts)} lines"
             )
             if precision == "int8":
                 plain = generator.generate(texts[:alone], Options(drafter="none", batch_size=1))

@@ -1,4 +1,4 @@
-"""A server under load, beside the library doing the same work offline.
+"""A server under load, compared with the library doing the same work offline.
 
 python -m benchmarks.load BUNDLE multi30k/test_2016_flickr.en
 """
@@ -30,11 +30,11 @@ def serving(*arguments: object) -> Iterator[tuple[int, subprocess.Popen[str]]]:
     command = [sys.executable, "-m", "blockdraft", "serve", "--port=0", *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            said = ""
-            while not (found := re.search(r"Serving .* at http://.*:(\d+)", said)):
+            log = ""
+            while not (found := re.search(r"Serving .* at http://.*:(\d+)", log)):
                 if not (line := process.stderr.readline()):
-                    raise RuntimeError(f"The server did not start: {said}")
-                said += line
+                    raise RuntimeError(f"The server did not start: {log}")
+                log += line
             yield int(found[1]), process
         finally:
             process.terminate()
@@ -53,7 +53,7 @@ class Client:
         return time.perf_counter() - start, answer
 
 
-def crowd(port: int, texts: list[str], clients: int) -> dict[int, tuple[float, str]]:
+def run_clients(port: int, texts: list[str], clients: int) -> dict[int, tuple[float, str]]:
     """Each client sends its next request when it has its answer."""
     queue, outcomes = iter(list(enumerate(texts))), {}
 
@@ -93,13 +93,13 @@ def main(bundle: str, inputs: str, requests: int, precision: str | None) -> None
             part, served, offline, latencies, same = texts[: 32 * clients], 0.0, 0.0, [], 0
             for _ in range(ROUNDS):
                 start = time.perf_counter()
-                outcomes = crowd(port, part, clients)
+                outcomes = run_clients(port, part, clients)
                 middle = time.perf_counter()
                 results = generator.generate(part, Options(batch_size=min(clients, BATCH_SIZE)))
                 served, offline = served + middle - start, offline + time.perf_counter() - middle
                 latencies += [1000 * seconds for seconds, _ in outcomes.values()]
-                same += sum(outcomes[index][1] == it.text for index, it in enumerate(results))
-            percentiles = [f"{it:,.0f}" for it in np.percentile(latencies, [50, 99])]
+                same += sum(outcomes[index][1] == result.text for index, result in enumerate(results))
+            percentiles = [f"{ms:,.0f}" for ms in np.percentile(latencies, [50, 99])]
             count = len(latencies)
             table.append(
                 [

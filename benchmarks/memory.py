@@ -1,4 +1,4 @@
-"""Peak memory beside CTranslate2's, each in a process of its own, without torch. Linux only.
+"""Peak memory compared with CTranslate2's, each in a process of its own, without torch. Linux only.
 
 python -m benchmarks.memory BUNDLE multi30k/test_2016_flickr.en --precision int8
 """
@@ -58,13 +58,13 @@ def main(bundle: str, inputs: str, limit: int, batch_size: int, precision: str |
             "bundle": str(generator.bundle.folder),
             "converted": str(converted(checkpoint, generator)),
             "tokenizer": checkpoint.tokenizer.backend_tokenizer.to_str(),
-            "sources": [generator.prompter.build(it, Options(truncate=True)).source_ids for it in texts],
+            "sources": [generator.prompter.build(text, Options(truncate=True)).source_ids for text in texts],
             "precision": generator.precision,
             "threads": generator.threads,
             "batch_size": batch_size,
         }
     peaks = {name: peak_megabytes(script, job) for name, script in _SIDES.items()}
-    rows = [[name, f"{it:,.0f}", f"{it / peaks['CTranslate2']:.2f}x"] for name, it in peaks.items()]
+    rows = [[name, f"{peak:,.0f}", f"{peak / peaks['CTranslate2']:.2f}x"] for name, peak in peaks.items()]
     click.echo(report(generator, len(texts), batch_size, [["", "Peak MB", "Over CTranslate2"], *rows]))
 
 

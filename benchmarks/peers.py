@@ -34,9 +34,12 @@ class Blockdraft:
 
     def __call__(self, texts: list[str]) -> list[Output]:
         results = self._generator.generate(texts, self._options)
-        if errors := [it.error for it in results if it.error]:
+        if errors := [result.error for result in results if result.error]:
             raise SystemExit(errors[0])
-        return [Output(it.text, it.token_ids, it.generated_tokens, it.verifier_passes) for it in results]
+        return [
+            Output(result.text, result.token_ids, result.generated_tokens, result.verifier_passes)
+            for result in results
+        ]
 
 
 class Transformers:
@@ -54,7 +57,7 @@ class Transformers:
     def __call__(self, texts: list[str]) -> list[Output]:
         reference, outputs = self._reference, []
         inputs = reference.tokenizer.pad(
-            {"input_ids": [reference.tokenise(it) for it in texts]}, return_tensors="pt"
+            {"input_ids": [reference.tokenise(text) for text in texts]}, return_tensors="pt"
         )
         for ids in reference.model.generate(**inputs.to(reference.model.device), **reference.settings)[
             :, 1:
@@ -90,7 +93,7 @@ class CTranslate2:
         tokenizer = self._tokenizer
         sources = [tokenizer.convert_ids_to_tokens(self._reference.tokenise(text)) for text in texts]
         results = self._translator.translate_batch(sources, **self._settings(self._rules, len(texts)))
-        rows = [tokenizer.convert_tokens_to_ids(it.hypotheses[0]) for it in results]
+        rows = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
         return [Output(tokenizer.decode(ids, skip_special_tokens=True), ids) for ids in rows]
 
     def _settings(self, rules: Rules, rows: int) -> dict[str, object]:

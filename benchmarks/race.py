@@ -14,7 +14,7 @@ from blockdraft.engines.setup import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.runtime.bundles import find_bundle
 
-SETTLE_SECONDS = 0.05  # lets one side's spinning threads fall asleep before the next is timed
+SETTLE_SECONDS = 0.05  # lets one side's spinning threads go idle before the next is timed
 
 device_flag = click.option(
     "--device",
@@ -47,8 +47,8 @@ class Record:
         return f"{sum(other.seconds) / sum(self.seconds):.2f}x"
 
     def tokens_per_pass(self) -> str:
-        passes = sum(it.passes for it in self.outputs)
-        return f"{sum(it.tokens for it in self.outputs) / passes:.2f}" if passes else ""
+        passes = sum(output.passes for output in self.outputs)
+        return f"{sum(output.tokens for output in self.outputs) / passes:.2f}" if passes else ""
 
     def agreement(self, other: "Record") -> str:
         same = sum(a.token_ids == b.token_ids for a, b in zip(self.outputs, other.outputs, strict=True))

@@ -1,4 +1,4 @@
-"""The headline table: five workloads in FP32 and INT8, beside CTranslate2 at the same precision.
+"""The headline table: five workloads in FP32 and INT8, compared with CTranslate2 at the same precision.
 
 python -m benchmarks.table TRAINED PLAIN BART --json runs.json --chart docs/speed.svg
 
@@ -62,11 +62,19 @@ def measure(
 
 def details(records: dict[str, Record], with_bleu: bool) -> list[list[str]]:
     rows = [["", "Seconds", "Tokens a pass", f"Same ids as {PEER}", "BLEU"]]
-    for name, it in records.items():
-        outputs = [output.text for output in it.outputs]
-        truth = read_inputs(CAPTIONS.removesuffix("en") + "de")[: len(outputs)]
-        bleu = f"{BLEU().corpus_score(outputs, [truth]).score:.1f}" if with_bleu else ""
-        rows.append([name, f"{sum(it.seconds):.1f}", it.tokens_per_pass(), it.agreement(records[PEER]), bleu])
+    for name, record in records.items():
+        outputs = [output.text for output in record.outputs]
+        targets = read_inputs(CAPTIONS.removesuffix("en") + "de")[: len(outputs)]
+        bleu = f"{BLEU().corpus_score(outputs, [targets]).score:.1f}" if with_bleu else ""
+        rows.append(
+            [
+                name,
+                f"{sum(record.seconds):.1f}",
+                record.tokens_per_pass(),
+                record.agreement(records[PEER]),
+                bleu,
+            ]
+        )
     return rows
 
 
@@ -76,10 +84,10 @@ def draw(speeds: dict[str, dict[str, list[float]]], path: Path) -> None:
     ):
         axes = (figure := Figure(figsize=(8, 3.4), layout="constrained")).subplots()
         for offset, precision, colour in zip((-0.2, 0.2), PRECISIONS, ("#1565c0", "#d97706"), strict=True):
-            middles = [median(it[precision]) for it in speeds.values()]
+            medians = [median(columns[precision]) for columns in speeds.values()]
             bars = axes.barh(
                 [row + offset for row in range(len(speeds))],
-                middles,
+                medians,
                 0.38,
                 color=colour,
                 label=precision.upper(),
@@ -98,7 +106,7 @@ def draw(speeds: dict[str, dict[str, list[float]]], path: Path) -> None:
 @click.argument("bart")
 @click.option("--runs", type=click.IntRange(min=0), default=3, show_default=True)
 @click.option(
-    "--json", "kept", type=click.Path(path_type=Path), help="Runs are added to what this file holds."
+    "--json", "runs_file", type=click.Path(path_type=Path), help="Runs are added to what this file holds."
 )
 @click.option("--chart", type=click.Path(path_type=Path))
 @click.option(
@@ -116,12 +124,12 @@ def main(
     plain: str,
     bart: str,
     runs: int,
-    kept: Path | None,
+    runs_file: Path | None,
     chart: Path | None,
     lines: tuple[int, ...],
     batches: tuple[int, int],
 ) -> None:
-    ratios: list[Ratio] = json.loads(kept.read_text()) if kept and kept.exists() else []
+    ratios: list[Ratio] = json.loads(runs_file.read_text()) if runs_file and runs_file.exists() else []
     workloads = {
         "Captions": (trained, CAPTIONS, (1, 1)),
         "Articles": (bart, ARTICLES, (1, 1)),
@@ -136,14 +144,14 @@ def main(
                 ratios += measure(
                     name, bundle, texts, precision, beams=name == "Captions", slow=slow, batches=sizes
                 )
-                if kept:
-                    kept.write_text(json.dumps(ratios))
+                if runs_file:
+                    runs_file.write_text(json.dumps(ratios))
     speeds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row, column, speed in ratios:
         speeds[row][column].append(speed)
     click.echo(f"\n| Workload | FP32 | INT8 | FP32, over {SLOW} |\n| --- | --- | --- | --- |")
     for row, columns in speeds.items():
-        click.echo(f"| {' | '.join([row, *(spread(columns[it]) for it in (*PRECISIONS, SLOW))])} |")
+        click.echo(f"| {' | '.join([row, *(spread(columns[column]) for column in (*PRECISIONS, SLOW))])} |")
     if chart:
         draw(speeds, chart)
 

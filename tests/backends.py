@@ -17,8 +17,8 @@ from tests.doubles.cuda import CudaRuntime, Machine, RealMachine
 
 # `double` simulates TensorRT and CUDA. `double-on-gpu` simulates TensorRT alone, on real device memory.
 ON_GPU = ("double-on-gpu", "cuda", "tensorrt", "tensorrt-rtx")
-UNDER_TEST = ["cpu", "double", *(pytest.param(it, marks=pytest.mark.gpu) for it in ON_GPU)]
-ROOMY = {"max_block_size": 49, "max_new_tokens": 512}
+UNDER_TEST = ["cpu", "double", *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_GPU)]
+LARGE_LIMITS = {"max_block_size": 49, "max_new_tokens": 512}
 
 _selected = SimpleNamespace(name="cpu", folder=None, machine=None, generators={})
 
@@ -54,13 +54,13 @@ def selected(name, folder):
     if name in ON_GPU:
         skip_without(name)
     machine = {"double": Machine, "double-on-gpu": RealMachine}.get(name, lambda: None)()
-    usual, _selected = _selected, SimpleNamespace(name=name, folder=folder, machine=machine, generators={})
+    previous, _selected = _selected, SimpleNamespace(name=name, folder=folder, machine=machine, generators={})
     try:
         yield
     finally:
         for generator in _selected.generators.values():
             generator.close()
-        _selected = usual
+        _selected = previous
     assert name != "double" or not machine.leaks()
 
 
@@ -81,6 +81,6 @@ def load(bundle, threads=1):
                 settings["engine_dir"] = (
                     _selected.folder / _selected.name / xxhash.xxh3_64_hexdigest(bytes(bundle))
                 )
-                build_engines(bundle, **settings, **ROOMY)
+                build_engines(bundle, **settings, **LARGE_LIMITS)
             generators[bundle] = Generator.load(bundle, threads=threads, **settings)
     return generators[bundle]

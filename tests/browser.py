@@ -18,8 +18,8 @@ def open_page(address):
             executable_path=program, args=["--disable-quic", "--disable-gpu"]
         )
         page, requests, errors = browser.new_page(), [], []
-        page.on("request", lambda it: requests.append(it.url))
-        page.on("pageerror", lambda it: errors.append(it))
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
         page.goto(address)
         yield page, requests
         browser.close()

@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 
 @dataclass(eq=False)
 class Exported:
-    """A checkpoint in `transformers`, which is the truth, beside its bundle."""
+    """A checkpoint in `transformers`, which is the reference, and its bundle."""
 
     checkpoint: Path | str
     bundle: Path
@@ -90,11 +90,9 @@ def bundle_copy(tmp_path):
 @pytest.fixture(scope="session")
 def sources(tmp_path_factory):
     """Training text: short runs of a few words, which a drafter can learn in seconds."""
-    path, chooser = tmp_path_factory.mktemp("text") / "sources.txt", random.Random(0)
+    path, rng = tmp_path_factory.mktemp("text") / "sources.txt", random.Random(0)
     words = CORPUS[0].split()[:10]
-    path.write_text(
-        "".join(" ".join(chooser.choices(words, k=chooser.randint(2, 5))) + "\n" for _ in range(600))
-    )
+    path.write_text("".join(" ".join(rng.choices(words, k=rng.randint(2, 5))) + "\n" for _ in range(600)))
     return path
 
 

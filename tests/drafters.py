@@ -29,7 +29,8 @@ class Recorded:
     def draft(self, batch, limits):
         drafts = self.drafter.draft(batch, limits)
         self.drafts += [
-            (it.source_ids, list(it.tokens), draft) for it, draft in zip(batch, drafts, strict=True)
+            (sequence.source_ids, list(sequence.tokens), draft)
+            for sequence, draft in zip(batch, drafts, strict=True)
         ]
         return drafts
 

@@ -26,7 +26,7 @@ def benchmark(tmp_path):
         SOURCES: ENGLISH,
         REFERENCES: GERMAN,
         "wmt/newstest2013.en-de.en": ENGLISH,
-        "cnndm/articles.jsonl": [json.dumps({"source": it}) for it in ENGLISH],
+        "cnndm/articles.jsonl": [json.dumps({"source": text}) for text in ENGLISH],
     }
     for name, lines in files.items():
         (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -70,7 +70,7 @@ def test_the_headline_table_keeps_its_runs_and_draws_them(benchmark, every_preci
     assert "1 of 2" not in measured
     speeds = [speed for _, column, speed in json.loads(runs.read_text()) if column != "transformers"]
     assert len(speeds) == 10
-    assert all(f"{it:.2f}x" in redrawn and f"{it:.2f}x" in chart.read_text() for it in speeds)
+    assert all(f"{speed:.2f}x" in redrawn and f"{speed:.2f}x" in chart.read_text() for speed in speeds)
 
 
 @pytest.mark.large
@@ -86,7 +86,7 @@ def test_the_breakdown_accounts_for_the_whole_request(benchmark, every_precision
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 def test_peak_memory_includes_the_weights_on_both_sides(benchmark, every_precision):
     printed = benchmark("memory", every_precision, SOURCES, "--precision=fp32")
-    peaks = [int(it.replace(",", "")) for it in re.findall(r"\| ([\d,]+) \|", printed)]
+    peaks = [int(peak.replace(",", "")) for peak in re.findall(r"\| ([\d,]+) \|", printed)]
     assert len(peaks) == 2
     assert min(peaks) > 170  # MB of t5-small's layers
 

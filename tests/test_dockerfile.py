@@ -8,7 +8,7 @@ HADOLINT = Path(sys.executable).with_name("hadolint")
 
 
 @pytest.mark.skipif(not HADOLINT.exists(), reason="hadolint has no wheel for this platform")
-def test_hadolint_finds_no_fault():
+def test_hadolint_passes():
     done = subprocess.run(
         [HADOLINT, Path(__file__).parent.parent / "Dockerfile"], capture_output=True, text=True
     )

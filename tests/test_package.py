@@ -23,13 +23,15 @@ def test_with_cpu_alone_the_wheel_is_small_and_decodes_offline_from_a_read_only_
     subprocess.run([*pip[:4], "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
     [wheel] = tmp_path.glob("*.whl")
     subprocess.run([*pip, "install", "--constraint", ROOT / "constraints.txt", f"{wheel}[cpu]"], check=True)
-    installed = [it for it in (tmp_path / "venv").rglob("*") if it.is_file()]
-    assert sum(it.stat().st_size for it in installed) < 250e6
+    installed = [path for path in (tmp_path / "venv").rglob("*") if path.is_file()]
+    assert sum(path.stat().st_size for path in installed) < 250e6
     assert {"py.typed", "page.html", "report.html"} <= {
-        it.name for it in installed if "blockdraft" in it.parts[-3:]
+        path.name for path in installed if "blockdraft" in path.parts[-3:]
     }
     assert not [
-        it for it in installed if it.parent.name == "torch" and it.parent.parent.name == "site-packages"
+        path
+        for path in installed
+        if path.parent.name == "torch" and path.parent.parent.name == "site-packages"
     ]
 
     def run(*arguments):
@@ -40,10 +42,12 @@ def test_with_cpu_alone_the_wheel_is_small_and_decodes_offline_from_a_read_only_
         return subprocess.run(command, capture_output=True, encoding="utf-8", cwd=tmp_path, env=settings)
 
     bundle = bundle_copy(tiny("t5", max_length=14).bundle)
-    before = {it: it.stat().st_mtime_ns for it in [bundle, *bundle.iterdir()]}  # root can write anywhere
+    before = {
+        path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]
+    }  # root can write anywhere
     bundle.chmod(0o555)
     assert run("generate", bundle, CORPUS[0]).stdout == cli("generate", bundle, CORPUS[0]).stdout
-    assert {it: it.stat().st_mtime_ns for it in [bundle, *bundle.iterdir()]} == before
+    assert {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]} == before
     bundle.chmod(0o755)
     assert run("--version").stdout.startswith("blockdraft, version ")
     for extra, arguments in {
@@ -55,12 +59,12 @@ def test_with_cpu_alone_the_wheel_is_small_and_decodes_offline_from_a_read_only_
         assert run(*arguments).stderr.endswith(f"Run: pip install 'blockdraft[{extra}]'\n")
 
 
-def test_both_onnx_runtimes_at_once_are_refused_with_the_remedy(cli, tiny, tmp_path, monkeypatch):
+def test_both_onnx_runtimes_at_once_are_refused_with_the_fix(cli, tiny, tmp_path, monkeypatch):
     bundle = tiny("t5", max_length=14).bundle
     (tmp_path / "onnxruntime_gpu-1.32.0.dist-info").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
-    said = cli("generate", bundle, "Hi").stderr
-    assert f"pip uninstall -y onnxruntime onnxruntime-gpu && {extras.install_command('cpu')}" in said
+    stderr = cli("generate", bundle, "Hi").stderr
+    assert f"pip uninstall -y onnxruntime onnxruntime-gpu && {extras.install_command('cpu')}" in stderr
 
 
 @pytest.mark.parametrize("command", main.commands)

@@ -39,11 +39,11 @@ def _sentencepiece(model_type="unigram", size=110):
 
 def _pieces(*arguments):
     model = sentencepiece.SentencePieceProcessor(model_proto=_sentencepiece(*arguments))
-    return [(model.id_to_piece(it), model.get_score(it)) for it in range(3, model.get_piece_size())]
+    return [(model.id_to_piece(index), model.get_score(index)) for index in range(3, model.get_piece_size())]
 
 
 def _unigram(first, last=()):
-    return [(it, 0.0) for it in first] + _pieces() + [(it, 0.0) for it in last]
+    return [(piece, 0.0) for piece in first] + _pieces() + [(piece, 0.0) for piece in last]
 
 
 def _write_vocabulary(path, pieces):
@@ -144,11 +144,16 @@ FAMILIES = {
     "mbart": (hf.MBartConfig, SCALED, mbart_tokenizer, None),
     "mbart50": (hf.MBartConfig, SCALED | {"activation_function": "relu"}, mbart50_tokenizer, "eos"),
     "marian": (hf.MarianConfig, MARIAN, marian_tokenizer, "pad"),
-    "marian-multi": (hf.MarianConfig, MARIAN, lambda it: marian_tokenizer(it, [">>fra<<", ">>spa<<"]), "pad"),
+    "marian-multi": (
+        hf.MarianConfig,
+        MARIAN,
+        lambda folder: marian_tokenizer(folder, [">>fra<<", ">>spa<<"]),
+        "pad",
+    ),
     "marian-separate": (
         hf.MarianConfig,
         MARIAN | {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": 73},
-        lambda it: marian_tokenizer(it, separate=True),
+        lambda folder: marian_tokenizer(folder, separate=True),
         "pad",
     ),
     "m2m100": (hf.M2M100Config, SCALED, m2m100_tokenizer, "eos"),
@@ -195,7 +200,7 @@ def edit_json(path, **changes):
 
 @torch.no_grad()
 def randomise(model, seed):
-    """Stock initialisation leaves biases at 0 and repeats one token for ever, which would hide faults."""
+    """Stock initialisation leaves biases at 0 and repeats one token for ever, which would hide bugs."""
     random = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=random)

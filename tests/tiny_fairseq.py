@@ -16,7 +16,7 @@ HEADS = {f"{side}_attention_heads": BART[f"{side}_attention_heads"] for side in 
 
 
 def fairseq_weights(model):
-    weights = {name: it for name, it in model.model.state_dict().items() if name != "shared.weight"}
+    weights = {name: weight for name, weight in model.model.state_dict().items() if name != "shared.weight"}
     return weights | {"encoder.version": torch.tensor([3.0])}
 
 
@@ -30,16 +30,18 @@ def save(path, weights, settings, extra=None, **options):
 def save_translator(folder, seed=0):
     """An English-French verifier and a `block` drafter, with a dictionary and BPE codes for `CORPUS`."""
     folder.mkdir(exist_ok=True)
-    lines = [MosesTokenizer("en").tokenize(it, return_str=True) for it in CORPUS] + ["@-@"] * 9
+    lines = [MosesTokenizer("en").tokenize(text, return_str=True) for text in CORPUS] + ["@-@"] * 9
     with (folder / "bpe.40").open("w") as codes:
         learn_bpe(lines, codes, 40)
     bpe = BPE(io.StringIO((folder / "bpe.40").read_text()))
     symbols = sorted({piece for line in lines for piece in bpe.segment(line).split()})
     for language in ("en", "fr"):
-        (folder / f"dict.{language}.txt").write_text("".join(f"{it} 1\n" for it in symbols))
+        (folder / f"dict.{language}.txt").write_text("".join(f"{symbol} 1\n" for symbol in symbols))
     model = hf.BartForConditionalGeneration(hf.BartConfig(vocab_size=len(symbols) + 4, **BART))
     randomise(model, seed)
-    weights = {name: it for name, it in fairseq_weights(model).items() if "layernorm_embedding" not in name}
+    weights = {
+        name: weight for name, weight in fairseq_weights(model).items() if "layernorm_embedding" not in name
+    }
     copying = {"decoder.copy_attn.weight": torch.eye(BART["d_model"])}
     block = {"arch": "block", "activation_fn": "gelu", "block_size": 3, "src_embedding_copy": True}
     drafter = save(folder / "drafter.pt", weights | copying, block)
@@ -57,10 +59,10 @@ def save_bart(folder, model, tokenizer, fused=False):
     gpt2_ids = {piece: number for number, piece in enumerate(sorted(pieces))}
     (folder / "encoder.json").write_text(json.dumps(gpt2_ids))
     (folder / "vocab.bpe").write_text("#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in bpe["merges"]))
-    (folder / "dict.source.txt").write_text("".join(f"{gpt2_ids[it]} 1\n" for it in pieces))
+    (folder / "dict.source.txt").write_text("".join(f"{gpt2_ids[piece]} 1\n" for piece in pieces))
     weights = fairseq_weights(model)
-    for name in [it for it in weights if fused and "q_proj" in it]:
-        parts = [weights.pop(name.replace("q_proj", f"{it}_proj")) for it in "qkv"]
+    for name in [key for key in weights if fused and "q_proj" in key]:
+        parts = [weights.pop(name.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
         weights[name.replace("q_proj.", "in_proj_")] = torch.cat(parts)
     settings = {"arch": "bart_large", "activation_fn": "gelu", "no_scale_embedding": True}
     return save(folder / "model.pt", weights, settings, _use_new_zipfile_serialization=not fused)

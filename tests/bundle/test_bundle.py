@@ -37,7 +37,7 @@ def test_a_moved_bundle_decodes_offline_without_torch(tiny, tmp_path, family):
     assert (done.stdout, done.stderr) == (expected.strip() + "\n", "Using the cpu backend in fp32\n")
 
 
-def test_a_checkpoint_without_the_export_extra_names_the_remedy(tiny):
+def test_a_checkpoint_without_the_export_extra_names_the_fix(tiny):
     command = [
         sys.executable,
         "-c",
@@ -58,7 +58,9 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize("name", ["weights", "cpu-encoder", "decoder", "source", "target", "vocabulary"])
-@pytest.mark.parametrize("damage", [lambda it: it.unlink(), lambda it: it.write_bytes(b"cut"), flip_a_bit])
+@pytest.mark.parametrize(
+    "damage", [lambda path: path.unlink(), lambda path: path.write_bytes(b"cut"), flip_a_bit]
+)
 def test_a_damaged_file_is_named(bundle, name, damage):
     path = next(bundle.glob(f"{name}-*"))
     damage(path)
@@ -72,13 +74,13 @@ def replace_in(path, old, new):
 
 
 MANIFEST_FAULTS = [
-    ("has no manifest.json", lambda it: it.unlink()),
-    ("damaged", lambda it: it.write_bytes(b"\xff{")),
-    ("damaged.*rules", lambda it: edit_json(it, rules=None)),
-    ("damaged.*name", lambda it: replace_in(it, '"weights-', '"../weights-')),
-    ("damaged.*vocabulary", lambda it: replace_in(it, '"vocabulary"', '"words"')),
-    ("damaged.*start_token", lambda it: replace_in(it, '"start_token": 2', '"start_token": null')),
-    ("format 99.*Upgrade", lambda it: edit_json(it, format_version=99, rules="reshaped")),
+    ("has no manifest.json", lambda path: path.unlink()),
+    ("damaged", lambda path: path.write_bytes(b"\xff{")),
+    ("damaged.*rules", lambda path: edit_json(path, rules=None)),
+    ("damaged.*name", lambda path: replace_in(path, '"weights-', '"../weights-')),
+    ("damaged.*vocabulary", lambda path: replace_in(path, '"vocabulary"', '"words"')),
+    ("damaged.*start_token", lambda path: replace_in(path, '"start_token": 2', '"start_token": null')),
+    ("format 99.*Upgrade", lambda path: edit_json(path, format_version=99, rules="reshaped")),
 ]
 
 

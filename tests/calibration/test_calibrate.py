@@ -40,15 +40,15 @@ def calibrated(model, trained, sources, tmp_path_factory):
 
 
 def files(bundle):
-    return {it.name: it.read_bytes() for it in bundle.iterdir()}
+    return {path.name: path.read_bytes() for path in bundle.iterdir()}
 
 
 def test_every_precision_is_added_measured_and_usable(cli, calibrated):
     bundle, findings = calibrated
-    assert [it.precision for it in findings.precisions] == ["fp32", "fp16", "int8", "int8-qdq"]
-    assert all(it.token_agreement > 0.8 for it in findings.precisions)
+    assert [entry.precision for entry in findings.precisions] == ["fp32", "fp16", "int8", "int8-qdq"]
+    assert all(entry.token_agreement > 0.8 for entry in findings.precisions)
     assert findings.precisions[2].steady_outputs == 1
-    assert [it.setup.precision for it in findings.drafting] == ["fp32", "int8"]
+    assert [entry.setup.precision for entry in findings.drafting] == ["fp32", "int8"]
     assert cli("generate", bundle, CORPUS[0], "--precision=int8").exit_code == 0
     assert "Preset:     fast: beta" in cli("info", bundle).stdout
 
@@ -66,14 +66,16 @@ def test_costs_are_used_only_on_the_setup_that_they_were_measured_on(calibrated,
 def test_a_preset_is_opted_into_and_holds_only_as_it_was_confirmed(model, calibrated, bundle_copy):
     bundle, findings = calibrated
     generator, chosen = Generator.load(bundle, threads=1), findings.search.chosen
-    assert [it.token_ids for it in generator.generate(CORPUS)] == [
-        it.token_ids for it in model.generator.generate(CORPUS)
+    assert [result.token_ids for result in generator.generate(CORPUS)] == [
+        result.token_ids for result in model.generator.generate(CORPUS)
     ]
-    named, spelt = (
-        generator.generate(CORPUS, it)
-        for it in (Options(preset="fast"), Options(beta=chosen.beta, tau=chosen.tau))
+    named, explicit = (
+        generator.generate(CORPUS, options)
+        for options in (Options(preset="fast"), Options(beta=chosen.beta, tau=chosen.tau))
     )
-    assert [(it.token_ids, it.drafted) for it in named] == [(it.token_ids, it.drafted) for it in spelt]
+    assert [(result.token_ids, result.drafted) for result in named] == [
+        (result.token_ids, result.drafted) for result in explicit
+    ]
     for opened, preset, message in (
         (generator, "slow", "Choose from: fast"),
         (Generator.load(bundle, precision="int8"), "fast", "confirmed in fp32"),
@@ -84,25 +86,25 @@ def test_a_preset_is_opted_into_and_holds_only_as_it_was_confirmed(model, calibr
 
 
 def test_a_setting_that_fails_on_other_samples_is_not_chosen(model, monkeypatch):
-    """Bolder is faster here. Tau 3 harms every sample, and tau 2 only those that the search does not see."""
-    samples = [Sample(f"{it}", "the same good words") for it in range(40)]
+    """Higher tau is faster here. Tau 3 harms every sample, and tau 2 only the held-out ones."""
+    samples = [Sample(f"{index}", "the same good words") for index in range(40)]
 
-    def pretend(generator, part, settings, seconds, least):
+    def fake_run_in_turn(generator, part, settings, seconds, least):
         def output(sample, tau):
             return "junk" if tau == 3 or (tau == 2 and int(sample.source) % 2) else sample.reference
 
         return {
             (beta, tau): Run(
-                [Result(text=output(it, tau), finish_reason="stop") for it in part], 1 / (1 + tau)
+                [Result(text=output(sample, tau), finish_reason="stop") for sample in part], 1 / (1 + tau)
             )
             for beta, tau in settings
         }
 
-    monkeypatch.setattr(search, "run_in_turn", pretend)
+    monkeypatch.setattr(search, "run_in_turn", fake_run_in_turn)
     found = search.search_relaxation(
         model.generator, samples, "bleu", CalibrationOptions(max_quality_loss=1), 1
     )
-    assert ([it.tau for it in found.confirmations], found.chosen.tau) == ([2, 1], 1)
+    assert ([entry.tau for entry in found.confirmations], found.chosen.tau) == ([2, 1], 1)
 
 
 def test_calibration_survives_another_export_and_runs_on_tensorrt(model, calibrated, bundle_copy, sources):
@@ -126,7 +128,7 @@ def test_calibration_survives_another_export_and_runs_on_tensorrt(model, calibra
 
 def test_the_report_shows_text_as_text_and_needs_nothing_else(cli, model, bundle_copy, tmp_path):
     samples, report = tmp_path / "samples.txt", tmp_path / "report.html"
-    samples.write_text("".join(f"{MARKUP} {it}\n" for it in range(24)))
+    samples.write_text("".join(f"{MARKUP} {index}\n" for index in range(24)))
     flags = ("--references", samples, "--report", report, "--max-quality-loss=1", "--json")
     findings = json.loads(
         cli("calibrate", bundle_copy(model.bundle), "--samples", samples, *flags, *QUICK).stdout
@@ -200,10 +202,13 @@ def test_refusals(cli, tiny, model, bundle_copy, tmp_path, monkeypatch, lines, f
 
 
 def test_samples_are_a_bounded_choice_from_all_over_a_long_file(tmp_path):
-    (path := tmp_path / "long.txt").write_text("".join(f"{it}\n" for it in range(50_000)))
+    (path := tmp_path / "long.txt").write_text("".join(f"{index}\n" for index in range(50_000)))
     samples = read_samples(Source.of(path), Source.of(path))
-    assert all(it.source == it.reference for it in samples)
-    assert (len(samples), {int(it.source) // 10_000 for it in samples[:100]}) == (2000, {0, 1, 2, 3, 4})
+    assert all(sample.source == sample.reference for sample in samples)
+    assert (len(samples), {int(sample.source) // 10_000 for sample in samples[:100]}) == (
+        2000,
+        {0, 1, 2, 3, 4},
+    )
 
 
 def test_rouge_is_the_f1_of_the_longest_common_subsequence():

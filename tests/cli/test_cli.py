@@ -16,7 +16,7 @@ def model(tiny):
 
 @pytest.fixture
 def lines(model):
-    return [model.tokenizer.decode(model.greedy(it), skip_special_tokens=True).strip() for it in CORPUS]
+    return [model.tokenizer.decode(model.greedy(text), skip_special_tokens=True).strip() for text in CORPUS]
 
 
 @pytest.fixture
@@ -41,12 +41,12 @@ def test_a_bom_and_windows_line_ends_change_nothing(cli, model, lines):
     )
 
 
-def test_a_stray_nul_costs_no_line(cli, model, lines):
+def test_a_stray_nul_loses_no_line(cli, model, lines):
     done = cli("generate", model.bundle, stdin=f"The fer\0ry\n{CORPUS[1]}\n")
     assert (done.exit_code, done.stdout.splitlines()[1:]) == (0, [lines[1]])
 
 
-def test_failed_lines_keep_their_place_and_set_the_status(cli, model, lines):
+def test_failed_lines_keep_their_position_and_set_the_status(cli, model, lines):
     text = f"{CORPUS[0]}\n{'word ' * 600}\n\n".encode() + b"caf\xe9\n" + CORPUS[1].encode()
     done = cli("generate", model.bundle, stdin=text)
     assert (done.exit_code, done.stdout.splitlines()) == (1, [lines[0], "", "", "", lines[1]])
@@ -93,7 +93,7 @@ def test_json_rows_have_the_documented_fields(cli, model):
         ("--colour", "No such option"),
     ],
 )
-def test_a_bad_flag_gets_one_message_and_spares_the_output_file(cli, model, source, flags, message):
+def test_a_bad_flag_gets_one_message_and_preserves_the_output_file(cli, model, source, flags, message):
     before = source.read_bytes()
     done = cli("generate", model.bundle, "Hello.", "-o", source, *flags.split())
     assert done.exit_code != 0

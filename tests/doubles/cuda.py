@@ -11,7 +11,7 @@ GARBAGE = 0xFF  # NaN as a float, and -1 as an id
 
 
 class Misuse(AssertionError):
-    """What the real library would punish with an error, a crash or wrong numbers."""
+    """What the real library would answer with an error, a crash or wrong numbers."""
 
 
 def require(condition, message):

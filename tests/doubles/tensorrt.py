@@ -136,7 +136,10 @@ class _Run:
             return arrays[address]
 
         graph.bind(
-            *({name: array(name, it) for name, it in side.items()} for side in (graph.inputs, graph.outputs))
+            *(
+                {name: array(name, tensor) for name, tensor in side.items()}
+                for side in (graph.inputs, graph.outputs)
+            )
         )
         graph.run()
         graph.unbind()

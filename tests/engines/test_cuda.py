@@ -33,7 +33,7 @@ def test_buffers_are_aligned_and_zero_and_the_stream_is_not_the_default(cuda):
     with closing(Device(cuda)) as device:
         arrays = [device.allocate((size,), np.float16) for size in (1, 3, 1000)]
         assert device.stream not in (0, 1, 2)
-        assert [it.address % 256 for it in arrays] == [0, 0, 0]
+        assert [array.address % 256 for array in arrays] == [0, 0, 0]
         assert not read(Transfers(device, 4096), arrays[-1]).any()
 
 
@@ -67,7 +67,7 @@ def test_transfers_pad_and_survive_filling_their_buffer(cuda):
             transfers.send(array, np.array([[number], [-number]]))
             transfers.fetch(corner, array)
         transfers.finish()
-    assert corners.tolist() == [[[it] * 2, [-it] * 2, [-it] * 2] for it in range(20)]
+    assert corners.tolist() == [[[number] * 2, [-number] * 2, [-number] * 2] for number in range(20)]
 
 
 def test_a_graph_does_nothing_until_replayed_and_then_sees_new_values(cuda):

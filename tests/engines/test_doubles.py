@@ -1,4 +1,4 @@
-"""The doubles offer only what the real libraries have, and punish what they punish."""
+"""The doubles offer only what the real libraries have, and reject what they reject."""
 
 import enum
 import inspect
@@ -19,7 +19,9 @@ from tests.doubles.cuda import CudaRuntime, Machine, Misuse
 def assert_within(double, real):
     """Each public member exists, with the same values or the same leading parameters."""
     members = {
-        name: it for name, it in vars(double).items() if not name.startswith("_") or name == "__init__"
+        name: member
+        for name, member in vars(double).items()
+        if not name.startswith("_") or name == "__init__"
     }
     for name, member in (double.__members__ if issubclass(double, enum.Enum) else members).items():
         if name == "__init__" and double not in (tensorrt.Logger, tensorrt.Runtime):
@@ -28,10 +30,10 @@ def assert_within(double, real):
         if inspect.isclass(member):
             assert_within(member, theirs)
         elif inspect.isfunction(member):
-            ours = [it for it in inspect.signature(member).parameters if it != "self"]
+            ours = [parameter for parameter in inspect.signature(member).parameters if parameter != "self"]
             forms = re.findall(rf"^(?:\d\. )?{name}\((.*)\)", theirs.__doc__, re.M)
             names = [
-                [it.split(":")[0].split()[-1] for it in form.split(",") if it and "self" not in it]
+                [part.split(":")[0].split()[-1] for part in form.split(",") if part and "self" not in part]
                 for form in forms
             ]
             assert ours in names, name
@@ -43,7 +45,8 @@ def test_the_cuda_double_is_within_cuda_bindings():
     real = pytest.importorskip("cuda.bindings.runtime", reason="cuda-bindings has no wheel for this platform")
     assert_within(CudaRuntime, real)
     assert all(
-        hasattr(real.cudaDeviceProp, it) for it in vars(CudaRuntime(Machine()).cudaGetDeviceProperties(0)[1])
+        hasattr(real.cudaDeviceProp, name)
+        for name in vars(CudaRuntime(Machine()).cudaGetDeviceProperties(0)[1])
     )
 
 

@@ -41,19 +41,19 @@ def built(machine, trained, bundle_copy):
     return bundle
 
 
-def spent(machine, work):
+def measure(machine, work):
     calls, bus_bytes = machine.calls.copy(), machine.bus_bytes
     return work(), machine.calls - calls, machine.bus_bytes - bus_bytes
 
 
 def test_100_lengths_allocate_nothing_and_replay_graphs_and_keep_the_cache_on_the_device(machine, built):
     sources, options = (
-        [[5 + it % 50 for it in range(length)] for length in range(1, 101)],
+        [[5 + index % 50 for index in range(length)] for length in range(1, 101)],
         Options(batch_size=1, drafter="copy", max_new_tokens=4),
     )
     with Generator.load(built, backend="tensorrt") as generator:
-        results, calls, bus_bytes = spent(machine, lambda: generator.generate_from_ids(sources, options))
-    passes = sum(it.verifier_passes for it in results)
+        results, calls, bus_bytes = measure(machine, lambda: generator.generate_from_ids(sources, options))
+    passes = sum(result.verifier_passes for result in results)
     assert calls.keys() == {
         "cudaGraphLaunch",
         "cudaMemcpyAsync",
@@ -70,7 +70,7 @@ def test_100_lengths_allocate_nothing_and_replay_graphs_and_keep_the_cache_on_th
 def test_a_step_drafter_waits_once_for_a_whole_block(machine, built):
     options = Options(block_size=8)
     with Generator.load(built, backend="tensorrt") as generator:
-        [result], calls, _ = spent(machine, lambda: generator.generate("The ferry to the", options))
+        [result], calls, _ = measure(machine, lambda: generator.generate("The ferry to the", options))
     assert calls["cudaStreamSynchronize"] <= 2 * result.verifier_passes < calls["cudaGraphLaunch"] / 2
     assert (
         result.verifier_passes
@@ -82,9 +82,9 @@ def test_a_bounded_number_of_shapes_is_captured_and_the_rest_still_run(machine, 
     monkeypatch.setattr("blockdraft.runtime.model.device.WARM_SHAPES", 2)
     with Generator.load(built, backend="tensorrt") as generator:
         assert machine.calls["cudaGraphInstantiate"] == 4 * 2
-        results, calls, _ = spent(machine, lambda: generator.generate(CORPUS, Options(batch_size=64)))
+        results, calls, _ = measure(machine, lambda: generator.generate(CORPUS, Options(batch_size=64)))
     assert calls["execute_async_v3"] > 0 == calls["create_execution_context"]
-    assert list(map(full_ids, results)) == [model.greedy(it) for it in CORPUS]
+    assert list(map(full_ids, results)) == [model.greedy(text) for text in CORPUS]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_limits_are_named_with_the_flag_that_raises_them(machine, built):
 def test_an_unchanged_build_is_skipped_and_only_what_changed_is_built(machine, built, trained):
     assert build_engines(built, backend="tensorrt", **SMALL) == []
     attach_drafter(built, trained("block")[0])
-    assert [it.name[:7] for it in build_engines(built, backend="tensorrt", **SMALL)] == ["drafter"] * 2
+    assert [path.name[:7] for path in build_engines(built, backend="tensorrt", **SMALL)] == ["drafter"] * 2
     assert len(build_engines(built, backend="tensorrt")) == 4
 
 
@@ -146,7 +146,7 @@ def test_an_engine_for_another_gpu_or_version_names_both(machine, built):
         Generator.load(built, backend="tensorrt")
 
 
-def test_a_damaged_or_outdated_engine_is_refused_and_a_build_mends_it(machine, built, tmp_path):
+def test_a_damaged_or_outdated_engine_is_refused_and_a_build_fixes_it(machine, built, tmp_path):
     engine = next(built.glob("engines/*/*/verifier-decoder*.engine"))
     whole = engine.read_bytes()
     for content, cause in ((whole[:50], f"50 bytes instead of {len(whole)}"), (whole[::-1], "checksum")):
@@ -183,7 +183,7 @@ def cuda_provider(machine, monkeypatch):
 
 def test_the_cuda_backend_decodes_on_device_buffers(cuda_provider, trained, model):
     with Generator.load(trained("step")[0], backend="cuda") as generator:
-        assert list(map(full_ids, generator.generate(CORPUS))) == [model.greedy(it) for it in CORPUS]
+        assert list(map(full_ids, generator.generate(CORPUS))) == [model.greedy(text) for text in CORPUS]
 
 
 def test_auto_takes_tensorrt_then_cuda_then_the_cpu_and_says_why(built, cuda_provider, caplog):
@@ -200,7 +200,7 @@ def test_auto_takes_tensorrt_then_cuda_then_the_cpu_and_says_why(built, cuda_pro
         Generator.load(built, backend="cuda")
 
 
-def test_a_gpu_backend_that_is_asked_for_never_falls_to_the_cpu(cli, model, machine, monkeypatch):
+def test_a_gpu_backend_that_is_asked_for_never_falls_back_to_the_cpu(cli, model, machine, monkeypatch):
     def message(backend):
         done = cli("generate", model.bundle, "Hello.", "--backend", backend)
         assert (done.exit_code, done.stdout) == (1, "")

@@ -24,8 +24,8 @@ pytestmark = pytest.mark.skipif(
 
 def build(bundle, folder, **settings):
     engines = build_engines(bundle, backend="tensorrt-rtx", engine_dir=folder / "engines", **settings)
-    assert all(it.read_bytes().startswith(b"vtrt") for it in engines)  # the format's magic number
-    return [it.stem for it in engines]
+    assert all(engine.read_bytes().startswith(b"vtrt") for engine in engines)  # the format's magic number
+    return [engine.stem for engine in engines]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -49,7 +49,10 @@ def test_the_command_compiles_fp32_with_a_penalty_records_it_and_then_skips_it(c
 def test_every_kind_of_drafter_compiles_in_fp16(tiny, trained, tmp_path):
     checkpoint = tiny("t5", calm=True, max_length=14).checkpoint
     drafters = [checkpoint, trained("step")[0], trained("block", True)[0]]
-    for verifier, drafter in [*((checkpoint, it) for it in drafters), save_translator(tmp_path / "paper")]:
+    for verifier, drafter in [
+        *((checkpoint, path) for path in drafters),
+        save_translator(tmp_path / "paper"),
+    ]:
         export_bundle(verifier, tmp_path / "bundle", precision="fp16", drafter=drafter)
         assert build(tmp_path / "bundle", tmp_path)[-2:] == ["drafter-encoder-fp16", "drafter-decoder-fp16"]
 
@@ -61,7 +64,7 @@ def test_calibrated_int8_compiles(cli, tiny, family, bundle_copy, sources, tmp_p
     options = CalibrationOptions(
         precision="int8", minutes=0.05, checkpoint=str(tiny(family, max_length=8).checkpoint), threads=1
     )
-    with pytest.MonkeyPatch.context() as patch:  # random weights are so touchy that little would be quantised
+    with pytest.MonkeyPatch.context() as patch:  # random weights are too sensitive for much to be quantised
         patch.setattr("blockdraft.export.precision.sensitivity.TOLERANCE", 100)
         calibrate_bundle(bundle, sources, options=options)
     graph = onnx.load(bundle / Bundle.open(bundle).manifest.precisions["int8-qdq"].decoder.name).graph

@@ -122,23 +122,27 @@ def edit_weights(folder, change):
 
 
 FAULTS = {
-    "family 'gpt2'.*bart, m2m_100": lambda it: edit_json(it / "config.json", model_type="gpt2"),
-    "T5EncoderModel": lambda it: edit_json(it / "config.json", architectures=["T5EncoderModel"]),
-    "activation 'tanh'": lambda it: edit_json(
-        it / "config.json", dense_act_fn="tanh", feed_forward_proj="tanh"
+    "family 'gpt2'.*bart, m2m_100": lambda folder: edit_json(folder / "config.json", model_type="gpt2"),
+    "T5EncoderModel": lambda folder: edit_json(folder / "config.json", architectures=["T5EncoderModel"]),
+    "activation 'tanh'": lambda folder: edit_json(
+        folder / "config.json", dense_act_fn="tanh", feed_forward_proj="tanh"
     ),
-    "sets sequence_bias": lambda it: edit_json(it / "generation_config.json", sequence_bias=[[[5], 1.0]]),
-    "token 9999 is outside": lambda it: edit_json(it / "generation_config.json", suppress_tokens=[9999]),
-    "settings are invalid": lambda it: edit_json(it / "generation_config.json", max_length="long"),
-    "read the generation_config.json": lambda it: (it / "generation_config.json").write_text("{"),
-    "no config.json": lambda it: (it / "config.json").unlink(),
-    "read the config.json": lambda it: (it / "config.json").write_text("{"),
-    "no tokenizer": lambda it: [path.unlink() for path in it.glob("tokenizer*")],
-    "read the tokenizer": lambda it: (it / "tokenizer.json").write_text("{"),
-    "read the weights": lambda it: (it / "model.safetensors").write_bytes(b"short"),
-    "lacks 1 of": lambda it: edit_weights(it, dict.pop),
-    "logits are off by nan": lambda it: edit_weights(
-        it, lambda weights, name: weights[name].fill_(torch.nan)
+    "sets sequence_bias": lambda folder: edit_json(
+        folder / "generation_config.json", sequence_bias=[[[5], 1.0]]
+    ),
+    "token 9999 is outside": lambda folder: edit_json(
+        folder / "generation_config.json", suppress_tokens=[9999]
+    ),
+    "settings are invalid": lambda folder: edit_json(folder / "generation_config.json", max_length="long"),
+    "read the generation_config.json": lambda folder: (folder / "generation_config.json").write_text("{"),
+    "no config.json": lambda folder: (folder / "config.json").unlink(),
+    "read the config.json": lambda folder: (folder / "config.json").write_text("{"),
+    "no tokenizer": lambda folder: [path.unlink() for path in folder.glob("tokenizer*")],
+    "read the tokenizer": lambda folder: (folder / "tokenizer.json").write_text("{"),
+    "read the weights": lambda folder: (folder / "model.safetensors").write_bytes(b"short"),
+    "lacks 1 of": lambda folder: edit_weights(folder, dict.pop),
+    "logits are off by nan": lambda folder: edit_weights(
+        folder, lambda weights, name: weights[name].fill_(torch.nan)
     ),
 }
 
@@ -180,7 +184,7 @@ export_bundle(*sys.argv[1:])
 """
 
 
-def test_a_kill_at_the_last_moment_spares_the_old_bundle_and_the_next_export_tidies_up(tiny, tmp_path):
+def test_a_kill_at_the_last_moment_preserves_the_old_bundle_and_the_next_export_cleans_up(tiny, tmp_path):
     bundle = shutil.copytree(tiny("bart").bundle, tmp_path / "bundle")
     (bundle / "notes.txt").write_text("mine")
     killed = subprocess.run(
@@ -194,7 +198,7 @@ def test_a_kill_at_the_last_moment_spares_the_old_bundle_and_the_next_export_tid
     assert {path.name for path in bundle.iterdir()} == expected
 
 
-def test_an_interrupt_leaves_no_half_bundle(checkpoint, tmp_path, monkeypatch):
+def test_an_interrupt_leaves_no_partial_bundle(checkpoint, tmp_path, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
@@ -217,14 +221,21 @@ def test_a_destination_that_is_taken_is_refused(checkpoint, tmp_path):
 def test_a_bundle_holds_no_absolute_path(tiny):
     model = tiny("marian")
     assert json.loads((model.bundle / "manifest.json").read_text())["origin"]["folder"] == "../checkpoint"
-    assert not any(str(model.bundle.parent).encode() in it for it in contents(model.bundle).values())
+    assert not any(
+        str(model.bundle.parent).encode() in content for content in contents(model.bundle).values()
+    )
 
 
 def test_the_cpus_encoder_is_fused_and_a_bundle_without_it_gives_the_same(tiny):
     bundle = Bundle.open(tiny("bart").bundle)
     graphs = bundle.manifest.precisions["fp32"]
     older = structs.replace(bundle.manifest, precisions={"fp32": structs.replace(graphs, cpu_encoder=None)})
-    fused, plain = (Generator(it, backend="cpu", threads=1) for it in (bundle, Bundle(bundle.folder, older)))
-    assert ["source_lengths" in it.verifier.model.encoder.inputs for it in (fused, plain)] == [False, True]
-    ours, theirs = ([it.token_ids for it in side.generate(CORPUS * 2)] for side in (fused, plain))
+    fused, plain = (
+        Generator(variant, backend="cpu", threads=1) for variant in (bundle, Bundle(bundle.folder, older))
+    )
+    assert ["source_lengths" in side.verifier.model.encoder.inputs for side in (fused, plain)] == [
+        False,
+        True,
+    ]
+    ours, theirs = ([result.token_ids for result in side.generate(CORPUS * 2)] for side in (fused, plain))
     assert ours == theirs

@@ -55,7 +55,9 @@ def test_bart_decodes_as_transformers_does_under_its_own_names(tiny, tmp_path, o
 def test_norms_before_the_layers_are_read(tiny, tmp_path):
     model = copy.deepcopy(tiny("mbart50").model)
     model.final_logits_bias.zero_()
-    (tmp_path / "dict.txt").write_text("".join(f"w{it} 1\n" for it in range(4, model.config.vocab_size)))
+    (tmp_path / "dict.txt").write_text(
+        "".join(f"w{index} 1\n" for index in range(4, model.config.vocab_size))
+    )
     (tmp_path / "bpecodes").write_text("w 1 90\n")
     settings = {"arch": "transformer", "encoder_normalize_before": True, "decoder_normalize_before": True}
     bundle = export_bundle(save(tmp_path / "model.pt", fairseq_weights(model), settings), tmp_path / "bundle")
@@ -122,9 +124,18 @@ def change_weights(change):
         (lambda folder: (folder / "verifier.pt").unlink(), "There is no file"),
         (lambda folder: torch.save({"a": torch.ones(1)}, folder / "verifier.pt"), "not a fairseq checkpoint"),
         (lambda folder: shutil.copy(folder / "drafter.pt", folder / "verifier.pt"), "is a drafter"),
-        (change_weights(lambda it: it.pop("encoder.layers.1.fc2.bias")), "lacks encoder.layers.1.fc2.bias"),
-        (change_weights(lambda it: it.update({"decoder.x": torch.ones(1)})), "unknown weight decoder.x"),
-        (change_weights(lambda it: it.update({"encoder.layers.0.fc2.bias": torch.ones(3)})), "the shape [3]"),
+        (
+            change_weights(lambda weights: weights.pop("encoder.layers.1.fc2.bias")),
+            "lacks encoder.layers.1.fc2.bias",
+        ),
+        (
+            change_weights(lambda weights: weights.update({"decoder.x": torch.ones(1)})),
+            "unknown weight decoder.x",
+        ),
+        (
+            change_weights(lambda weights: weights.update({"encoder.layers.0.fc2.bias": torch.ones(3)})),
+            "the shape [3]",
+        ),
     ],
 )
 def test_a_bad_file_is_explained(cli, folder, tmp_path, damage, message):

@@ -39,7 +39,9 @@ def test_logits_stay_close_and_only_products_and_moves_are_fp16(tiny, family):
         onnx.checker.check_model(model.bundle / file.name, full_check=True)
         graph = onnx.shape_inference.infer_shapes(onnx.load(model.bundle / file.name)).graph
         halves = {
-            it.name for it in graph.value_info if it.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+            value.name
+            for value in graph.value_info
+            if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
         }
         kinds = {node.op_type for node in graph.node if halves.intersection(node.output)}
         assert (
@@ -50,7 +52,7 @@ def test_logits_stay_close_and_only_products_and_moves_are_fp16(tiny, family):
 
 
 @pytest.mark.parametrize("part", ["encoder", "decoder"])
-def test_polygraphy_finds_no_fault(tiny, part):
+def test_polygraphy_lint_passes(tiny, part):
     bundle = Bundle.open(tiny("t5-1.1", "fp32,fp16").bundle)
     graph = bundle.folder / getattr(bundle.manifest.precisions["fp16"], part).name
     command = [
@@ -64,7 +66,7 @@ def test_polygraphy_finds_no_fault(tiny, part):
     assert (done.returncode, "PASSED" in done.stdout) == (0, True), done.stdout
 
 
-def magnified(folder, weight, factor):
+def scaled_model(folder, weight, factor):
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(
         save_checkpoint(folder, "t5-1.1", max_length=9)
     )
@@ -74,7 +76,7 @@ def magnified(folder, weight, factor):
 
 
 def test_t5_may_overflow_in_its_residual_stream(tmp_path):
-    model = magnified(tmp_path, "encoder.block.0.layer.1.DenseReluDense.wo.weight", 1e6)
+    model = scaled_model(tmp_path, "encoder.block.0.layer.1.DenseReluDense.wo.weight", 1e6)
     assert model.encoder(torch.tensor([SOURCE]), output_hidden_states=True).hidden_states[1].abs().max() > 1e5
     bundle = export_bundle(tmp_path, tmp_path / "bundle", precision="fp16")
     assert highest_peak(bundle, [(SOURCE, TOKENS)]).value < 100
@@ -82,7 +84,7 @@ def test_t5_may_overflow_in_its_residual_stream(tmp_path):
 
 @pytest.mark.parametrize(("factor", "cause"), [(4e4, "may overflow in FP16"), (1e6, "too large for FP16")])
 def test_an_overflow_anywhere_else_refuses_the_export(cli, tmp_path, factor, cause):
-    magnified(tmp_path, "decoder.block.1.layer.1.EncDecAttention.o.weight", factor)
+    scaled_model(tmp_path, "decoder.block.1.layer.1.EncDecAttention.o.weight", factor)
     done = cli("export", tmp_path, "-o", tmp_path / "bundle", "--precision=fp16")
     assert (cause in done.stderr, "decoder.1" in done.stderr) == (True, True), done.stderr
     assert not (tmp_path / "bundle").exists()
@@ -97,7 +99,7 @@ def test_an_overflow_anywhere_else_refuses_the_export(cli, tmp_path, factor, cau
     ],
 )
 def test_calibration_keeps_in_fp32_just_what_would_overflow(tmp_path, sources, weight, kept):
-    magnified(tmp_path, f"decoder.block.1.layer.{weight}.weight", 4e4)
+    scaled_model(tmp_path, f"decoder.block.1.layer.{weight}.weight", 4e4)
     bundle = export_bundle(tmp_path, tmp_path / "bundle").folder
     findings = calibrate_bundle(
         bundle, sources, options=CalibrationOptions(precision="fp16", minutes=0.05, threads=1)

@@ -20,7 +20,7 @@ SOURCE, TOKENS = list(range(5, 45)), list(range(60, 20, -1))
 
 @pytest.fixture(scope="module", params=["t5", "t5-1.1", "bart", "marian-separate"])
 def quantised(request, tiny):
-    """With every layer in INT8, however touchy its random weights are."""
+    """With every layer in INT8, however sensitive its random weights are."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sensitivity, "TOLERANCE", 100)
         model = tiny(request.param, "fp32,int8", max_length=30)
@@ -29,7 +29,7 @@ def quantised(request, tiny):
 
 def scored(verifier, width, neighbours=()):
     rows = 1 + len(neighbours)
-    verifier.add([SOURCE, *([7] * it for it in neighbours)])
+    verifier.add([SOURCE, *([7] * length for length in neighbours)])
     passes = [
         verifier.score(
             [TOKENS[at : at + width], *[[9]] * len(neighbours)], [at] * rows, [RuleLists([], [])] * rows
@@ -37,7 +37,7 @@ def scored(verifier, width, neighbours=()):
         for at in range(0, len(TOKENS), width)
     ]
     verifier.reset()
-    return [np.concatenate([it[part][0] for it in passes]) for part in (0, 1)]
+    return [np.concatenate([output[part][0] for output in passes]) for part in (0, 1)]
 
 
 def test_scores_stay_near_the_checkpoints_and_in_order(quantised):
@@ -80,7 +80,7 @@ def test_a_layer_with_an_outlier_is_found_and_left_unquantised(tmp_path, monkeyp
     )
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(save_checkpoint(tmp_path, "t5", calm=True))
     layer = model.decoder.block[1].layer[2].DenseReluDense
-    layer.wi.weight.data[:6] *= 1e4  # the same function, with a few hidden units that drown the rest
+    layer.wi.weight.data[:6] *= 1e4  # the same function, with a few hidden units that dominate the rest
     layer.wo.weight.data[:, :6] /= 1e4
     layer.wo.weight.data *= 4
     model.save_pretrained(tmp_path)
@@ -91,14 +91,16 @@ def test_a_layer_with_an_outlier_is_found_and_left_unquantised(tmp_path, monkeyp
     )
 
 
-def test_drafters_go_with_int8(tiny, trained, tmp_path):
+def test_drafters_work_with_int8(tiny, trained, tmp_path):
     checkpoint = tiny("t5", calm=True, max_length=14).checkpoint
     for drafter in (checkpoint, trained("step")[0]):
         generator = Generator(
             export_bundle(checkpoint, tmp_path / "bundle", precision="int8", drafter=drafter)
         )
         drafted, plain = (
-            generator.generate(CORPUS, Options(drafter=it, block_size=4)) for it in ("model", "none")
+            generator.generate(CORPUS, Options(drafter=name, block_size=4)) for name in ("model", "none")
         )
-        assert [it.token_ids for it in drafted] == [it.token_ids for it in plain]
-        assert sum(it.verifier_passes for it in drafted) < sum(it.verifier_passes for it in plain)
+        assert [result.token_ids for result in drafted] == [result.token_ids for result in plain]
+        assert sum(result.verifier_passes for result in drafted) < sum(
+            result.verifier_passes for result in plain
+        )

@@ -29,7 +29,7 @@ def bundle(tiny):
 @pytest.fixture
 def long_file(tmp_path):
     (path := tmp_path / "long.txt").write_text(
-        "".join(f"{CORPUS[it % 5][:30]} {it}\n" for it in range(1500)), "utf-8"
+        "".join(f"{CORPUS[index % 5][:30]} {index}\n" for index in range(1500)), "utf-8"
     )
     return path
 
@@ -48,25 +48,25 @@ def start(bundle, *flags, **settings):
 )
 def test_output_line_n_answers_input_line_n(cli, tiny, lines):
     model = tiny("bart", max_length=7)
-    done = cli("generate", model.bundle, "--batch-size=3", stdin="".join(f"{it}\r\n" for it in lines))
-    alone = [model.generator.generate(it)[0] for it in lines]
-    assert done.stdout.splitlines() == [" ".join(it.text.splitlines()) for it in alone]
-    assert done.exit_code == any(it.error for it in alone)
+    done = cli("generate", model.bundle, "--batch-size=3", stdin="".join(f"{line}\r\n" for line in lines))
+    alone = [model.generator.generate(line)[0] for line in lines]
+    assert done.stdout.splitlines() == [" ".join(result.text.splitlines()) for result in alone]
+    assert done.exit_code == any(result.error for result in alone)
 
 
 @pytest.mark.parametrize(
     ("name", "flags"), [("in.txt", ""), ("in.csv", "--field=text"), ("in.jsonl", "--field=text")]
 )
 @settings(max_examples=10, suppress_health_check=SHARES_FIXTURES)
-@given(share=st.floats(0, 1))
+@given(fraction=st.floats(0, 1))
 def test_a_job_cut_at_any_byte_resumes_to_the_same_output_and_status(
-    cli, bundle, tmp_path, name, flags, share
+    cli, bundle, tmp_path, name, flags, fraction
 ):
     with (tmp_path / name).open("w", encoding="utf-8", newline="") as stream:
         if name == "in.csv":
             csv.writer(stream).writerows([("id", "text"), *enumerate(TEXTS)])
         else:
-            stream.writelines(f"{json.dumps({'text': it}) if flags else it}\n" for it in TEXTS)
+            stream.writelines(f"{json.dumps({'text': text}) if flags else text}\n" for text in TEXTS)
     command = (
         "generate",
         bundle,
@@ -79,7 +79,7 @@ def test_a_job_cut_at_any_byte_resumes_to_the_same_output_and_status(
     )
     assert cli(*command).exit_code == 1
     whole = out.read_bytes()
-    out.write_bytes(whole[: round(share * len(whole))])
+    out.write_bytes(whole[: round(fraction * len(whole))])
     assert (cli(*command, "--resume").exit_code, out.read_bytes()) == (1, whole)
 
 
@@ -98,9 +98,9 @@ def test_a_job_that_dies_resumes_to_the_uninterrupted_output(cli, bundle, long_f
         if ending != "full disk":
             eventually(lambda: out.exists() and out.stat().st_size)
             job.send_signal(signal.SIGKILL if ending == "kill" else signal.SIGINT)
-        said = job.stderr.read().decode()
+        stderr = job.stderr.read().decode()
     assert job.returncode == {"kill": -9, "interrupt": 130, "full disk": 1}[ending]
-    assert ("--resume" in said and "Traceback" not in said) if ending == "full disk" else not said
+    assert ("--resume" in stderr and "Traceback" not in stderr) if ending == "full disk" else not stderr
     assert (
         "another model, input or flags"
         in cli("generate", bundle, *flags, "--resume", "--max-new-tokens=3").stderr
@@ -130,7 +130,7 @@ def test_a_terminal_gets_a_bar_and_then_a_summary(bundle, long_file, tmp_path):
     os.close(ours)
     os.close(theirs)
     assert b"/1500 [" in shown
-    assert all(it in shown for it in (b"1,500 lines in ", b"1.00 tokens a pass", b"0 warnings"))
+    assert all(part in shown for part in (b"1,500 lines in ", b"1.00 tokens a pass", b"0 warnings"))
 
 
 def test_json_rows_keep_a_tables_fields(cli, bundle):
@@ -143,7 +143,7 @@ def test_json_rows_keep_a_tables_fields(cli, bundle):
 
 def test_every_command_reads_the_same_files(cli, tiny, bundle_copy, sources, tmp_path):
     model, table = tiny("t5", calm=True, max_length=14), tmp_path / "table.csv"
-    rows = "".join(f"{it}é;the ferry\r\n" for it in sources.read_text("utf-8").splitlines())
+    rows = "".join(f"{line}é;the ferry\r\n" for line in sources.read_text("utf-8").splitlines())
     table.write_bytes(f"Source;Target\r\n{rows}".encode("cp1252"))
     bundle, reading = bundle_copy(model.bundle), ("--field=source", "--encoding=cp1252", "--threads=1")
     for command, *flags in (

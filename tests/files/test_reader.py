@@ -32,20 +32,25 @@ def saved(tmp_path_factory):
 
 
 def read(source):
-    return [(it.text, it.error) for it in open_source(source).records]
+    return [(record.text, record.error) for record in open_source(source).records]
 
 
 def rewritten(source):
     layout = open_source(source)
     results = [
-        (it, Result(text="" if it.error else it.text.upper(), finish_reason="stop", error=it.error))
-        for it in layout.records
+        (
+            record,
+            Result(
+                text="" if record.error else record.text.upper(), finish_reason="stop", error=record.error
+            ),
+        )
+        for record in layout.records
     ]
-    return layout.preamble("output") + "".join(layout.render(*it, "output") for it in results)
+    return layout.preamble("output") + "".join(layout.render(*pair, "output") for pair in results)
 
 
 @given(
-    lines=st.lists(LINE, max_size=5).map(lambda it: ["A first line", *it, "last"]),
+    lines=st.lists(LINE, max_size=5).map(lambda lines: ["A first line", *lines, "last"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
     end=st.sampled_from(["\n", "\r\n", "\r"]),
     form=st.sampled_from(["NFC", "NFD"]),
@@ -57,7 +62,7 @@ def test_every_way_of_saving_gives_the_clean_lines(saved, lines, encoding, end, 
     assert list(iter_texts(saved(gzip.compress(content) if zipped else content))) == lines
 
 
-@given(st.lists(st.binary(max_size=9).map(lambda it: b"x" + it.translate(None, b"\r\n\0")), min_size=1))
+@given(st.lists(st.binary(max_size=9).map(lambda line: b"x" + line.translate(None, b"\r\n\0")), min_size=1))
 def test_any_bytes_give_one_record_a_line_and_are_never_garbled(saved, lines):
     for line, (text, error) in zip(lines, read(saved(b"\n".join(lines))), strict=True):
         assert "--encoding" in error if error else text.encode() == line
@@ -69,7 +74,7 @@ def test_a_legacy_encoding_is_read_when_named(saved):
     assert list(iter_texts(saved(content, encoding="cp1252"))) == ["plain", "café €5"]
 
 
-def test_a_line_past_the_limit_costs_no_other(saved):
+def test_a_line_past_the_limit_affects_no_other(saved):
     [first, (_, error), last] = read(saved(f"a\n{'x' * 3 * MAX_LINE_CHARACTERS}\nb"))
     assert (first, "1,000,000 characters" in error, last) == (("a", None), True, ("b", None))
 
@@ -90,7 +95,7 @@ def test_a_table_keeps_its_rows_and_other_cells(saved, rows, delimiter, header, 
     ]
 
 
-def test_stray_quotes_and_commas_cost_only_their_own_row(saved):
+def test_stray_quotes_and_commas_affect_only_their_own_row(saved):
     table = 'id,text\n1,"open\n2,fine\n3,one, two\n4,"Hi" she said\n5\n6,"a, b"\n7,"never closed\n8,end\n'
     records = read(saved(table, "input.csv", field="text"))
     assert [error is None and text for text, error in records] == [
@@ -110,14 +115,14 @@ def test_output_stays_text_in_a_spreadsheet(saved, text):
     assert rewritten(saved(f"text\n{text}\n", "input.csv", field="text")).endswith(f",'{text.upper()}\r\n")
 
 
-def test_a_table_from_excel_goes_back_with_a_mark(saved):
+def test_a_table_from_excel_is_written_back_with_a_bom(saved):
     assert (
         rewritten(saved("text\né\n".encode("utf-16"), "input.tsv", field="text"))
         == "\ufefftext\toutput\r\né\tÉ\r\n"
     )
 
 
-def test_json_lines_keep_their_fields_and_their_places(saved):
+def test_json_lines_keep_their_fields_and_their_positions(saved):
     lines = [
         '{"id": 1, "Text": "a\\u2028b", "output": 7}',
         "",
@@ -127,9 +132,9 @@ def test_json_lines_keep_their_fields_and_their_places(saved):
         '{"text": null, "x": "\\ud800"}',
     ]
     written = rewritten(saved("\n".join(lines), "input.jsonl", field="text")).encode().decode().splitlines()
-    first, blank, *rest = [json.loads(it or "null") for it in written]
+    first, blank, *rest = [json.loads(line or "null") for line in written]
     assert (first, blank) == ({"id": 1, "Text": "a\u2028b", "input_output": 7, "output": "A\u2028B"}, None)
-    assert (["error" in it for it in rest], rest[0]["line"], rest[1]["id"]) == (
+    assert (["error" in row for row in rest], rest[0]["line"], rest[1]["id"]) == (
         [True, True, True, False],
         "{oops",
         2,

@@ -74,11 +74,11 @@ def test_one_block_single_steps_and_a_rollback_give_the_same_logits(tiny, family
     source, tokens = random_ids(9, seed=1), random_ids(5, seed=2)
     logits = tiny(family).logits(source, tokens)
     verifier.add([source])
-    assert_best_of(logits, *(it[0] for it in score(verifier, [tokens], 0)))
+    assert_best_of(logits, *(part[0] for part in score(verifier, [tokens], 0)))
     for at, token in enumerate(tokens):
-        assert_best_of(logits[at : at + 1], *(it[0] for it in score(verifier, [[token]], at)))
+        assert_best_of(logits[at : at + 1], *(part[0] for part in score(verifier, [[token]], at)))
     score(verifier, [random_ids(40, seed=3)], 2)  # rejected, after it made the cache grow
-    assert_best_of(logits[2:], *(it[0] for it in score(verifier, [tokens[2:]], 2)))
+    assert_best_of(logits[2:], *(part[0] for part in score(verifier, [tokens[2:]], 2)))
 
 
 @every_family
@@ -87,7 +87,7 @@ def test_200_forced_tokens_match_past_the_last_relative_bucket(tiny, family, ver
     logits = tiny(family).logits(source, tokens)
     verifier.add([source])
     for at in range(0, 200, 5):
-        assert_best_of(logits[at : at + 5], *(it[0] for it in score(verifier, [tokens[at : at + 5]], at)))
+        assert_best_of(logits[at : at + 5], *(part[0] for part in score(verifier, [tokens[at : at + 5]], at)))
 
 
 @every_family
@@ -112,13 +112,13 @@ def test_decoding_matches_with_every_drafter_alone_and_in_a_batch(tiny, family):
                 drafter=drafter, block_size=7, batch_size=batch_size, max_new_tokens=40, **languages
             )
             results = model.generator.generate(TEXTS, options)
-            assert [full_ids(it) for it in results] == answers, name
-            passes[name] = [it.verifier_passes for it in results]
-    assert [it.text for it in results] == [
-        model.tokenizer.decode(it, skip_special_tokens=True).strip() for it in answers
+            assert [full_ids(result) for result in results] == answers, name
+            passes[name] = [result.verifier_passes for result in results]
+    assert [result.text for result in results] == [
+        model.tokenizer.decode(answer, skip_special_tokens=True).strip() for answer in answers
     ]
-    assert passes["none"] == passes["wrong"] == [len(it) for it in answers]
-    assert passes["perfect"] == [-(-len(it) // 8) for it in answers]
+    assert passes["none"] == passes["wrong"] == [len(answer) for answer in answers]
+    assert passes["perfect"] == [-(-len(answer) // 8) for answer in answers]
     assert sum(passes["perfect"]) < sum(passes["partly right"]) < sum(passes["wrong"])
 
 
@@ -137,7 +137,7 @@ def test_source_ids_match_the_tokenizer(tiny, family, text):
 def test_text_matches_the_tokenizer_and_settled_text_never_changes(tiny, family, data):
     model = tiny(family)
     tokenizer, size = model.generator.tokenizer, model.generator.bundle.manifest.model.target_vocabulary
-    awkward = st.sampled_from(tokenizer.encode("n ' t 's 've n't . é€🙂")).filter(lambda it: it < size)
+    awkward = st.sampled_from(tokenizer.encode("n ' t 's 've n't . é€🙂")).filter(lambda token: token < size)
     ids = data.draw(st.lists(st.integers(0, size - 1) | awkward, max_size=20))
     text = tokenizer.decode(ids)
     assert text == model.tokenizer.decode(ids, skip_special_tokens=True).strip()
@@ -190,4 +190,4 @@ def test_m2m100_gives_a_generated_pad_token_no_position(tiny):
     languages, settings = in_languages(model, "nllb")
     answers = [model.greedy(text, **settings) for text in CORPUS]
     assert any(model.tokenizer.pad_token_id in answer for answer in answers)
-    assert [full_ids(it) for it in model.generator.generate(CORPUS, Options(**languages))] == answers
+    assert [full_ids(result) for result in model.generator.generate(CORPUS, Options(**languages))] == answers

@@ -51,7 +51,7 @@ def test_t5_translates_as_transformers_does_with_any_drafter(real):
             results = model.generator.generate(
                 texts, Options(drafter=drafter, block_size=5, batch_size=batch_size)
             )
-            assert [full_ids(it) for it in results] == answers
+            assert [full_ids(result) for result in results] == answers
     assert results[0].text.startswith("Die Fähre")
     assert "".join(chunk.text for chunk in model.generator.stream(texts[0])) == results[0].text
 
@@ -69,8 +69,8 @@ def test_t5_matches_on_newstest(real):
     if find_inputs(name := "wmt/newstest2013.en-de.en") is None:
         pytest.skip(f"{name} is not under $BLOCKDRAFT_DATA/data")
     model, texts = real(T5), [TO_GERMAN + text for text in read_inputs(name)[:24]]
-    assert [full_ids(it) for it in model.generator.generate(texts)] == [
-        model.greedy(it, max_new_tokens=512) for it in texts
+    assert [full_ids(result) for result in model.generator.generate(texts)] == [
+        model.greedy(text, max_new_tokens=512) for text in texts
     ]
 
 
@@ -79,7 +79,7 @@ def test_the_demo_summarises_a_hub_id_in_fewer_passes(cli, real):
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     rules = {"min_length": 30, "max_length": 200, "no_repeat_ngram_size": 3}
     assert [[*row["token_ids"], 1] for row in rows] == [
-        real(T5).greedy("summarize: " + it, **rules) for it in ARTICLES
+        real(T5).greedy("summarize: " + article, **rules) for article in ARTICLES
     ]
     assert sum(len(row["token_ids"]) for row in rows) > 1.5 * sum(row["verifier_passes"] for row in rows)
 

@@ -18,24 +18,30 @@ pytestmark = pytest.mark.skipif(psutil.cpu_count() < 2, reason="two replicas nee
 
 
 def test_killing_a_replica_under_load_loses_no_answer_silently(translator):
-    truth = [it.text for it in translator.generator.generate(CORPUS)]
-    answers, failures, enough = [], [], threading.Event()
+    references = [result.text for result in translator.generator.generate(CORPUS)]
+    answers, failures, stop = [], [], threading.Event()
 
     def replicas():
-        family = psutil.Process(process.pid).children(recursive=True)
-        named = [it for it in family if "ServeReplica" in " ".join(it.as_dict(["cmdline"])["cmdline"] or [])]
-        return {it.pid for it in named}
+        children = psutil.Process(process.pid).children(recursive=True)
+        named = [
+            child
+            for child in children
+            if "ServeReplica" in " ".join(child.as_dict(["cmdline"])["cmdline"] or [])
+        ]
+        return {child.pid for child in named}
 
     def load(worker):
         for turn in count(worker):
-            if enough.is_set():
+            if stop.is_set():
                 return
             try:
                 reply = client.completions.create(
                     model="bundle", prompt=CORPUS[turn % 5], stream=worker % 2 == 1
                 )
-                parts = [it.choices[0] for it in (reply if worker % 2 else [reply])]
-                answers.append(("".join(it.text for it in parts), truth[turn % 5], parts[-1].finish_reason))
+                parts = [chunk.choices[0] for chunk in (reply if worker % 2 else [reply])]
+                answers.append(
+                    ("".join(part.text for part in parts), references[turn % 5], parts[-1].finish_reason)
+                )
             except Exception as error:
                 failures.append(error)
 
@@ -44,9 +50,9 @@ def test_killing_a_replica_under_load_loses_no_answer_silently(translator):
         ThreadPoolExecutor(6) as pool,
     ):
         client, http = clients(port)
-        assert [http.get(it).status_code for it in ("/", "/ready", "/health", "/metrics", "/v1/models")] == [
-            200
-        ] * 5
+        assert [
+            http.get(route).status_code for route in ("/", "/ready", "/health", "/metrics", "/v1/models")
+        ] == [200] * 5
         with pytest.raises(openai.BadRequestError, match="temperature"):
             client.completions.create(model="bundle", prompt="Hello.", temperature=1)
         workers = pool.map(load, range(6))
@@ -58,7 +64,7 @@ def test_killing_a_replica_under_load_loses_no_answer_silently(translator):
             so_far = len(answers)
             eventually(lambda: len(answers) > so_far + 60)
         finally:
-            enough.set()
+            stop.set()
         list(workers)
         assert survivor in replicas()
         process.terminate()
@@ -68,7 +74,7 @@ def test_killing_a_replica_under_load_loses_no_answer_silently(translator):
 
 
 def test_a_large_file_keeps_its_order(cli, translator, tmp_path):
-    lines = [f"{CORPUS[it % 5][it % 30 :]} {it}" for it in range(700)]
+    lines = [f"{CORPUS[index % 5][index % 30 :]} {index}" for index in range(700)]
     lines[300:302] = ["", "word " * 600]
     (source := tmp_path / "source.txt").write_text("\n".join(lines), "utf-8")
     flags = ["generate", translator.bundle, "-i", source, "--max-new-tokens=5", "--threads=1"]

@@ -15,13 +15,12 @@ from tests.tiny import CORPUS
 
 def test_memory_levels_off_over_5000_mixed_requests_and_no_text_is_logged(translator):
     def send(seed):
-        chooser, connection = random.Random(seed), HTTPConnection("127.0.0.1", port, timeout=60)
+        rng, connection = random.Random(seed), HTTPConnection("127.0.0.1", port, timeout=60)
         texts = [
-            chooser.choice(CORPUS)[: chooser.randint(1, 80)] + f" secret{seed}"
-            for _ in range(chooser.randint(1, 2))
+            rng.choice(CORPUS)[: rng.randint(1, 80)] + f" secret{seed}" for _ in range(rng.randint(1, 2))
         ]
-        request = {"prompt": texts, "max_tokens": chooser.randint(1, 6), "stream": chooser.random() < 0.5}
-        kind = chooser.choices(["good", "left", "cut", "sampled", "long"], [12, 3, 2, 2, 1])[0]
+        request = {"prompt": texts, "max_tokens": rng.randint(1, 6), "stream": rng.random() < 0.5}
+        kind = rng.choices(["good", "left", "cut", "sampled", "long"], [12, 3, 2, 2, 1])[0]
         request |= {
             "sampled": {"temperature": 1},
             "long": {"prompt": "secret " * 600},
@@ -55,17 +54,17 @@ def test_sigterm_lets_a_stream_finish(tiny):
         stream = clients(port)[0].completions.create(model="bundle", prompt=CORPUS * 4, **settings)
         next(stream)
         process.terminate()
-        assert Counter(it.choices[0].finish_reason for it in stream)["length"] == 20
+        assert Counter(chunk.choices[0].finish_reason for chunk in stream)["length"] == 20
         assert process.wait(60) == 0
 
 
 def test_32_clients_of_a_process_get_the_librarys_answers(translator):
-    texts = [CORPUS[it % 5][it // 5 :] for it in range(32)]
-    serial = [translator.generator.generate(it)[0].text for it in texts]
+    texts = [CORPUS[index % 5][index // 5 :] for index in range(32)]
+    serial = [translator.generator.generate(text)[0].text for text in texts]
 
     def ask(text, stream):
         reply = client.completions.create(model="bundle", prompt=text, stream=stream)
-        return "".join(it.choices[0].text for it in (reply if stream else [reply]))
+        return "".join(chunk.choices[0].text for chunk in (reply if stream else [reply]))
 
     with serving(translator.bundle, "--threads=1") as (port, _), ThreadPoolExecutor(32) as pool:
         client = clients(port)[0]

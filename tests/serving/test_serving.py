@@ -27,8 +27,8 @@ def model(tiny):
 
 
 @pytest.fixture(scope="module")
-def truth(model):
-    return [model.tokenizer.decode(model.greedy(it), skip_special_tokens=True).strip() for it in CORPUS]
+def references(model):
+    return [model.tokenizer.decode(model.greedy(text), skip_special_tokens=True).strip() for text in CORPUS]
 
 
 @pytest.fixture(scope="module")
@@ -59,34 +59,38 @@ def answer_to(connection):
 
 def metrics(site):
     families = text_string_to_metric_families(site.http.get("/metrics").text)
-    return {(it.name, *it.labels.values()): it.value for family in families for it in family.samples}
+    return {
+        (sample.name, *sample.labels.values()): sample.value
+        for family in families
+        for sample in family.samples
+    }
 
 
-def test_the_official_client_gets_text_usage_and_reasons(site, model, truth):
+def test_the_official_client_gets_text_usage_and_reasons(site, model, references):
     [card] = site.client.models.list()
     assert site.client.models.retrieve(card.id) == card
     done = complete(site, CORPUS, temperature=0, top_p=1, n=1, seed=3, user="u")
-    assert [(it.index, it.text) for it in done.choices] == list(enumerate(truth))
-    assert done.usage.prompt_tokens == sum(len(model.tokenizer(it).input_ids) for it in CORPUS)
-    assert done.usage.completion_tokens == sum(len(model.greedy(it)) for it in CORPUS)
+    assert [(choice.index, choice.text) for choice in done.choices] == list(enumerate(references))
+    assert done.usage.prompt_tokens == sum(len(model.tokenizer(text).input_ids) for text in CORPUS)
+    assert done.usage.completion_tokens == sum(len(model.greedy(text)) for text in CORPUS)
     short = complete(site, CORPUS[0], max_tokens=3)
     assert (short.choices[0].finish_reason, short.usage.completion_tokens) == ("length", 3)
     assert complete(site, " - ").choices[0].text == " - "
 
 
-def test_streams_join_to_the_whole_for_each_input(site, truth):
+def test_streams_join_to_the_whole_for_each_input(site, references):
     *chunks, last = complete(site, CORPUS, stream=True, stream_options={"include_usage": True})
-    parts = [it.choices[0] for it in chunks]
-    assert ["".join(it.text for it in parts if it.index == index) for index in range(5)] == truth
-    assert sorted(it.index for it in parts if it.finish_reason) == list(range(5))
+    parts = [chunk.choices[0] for chunk in chunks]
+    assert ["".join(part.text for part in parts if part.index == index) for index in range(5)] == references
+    assert sorted(part.index for part in parts if part.finish_reason) == list(range(5))
     assert last.usage == complete(site, CORPUS).usage
 
 
-def test_a_stop_string_ends_the_text_before_it(site, truth):
-    stop = truth[0][6:9]
+def test_a_stop_string_ends_the_text_before_it(site, references):
+    stop = references[0][6:9]
     whole = complete(site, CORPUS[0], stop=["never", stop])
-    streamed = "".join(it.choices[0].text for it in complete(site, CORPUS[0], stop=stop, stream=True))
-    assert whole.choices[0].text == streamed == truth[0].partition(stop)[0]
+    streamed = "".join(chunk.choices[0].text for chunk in complete(site, CORPUS[0], stop=stop, stream=True))
+    assert whole.choices[0].text == streamed == references[0].partition(stop)[0]
     assert (whole.choices[0].finish_reason, whole.usage.completion_tokens < 13) == ("stop", True)
 
 
@@ -97,19 +101,19 @@ def test_a_stop_string_ends_the_text_before_it(site, truth):
 def test_where_a_stop_cuts_does_not_depend_on_the_chunks(model, pieces, stops):
     def sent(chunks):
         choice, text = Choice(0, stops, model.generator.tokenizer), ""
-        for chunk in [*(Chunk(it, []) for it in chunks), Chunk("", [], Result(finish_reason="length"))]:
+        for chunk in [*(Chunk(piece, []) for piece in chunks), Chunk("", [], Result(finish_reason="length"))]:
             text += "" if choice.finish_reason else (choice.take(chunk) or {"text": ""})["text"]
         return text
 
     assert sent(pieces) == sent(["".join(pieces)]) == sent("".join(pieces))
-    assert not any(it in sent(pieces) for it in stops)
+    assert not any(stop in sent(pieces) for stop in stops)
 
 
 def test_32_clients_get_the_answers_of_a_serial_run(trained):
     extras = [{}, {"drafter": "none"}, {"block_size": 3}, {"beta": 4, "tau": 5}]
     requests = [
-        {"prompt": CORPUS[it % 5][it:], "max_tokens": 9 + it, "extra_body": extras[it % 4]}
-        for it in range(32)
+        {"prompt": CORPUS[index % 5][index:], "max_tokens": 9 + index, "extra_body": extras[index % 4]}
+        for index in range(32)
     ]
     with running(trained("step")[0]) as site, ThreadPoolExecutor(32) as pool:
 
@@ -117,7 +121,7 @@ def test_32_clients_get_the_answers_of_a_serial_run(trained):
             return complete(site, **request).choices[0].text
 
         def streamed(request):
-            return "".join(it.choices[0].text for it in complete(site, **request, stream=True))
+            return "".join(chunk.choices[0].text for chunk in complete(site, **request, stream=True))
 
         serial = list(map(whole, requests))
         for way in (whole, streamed):
@@ -180,7 +184,7 @@ def test_limits_hold_before_the_body_has_arrived(site):
     assert "more than 10 inputs" in answer_to(begin(site, b'{"prompt": [' + b'"a", ' * 12, 40_000))[1]
 
 
-def test_a_full_queue_refuses_at_once_and_recovers(model, truth):
+def test_a_full_queue_refuses_at_once_and_recovers(model, references):
     with running(model.bundle, max_requests=3, max_inputs=4, max_queued_inputs=6) as site:
         site.gate.clear()
         held = [begin(site, json.dumps({"prompt": CORPUS[:count]}).encode()) for count in (4, 1)]
@@ -191,10 +195,12 @@ def test_a_full_queue_refuses_at_once_and_recovers(model, truth):
         eventually(lambda: site.service.requests == 3)
         with ThreadPoolExecutor(30) as pool:
             refused = list(pool.map(lambda _: site.http.post(ROUTE, json={"prompt": "x"}), range(30)))
-        assert {(it.status_code, it.headers["retry-after"]) for it in refused} == {(429, "1")}
+        assert {(response.status_code, response.headers["retry-after"]) for response in refused} == {
+            (429, "1")
+        }
         site.gate.set()
-        assert [answer_to(it)[0] for it in held] == [200] * 3
-        assert complete(site, CORPUS[0]).choices[0].text == truth[0]
+        assert [answer_to(connection)[0] for connection in held] == [200] * 3
+        assert complete(site, CORPUS[0]).choices[0].text == references[0]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -209,7 +215,7 @@ def test_a_deadline_or_a_client_that_leaves_frees_its_slot(model, stream):
         site.gate.set()
         complete(site, "Hello.")
         seen = metrics(site)
-    assert [seen["blockdraft_requests_total", it] for it in ("504", "499", "200")] == [1, 1, 1]
+    assert [seen["blockdraft_requests_total", status] for status in ("504", "499", "200")] == [1, 1, 1]
     assert seen["blockdraft_batch_size_sum",] < 20
 
 
@@ -218,11 +224,11 @@ def test_a_body_that_never_comes_times_out(model):
         assert answer_to(begin(site, b"{", 99))[0] == 408
 
 
-def test_readiness_follows_warm_up_and_draining(model, truth):
+def test_readiness_follows_warm_up_and_draining(model, references):
     with running(model.bundle, held=True) as site:
 
         def statuses():
-            return [site.http.get(it).status_code for it in ("/health", "/ready")]
+            return [site.http.get(route).status_code for route in ("/health", "/ready")]
 
         assert statuses() == [200, 503]
         site.gate.set()
@@ -233,7 +239,7 @@ def test_readiness_follows_warm_up_and_draining(model, truth):
         site.server.handle_exit(signal.SIGTERM, None)
         assert (statuses(), site.http.post(ROUTE, json={"prompt": "x"}).status_code) == ([200, 503], 503)
         site.gate.set()
-        assert json.loads(answer_to(held)[1])["choices"][0]["text"] == truth[0]
+        assert json.loads(answer_to(held)[1])["choices"][0]["text"] == references[0]
 
 
 def test_a_failed_engine_is_an_error_and_ends_readiness(model):
@@ -244,7 +250,7 @@ def test_a_failed_engine_is_an_error_and_ends_readiness(model):
         site.generator.verifier.score = fail
         with pytest.raises(openai.InternalServerError, match="It broke"):
             complete(site, "Hello.")
-        assert [site.http.get(it).status_code for it in ("/health", "/ready")] == [503, 503]
+        assert [site.http.get(route).status_code for route in ("/health", "/ready")] == [503, 503]
 
 
 def test_a_key_from_the_environment_guards_the_api(model, monkeypatch):
@@ -277,7 +283,7 @@ def test_the_page_streams_colours_and_shows_text_as_text(tiny):
         assert page.locator("#drafted .drafted").count() * page.locator("#drafted .corrected").count() > 0
         assert page.locator("#plain-timing").text_content().endswith(" ms")
         assert page.locator("#intruder").count() == 0
-        assert all(it.startswith(f"http://127.0.0.1:{site.port}/") for it in requests)
+        assert all(url.startswith(f"http://127.0.0.1:{site.port}/") for url in requests)
 
 
 def test_a_busy_port_or_a_bad_limit_is_refused(cli, site, model):

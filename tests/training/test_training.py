@@ -33,20 +33,22 @@ def bundle(model, bundle_copy):
     return bundle_copy(model.bundle)
 
 
-def figures(log):
-    return [float(it) for it in re.findall(r"([\d.]+) tokens a pass on \d+", log)]
+def logged_tokens_per_pass(log):
+    return [float(figure) for figure in re.findall(r"([\d.]+) tokens a pass on \d+", log)]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
 @pytest.mark.parametrize(("kind", "own_encoder"), [("step", False), ("block", False), ("block", True)])
-def test_acceptance_rises_and_the_figure_is_what_decoding_gives(
+def test_acceptance_rises_and_tokens_per_pass_is_what_decoding_gives(
     model, trained, sources, kind, own_encoder, device
 ):
     bundle, outcome = trained(kind, own_encoder, device)
     texts = [line.source for line in TextFiles.survey(Source.of(sources), None).held_out]
     results = Generator.load(bundle, threads=1).generate(texts, Options(block_size=4))
-    assert [full_ids(it) for it in results[:10]] == [model.greedy(it) for it in texts[:10]]
-    decoded = sum(it.generated_tokens for it in results) / sum(it.verifier_passes for it in results)
+    assert [full_ids(result) for result in results[:10]] == [model.greedy(text) for text in texts[:10]]
+    decoded = sum(result.generated_tokens for result in results) / sum(
+        result.verifier_passes for result in results
+    )
     assert outcome.attached
     assert decoded > 1.5  # an untrained drafter gives about 1
     # PyTorch, the replay of the graphs and the real loop agree, up to the stored states being FP16.
@@ -61,7 +63,7 @@ def test_progress_shows_the_rise(cli, bundle, sources, kind):
     done = cli(
         "train", bundle, "--sources", sources, "--kind", kind, "--epochs=4", "--width=64", "--threads=1"
     )
-    first, *_, last = figures(done.stderr)
+    first, *_, last = logged_tokens_per_pass(done.stderr)
     assert first < last - 0.2
     assert done.stdout.startswith("Attached the new drafter")
 
@@ -74,7 +76,8 @@ def test_other_families_train_on_given_targets(tiny, bundle_copy, sources, famil
     train_drafter(bundle, sources, sources, replace(QUICK, target_lang=target_lang))
     generator = Generator.load(bundle, threads=1)
     drafted, plain = (
-        generator.generate(CORPUS, Options(drafter=it, target_lang=target_lang)) for it in ("model", "none")
+        generator.generate(CORPUS, Options(drafter=name, target_lang=target_lang))
+        for name in ("model", "none")
     )
     assert list(map(full_ids, drafted)) == list(map(full_ids, plain))
 
@@ -95,10 +98,14 @@ def test_a_source_token_that_the_target_vocabulary_lacks_is_never_drafted(tiny, 
 def test_given_targets_are_what_is_learnt_and_held_out_lines_are_not(model, bundle, sources, tmp_path):
     (tmp_path / "targets.txt").write_text("Où est la gare?\n" * 600)
     work = train_drafter(bundle, sources, tmp_path / "targets.txt", QUICK).weights.parent
-    examples = [it for path in work.glob("[0-9]*.ids") for it in Shard(path).read(states=True)]
-    assert {tuple(it.target[1:]) for it in examples} == {tuple(model.tokenizer("Où est la gare?").input_ids)}
+    examples = [example for path in work.glob("[0-9]*.ids") for example in Shard(path).read(states=True)]
+    assert {tuple(example.target[1:]) for example in examples} == {
+        tuple(model.tokenizer("Où est la gare?").input_ids)
+    }
     held_out = Shard(work / "held-out.ids").read(states=True)
-    assert not {tuple(it.source) for it in examples} & {tuple(it.source) for it in held_out}
+    assert not {tuple(example.source) for example in examples} & {
+        tuple(example.source) for example in held_out
+    }
     for example in (examples[0], held_out[0]):
         states = model.model.encoder(torch.tensor(example.source)[None].long()).last_hidden_state[0]
         assert example.states == pytest.approx(states.numpy(), abs=5e-3)
@@ -119,11 +126,11 @@ def test_an_interrupted_run_resumes_without_distilling_again(bundle, sources, mo
     with pytest.raises(KeyboardInterrupt):
         train_drafter(bundle, sources, options=options)
     assert Bundle.open(bundle).manifest.drafter is None
-    before = figures(caplog.text)
+    before = logged_tokens_per_pass(caplog.text)
     monkeypatch.delattr(Generator, "generate_from_ids")
     assert train_drafter(bundle, sources, options=options).attached
     assert seen[40] == seen[39] > 0.4
-    assert figures(caplog.text)[len(before)] == before[-1] > before[0]
+    assert logged_tokens_per_pass(caplog.text)[len(before)] == before[-1] > before[0]
 
 
 def test_the_minutes_bound_preparation_and_training(bundle, sources, monkeypatch, caplog):
@@ -156,7 +163,7 @@ def test_training_continues_from_the_attached_drafter(cli, trained, bundle_copy,
         "--width=64",
     )
     assert "Continuing the attached step drafter" in done.stderr
-    assert figures(done.stderr)[0] == pytest.approx(outcome.tokens_per_pass, rel=0.03)
+    assert logged_tokens_per_pass(done.stderr)[0] == pytest.approx(outcome.tokens_per_pass, rel=0.03)
 
 
 def test_a_worse_drafter_is_attached_only_when_asked(cli, trained, bundle_copy, sources):
@@ -186,7 +193,7 @@ def test_a_worse_drafter_is_attached_only_when_asked(cli, trained, bundle_copy, 
     ],
 )
 def test_bad_input_is_refused_before_any_work(cli, model, tmp_path, lines, flags, message):
-    (tmp_path / "text.txt").write_text("".join(f"{it}\n" for it in lines))
+    (tmp_path / "text.txt").write_text("".join(f"{line}\n" for line in lines))
     done = cli("train", model.bundle, "--sources", tmp_path / "text.txt", *flags)
     assert (done.exit_code, message in done.stderr) == (1, True), done.stderr
     assert not (tmp_path / "cache").exists()

@@ -77,13 +77,13 @@ def test_a_restored_optimiser_takes_the_same_step(stored):
         optimiser.step(1)
 
     networks = [DrafterNetwork(TrainedDrafter.load(stored[0]), CPU) for _ in range(2)]
-    first, second, restored = (Optimiser(it, Recipe()) for it in (*networks, networks[1]))
+    first, second, restored = (Optimiser(network, Recipe()) for network in (*networks, networks[1]))
     for network, optimiser in zip(networks, (first, second), strict=True):
         step(network, optimiser)
     restored.restore(second.state())
     for network, optimiser in zip(networks, (first, restored), strict=True):
         step(network, optimiser)
-    torch.testing.assert_close(*(it.matrices + it.tables for it in networks))
+    torch.testing.assert_close(*(network.matrices + network.tables for network in networks))
 
 
 def test_an_epoch_gives_each_example_once_from_a_few_shards_at_a_time(tmp_path, monkeypatch):
@@ -97,5 +97,5 @@ def test_an_epoch_gives_each_example_once_from_a_few_shards_at_a_time(tmp_path, 
     batches = Corpus(shards, [], with_states=False).batches(tokens=10, seed=0)
     first = next(batches)
     assert len(opened) <= 8
-    seen = [tuple(it.source) for batch in (first, *islice(batches, 39)) for it in batch]
+    seen = [tuple(example.source) for batch in (first, *islice(batches, 39)) for example in batch]
     assert sorted(seen) == [(index, row) for index in range(40) for row in range(5)]

@@ -39,7 +39,7 @@ def watched(bundle):
         yield generator, widths
 
 
-def test_an_always_wrong_drafter_is_rested_and_costs_almost_nothing(model, answers):
+def test_an_always_wrong_drafter_is_backed_off_and_costs_almost_nothing(model, answers):
     wrong = oracle(model, CORPUS, answers, lambda row, generated: 0)
     with watched(model.bundle) as (generator, widths):
         results = generator.generate(CORPUS, Options(drafter=wrong, batch_size=1))
@@ -52,7 +52,8 @@ def test_a_drafter_that_improves_is_trusted_again(model, answers):
     drafter = oracle(model, CORPUS, answers, lambda row, generated: 1000 * (row >= 2))
     with watched(model.bundle) as (generator, _):
         passes = [
-            it.verifier_passes for it in generator.generate(CORPUS, Options(drafter=drafter, batch_size=1))
+            result.verifier_passes
+            for result in generator.generate(CORPUS, Options(drafter=drafter, batch_size=1))
         ]
     assert passes[:2] == [100, 100]
     assert passes[-1] <= 8
@@ -60,8 +61,8 @@ def test_a_drafter_that_improves_is_trusted_again(model, answers):
 
 def test_drafts_shrink_as_the_batch_fills(model, answers):
     def mean_width(rows):
-        chooser = random.Random(0)
-        partly = oracle(model, CORPUS, answers, lambda row, generated: int(chooser.expovariate(0.35)))
+        rng = random.Random(0)
+        partly = oracle(model, CORPUS, answers, lambda row, generated: int(rng.expovariate(0.35)))
         with watched(model.bundle) as (generator, widths):
             results = generator.generate(
                 (CORPUS * 13)[: max(rows, 5)], Options(drafter=partly, batch_size=rows)
@@ -108,10 +109,10 @@ def test_auto_takes_the_better_of_copy_and_model_drafts_at_each_step(trained):
 
         generator.drafter("copy").draft, generator.drafter("model").draft = half_right(0), half_right(1)
         results = {
-            it: generator.generate(CORPUS[0], Options(drafter=it, **options))[0]
-            for it in ("auto", "copy", "model")
+            name: generator.generate(CORPUS[0], Options(drafter=name, **options))[0]
+            for name in ("auto", "copy", "model")
         }
-    assert all(it.token_ids == plain.token_ids for it in results.values())
+    assert all(result.token_ids == plain.token_ids for result in results.values())
     assert results["auto"].verifier_passes == 12
     assert min(results["copy"].verifier_passes, results["model"].verifier_passes) > 24
 
@@ -124,21 +125,21 @@ def test_auto_looks_ahead_only_where_a_second_token_is_cheap(model, answers):
         assert list(map(full_ids, results)) == answers
         return len(widths), widths.count(2)
 
-    (passes, wide), (_, when_dear), (copy_passes, _) = (
+    (passes, wide), (_, when_expensive), (copy_passes, _) = (
         decode("auto", 0),
         decode("auto", 0.9),
         decode("copy", 0),
     )
     assert passes < copy_passes
-    assert when_dear < 0.1 * passes < 0.9 * passes < wide
+    assert when_expensive < 0.1 * passes < 0.9 * passes < wide
 
 
 def test_a_relaxed_output_depends_on_neither_its_neighbours_nor_earlier_requests(trained):
     with watched(trained("step")[0]) as (generator, _):
         exact, alone, together = (
             [
-                it.token_ids
-                for it in generator.generate(
+                result.token_ids
+                for result in generator.generate(
                     CORPUS * 2, Options(beta=beta, tau=9, batch_size=rows, max_new_tokens=40)
                 )
             ]
@@ -147,10 +148,10 @@ def test_a_relaxed_output_depends_on_neither_its_neighbours_nor_earlier_requests
     assert exact != alone == together == alone[:5] * 2
 
 
-@given(stated=st.floats(0.2, 0.9), true=st.floats(0.1, 0.9), chooser=st.integers(0, 99).map(random.Random))
-def test_a_track_record_learns_the_true_chance(stated, true, chooser):
-    record, estimates = TrackRecord(), []
+@given(stated=st.floats(0.2, 0.9), true=st.floats(0.1, 0.9), rng=st.integers(0, 99).map(random.Random))
+def test_acceptance_stats_learn_the_true_probability(stated, true, rng):
+    stats, estimates = TrackRecord(), []
     for _ in range(1500):
-        record.observe(Draft([1], [stated]), [int(chooser.random() < true)])
-        estimates.append(record.chance(stated))
+        stats.observe(Draft([1], [stated]), [int(rng.random() < true)])
+        estimates.append(stats.chance(stated))
     assert sum(estimates[500:]) / 1000 == pytest.approx(true, abs=0.07)

@@ -20,7 +20,7 @@ class Words:
         return [self.words.index(word) for word in text.split()]
 
     def decode(self, ids):
-        return " ".join(self.words[it] for it in ids)
+        return " ".join(self.words[token] for token in ids)
 
 
 def propose(words, source, output, block_size=None, limit=99, forced_bos=None):
@@ -51,9 +51,11 @@ def test_it_continues_the_best_match(source, output, expected):
     assert draft(source, output, block_size=2) == expected
 
 
-def test_it_is_surer_after_a_longer_match_and_keeps_to_the_limit():
-    words = [f"w{it}" for it in range(60)]
-    firsts = [propose(Words(), " ".join(words), " ".join(words[:it])).confidences[0] for it in (1, 2, 3, 30)]
+def test_it_is_more_confident_after_a_longer_match_and_keeps_to_the_limit():
+    words = [f"w{index}" for index in range(60)]
+    firsts = [
+        propose(Words(), " ".join(words), " ".join(words[:length])).confidences[0] for length in (1, 2, 3, 30)
+    ]
     assert firsts == sorted(set(firsts))
     assert draft(" ".join(words), "w0 w1 w2", limit=2) == "w3 w4"
 

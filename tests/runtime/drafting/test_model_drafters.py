@@ -58,10 +58,10 @@ def generator(request, backend, sibling, trained):
 )
 def test_output_is_the_verifiers_own(generator, answers, block_size, batch_size, order):
     options = Options(block_size=block_size, batch_size=batch_size, max_new_tokens=40)
-    results = generator.generate([TEXTS[it] for it in order], options)
-    assert [full_ids(it) for it in results] == [answers[it] for it in order]
-    if block_size is not None:  # or a drafter that is never sure may draft nothing
-        assert sum(it.verifier_passes for it in results) < sum(map(len, answers))
+    results = generator.generate([TEXTS[row] for row in order], options)
+    assert [full_ids(result) for result in results] == [answers[row] for row in order]
+    if block_size is not None:  # or a drafter that is never confident may draft nothing
+        assert sum(result.verifier_passes for result in results) < sum(map(len, answers))
 
 
 @pytest.mark.parametrize(("beta", "tau"), [(1, 0.0), (3, 1.0), (5, 3.0)])
@@ -82,10 +82,10 @@ def test_a_row_drafts_in_a_batch_as_it_does_alone(generator, beta, tau):
 def test_requests_with_different_drafters_and_blocks_share_a_batch(generator, answers):
     requests = [{"drafter": "none"}, {"block_size": 2}, {"drafter": "copy"}, {"block_size": 9}, {}]
     streams = [
-        generator.stream(text, Options(max_new_tokens=40, **it))
-        for text, it in zip(TEXTS, requests, strict=False)
+        generator.stream(text, Options(max_new_tokens=40, **request))
+        for text, request in zip(TEXTS, requests, strict=False)
     ]
-    firsts = [next(it) for it in streams]
+    firsts = [next(stream) for stream in streams]
     for first, stream, answer in zip(firsts, streams, answers, strict=False):
         assert full_ids([first, *stream][-1].result) == answer
 
@@ -96,7 +96,12 @@ def test_a_siblings_drafts_are_its_greedy_continuations_after_every_rollback(sib
     results = generator.generate(
         TEXTS[:4], Options(drafter=drafter, block_size=4, batch_size=3, max_new_tokens=40)
     )
-    assert 1.2 < sum(it.generated_tokens for it in results) / sum(it.verifier_passes for it in results) < 4.5
+    assert (
+        1.2
+        < sum(result.generated_tokens for result in results)
+        / sum(result.verifier_passes for result in results)
+        < 4.5
+    )
     for source, tokens, draft in drafter.drafts:
         logits = noisy(torch.tensor([source]), decoder_input_ids=torch.tensor([tokens + draft[:-1]])).logits
         assert logits[0, len(tokens) - 1 :].argmax(-1).tolist() == draft
@@ -107,7 +112,7 @@ def test_a_perfect_sibling_keeps_the_rules_and_fills_every_block(tiny, bundle_co
     generator = load(attach_drafter(bundle_copy(ruled.bundle), ruled.checkpoint).folder)
     [result] = generator.generate(CORPUS[0], Options(block_size=4))
     assert full_ids(result) == ruled.greedy(CORPUS[0])
-    assert result.verifier_passes == (7 if generator.gpu else 6)  # a chain ends where a rule steps in
+    assert result.verifier_passes == (7 if generator.gpu else 6)  # a chain ends where a rule applies
 
 
 def test_a_sibling_with_few_positions_survives_long_text(tiny, bundle_copy, tmp_path):
@@ -122,15 +127,19 @@ def test_the_papers_drafter_changes_nothing(tmp_path, block_size):
     verifier, drafter = save_translator(tmp_path)
     generator = load(export_bundle(verifier, tmp_path / "bundle", drafter=drafter).folder)
     drafted, plain = (
-        generator.generate(TEXTS, Options(drafter=it, block_size=block_size, batch_size=3, max_new_tokens=20))
-        for it in ("model", "none")
+        generator.generate(
+            TEXTS, Options(drafter=name, block_size=block_size, batch_size=3, max_new_tokens=20)
+        )
+        for name in ("model", "none")
     )
     assert list(map(full_ids, drafted)) == list(map(full_ids, plain))
 
 
 def test_a_drafter_that_misses_steps_catches_up_or_stays_silent(generator, answers):
     late = Scripted(
-        lambda it: generator.drafter("model").draft([it], [4])[0] if it.generated % 9 == 8 else []
+        lambda sequence: (
+            generator.drafter("model").draft([sequence], [4])[0] if sequence.generated % 9 == 8 else []
+        )
     )
     results = generator.generate(TEXTS[:3], Options(drafter=late, block_size=4, max_new_tokens=40))
     assert list(map(full_ids, results)) == answers[:3]

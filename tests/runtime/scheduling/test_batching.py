@@ -1,4 +1,4 @@
-"""Rows share a batch and the cache, and none may notice."""
+"""Rows share a batch and the cache, without affecting each other."""
 
 import numpy as np
 import pytest
@@ -31,8 +31,10 @@ def test_eight_rows_that_accept_0_to_7_tokens_equal_their_solo_runs(model, answe
     drafter = oracle(model, TEXTS, answers, lambda row, at: row)
     results = model.generator.generate(TEXTS[:8], Options(drafter=drafter, block_size=7, batch_size=8))
     assert len(drafter.batches[0]) == 8
-    assert [full_ids(it) for it in results] == answers[:8]
-    assert [it.verifier_passes for it in results] == [-(-len(answers[row]) // (row + 1)) for row in range(8)]
+    assert [full_ids(result) for result in results] == answers[:8]
+    assert [result.verifier_passes for result in results] == [
+        -(-len(answers[row]) // (row + 1)) for row in range(8)
+    ]
 
 
 @given(
@@ -45,7 +47,7 @@ def test_any_batching_keeps_results_order_and_budget(model, answers, rows, batch
     drafter = oracle(model, TEXTS, answers, lambda row, at: (row * at) % 11)
     options = Options(drafter=drafter, block_size=block, batch_size=batch_size, batch_tokens=batch_tokens)
     results = model.generator.generate([TEXTS[row] for row in rows], options)
-    assert [full_ids(it) for it in results] == [answers[row] for row in rows]
+    assert [full_ids(result) for result in results] == [answers[row] for row in rows]
     for lengths in drafter.batches:
         assert len(lengths) <= batch_size
         assert len(lengths) == 1 or len(lengths) * max(lengths) <= batch_tokens
@@ -101,9 +103,11 @@ def test_a_row_that_overflows_fails_alone_and_leaves_nothing_behind(model, answe
         return []
 
     results = generator.generate(TEXTS, Options(drafter=Scripted(poison_once), batch_size=3))
-    assert ["not finite" in it.error for it in results if it.error] == [True]
-    assert all(it.error or full_ids(it) == answer for it, answer in zip(results, answers, strict=True))
-    assert [full_ids(it) for it in generator.generate(TEXTS)] == answers
+    assert ["not finite" in result.error for result in results if result.error] == [True]
+    assert all(
+        result.error or full_ids(result) == answer for result, answer in zip(results, answers, strict=True)
+    )
+    assert [full_ids(result) for result in generator.generate(TEXTS)] == answers
 
 
 def test_the_generator_survives_an_interrupt(model, answers):
@@ -112,14 +116,16 @@ def test_the_generator_survives_an_interrupt(model, answers):
 
     with pytest.raises(KeyboardInterrupt):
         model.generator.generate(TEXTS, Options(drafter=Scripted(interrupt), batch_size=2))
-    assert [full_ids(it) for it in model.generator.generate(TEXTS)] == answers
+    assert [full_ids(result) for result in model.generator.generate(TEXTS)] == answers
 
 
-def test_the_cache_shrinks_when_a_long_row_has_left_and_the_others_do_not_notice(model):
+def test_the_cache_shrinks_when_a_long_row_has_left_and_the_others_are_unaffected(model):
     if model.generator.gpu:
         pytest.skip("a GPU's capacity is fixed")
     generator, capacities = model.generator, []
-    long, short = (Options(drafter="none", min_new_tokens=it, max_new_tokens=it) for it in (66, 24))
+    long, short = (
+        Options(drafter="none", min_new_tokens=length, max_new_tokens=length) for length in (66, 24)
+    )
     [alone] = generator.generate(CORPUS[1], short)
     first, second, count = generator.stream(CORPUS[0], long), generator.stream(CORPUS[1], short), 0
     while count < 58:
@@ -137,14 +143,17 @@ def test_the_cache_is_updated_in_place_and_used_again(model):
         pytest.skip("test_executor shows that a GPU allocates nothing")
     addresses = set()
 
-    def note_addresses(sequence):
+    def record_addresses(sequence):
         verifier = model.generator.verifier.model
         addresses.add(
-            tuple(it.ctypes.data for it in [*verifier._own.arrays.values(), *verifier._cross.arrays.values()])
+            tuple(
+                array.ctypes.data
+                for array in [*verifier._own.arrays.values(), *verifier._cross.arrays.values()]
+            )
         )
         return []
 
-    options = Options(drafter=Scripted(note_addresses), batch_size=1, min_new_tokens=20, max_new_tokens=20)
+    options = Options(drafter=Scripted(record_addresses), batch_size=1, min_new_tokens=20, max_new_tokens=20)
     model.generator.generate([CORPUS[0], CORPUS[0][:20]], options)
     assert len(addresses) == 1
 
@@ -159,9 +168,9 @@ def test_streams_join_to_the_result_even_when_interleaved_or_abandoned(model, an
         chunks[row] += stream
         result = chunks[row][-1].result
         assert full_ids(result) == answers[row]
-        assert "".join(it.text for it in chunks[row]) == result.text
-        assert [token for it in chunks[row] for token in it.token_ids] == result.token_ids
-        assert [it.finish_reason for it in chunks[row]][:-1] == [None] * (len(chunks[row]) - 1)
+        assert "".join(chunk.text for chunk in chunks[row]) == result.text
+        assert [token for chunk in chunks[row] for token in chunk.token_ids] == result.token_ids
+        assert [chunk.finish_reason for chunk in chunks[row]][:-1] == [None] * (len(chunks[row]) - 1)
     assert max(map(len, chunks.values())) > 3
 
 
@@ -170,12 +179,12 @@ def test_a_stream_never_breaks_a_character(tiny):
     ids = tiny("bart").tokenizer(text, add_special_tokens=False).input_ids
     assert len(ids) > len(text)
     # So few tokens are allowed that the loosest verification takes any of them: the drafter dictates.
-    model = tiny("bart", suppress_tokens=[it for it in range(320) if it not in ids])
-    dictate = Scripted(lambda it: ids[it.generated :])
+    model = tiny("bart", suppress_tokens=[token for token in range(320) if token not in ids])
+    dictate = Scripted(lambda sequence: ids[sequence.generated :])
     options = Options(
         drafter=dictate, block_size=len(ids), beta=16, tau=float("inf"), max_new_tokens=len(ids) + 1
     )
-    assert "".join(it.text for it in model.generator.stream(text, options)).startswith(text)
+    assert "".join(chunk.text for chunk in model.generator.stream(text, options)).startswith(text)
     settled = [model.generator.tokenizer.decode_settled(ids[:end]) for end in range(len(ids) + 1)]
     assert sorted(set(settled)) == ["", "n", "né", "né 🙂", "né 🙂 漢", text]
 

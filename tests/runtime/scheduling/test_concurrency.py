@@ -16,7 +16,7 @@ def model(tiny):
 
 
 def ids(results):
-    return [it.token_ids for it in results]
+    return [result.token_ids for result in results]
 
 
 def test_eight_threads_with_a_language_each_equal_a_serial_run(tiny):
@@ -31,7 +31,7 @@ def test_eight_threads_with_a_language_each_equal_a_serial_run(tiny):
     serial = list(map(translate, codes))
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(translate, codes)) == serial
-    assert len({it[0][0] for it in serial}) == 8
+    assert len({outputs[0][0] for outputs in serial}) == 8
 
 
 def test_the_async_interface_gives_the_same_results(model):
@@ -47,16 +47,16 @@ def test_the_async_interface_gives_the_same_results(model):
     expected = generator.generate(texts)
     awaited, threaded, *streams = asyncio.run(everything())
     assert ids(awaited) == ids(threaded) == ids(expected)
-    assert (streams, awaited[-1].error) == ([it.text for it in expected[:5]], expected[-1].error)
+    assert (streams, awaited[-1].error) == ([result.text for result in expected[:5]], expected[-1].error)
 
 
 def test_a_short_request_is_not_starved_and_a_cancelled_one_frees_its_rows(model):
     async def race(generator):
         with await generator.prepare(CORPUS * 200) as long:
             [short] = await generator.agenerate("The ferry")
-            started = sum(bool(it.sequences[0].started_at) for it in long.answers)
+            started = sum(bool(answer.sequences[0].started_at) for answer in long.answers)
         await generator.agenerate("The ferry")
-        return short, started, sum(bool(it.sequences[0].started_at) for it in long.answers)
+        return short, started, sum(bool(answer.sequences[0].started_at) for answer in long.answers)
 
     short, started, in_the_end = asyncio.run(race(model.generator))
     assert short.error is None
@@ -67,11 +67,11 @@ def test_a_callers_faulty_drafter_harms_no_neighbour(model):
     neighbour = model.generator.stream(CORPUS[0])
     first = next(neighbour)
     with pytest.raises(ZeroDivisionError):
-        model.generator.generate(CORPUS[1], Options(drafter=Scripted(lambda it: 1 / 0)))
-    assert "".join(it.text for it in [first, *neighbour]) == model.generator.generate(CORPUS[0])[0].text
+        model.generator.generate(CORPUS[1], Options(drafter=Scripted(lambda sequence: 1 / 0)))
+    assert "".join(chunk.text for chunk in [first, *neighbour]) == model.generator.generate(CORPUS[0])[0].text
 
 
-def test_closing_answers_those_who_wait(model):
+def test_closing_fails_pending_requests(model):
     async def wait(generator):
         with await generator.prepare(CORPUS * 200) as job:
             generator.close()

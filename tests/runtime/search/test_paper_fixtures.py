@@ -46,29 +46,29 @@ def test_ids_drafts_and_iterations_match_alone_and_in_batches(generator, cases, 
         assert [draft for _, _, draft in drafter.drafts] == list(filter(None, drafts))
         assert result.verifier_passes == expected["iterations"] - drafts.count(None)
         alone.append((result.token_ids, result.verifier_passes))
-    together = generator.generate_from_ids([it["source_ids"] for it in cases], Options(**settings))
-    assert [(it.token_ids, it.verifier_passes) for it in together] == alone
+    together = generator.generate_from_ids([case["source_ids"] for case in cases], Options(**settings))
+    assert [(result.token_ids, result.verifier_passes) for result in together] == alone
 
 
 @pytest.mark.parametrize("drafter", ["none", "auto"])
 def test_text_matches_greedy_decoding(generator, cases, drafter):
-    cases, options = [it for it in cases if it["raw"]], Options(drafter=drafter, pretokenized=True)
+    cases, options = [case for case in cases if case["raw"]], Options(drafter=drafter, pretokenized=True)
     for form in ("raw", "input"):
-        built = [generator.prompter.build(it[form], options).source_ids for it in cases]
-        assert built == [it["source_ids"] for it in cases]
-    results = generator.generate([it["raw"] for it in cases], options)
-    assert [it.text for it in results] == [it["greedy"]["text"] for it in cases]
+        built = [generator.prompter.build(case[form], options).source_ids for case in cases]
+        assert built == [case["source_ids"] for case in cases]
+    results = generator.generate([case["raw"] for case in cases], options)
+    assert [result.text for result in results] == [case["greedy"]["text"] for case in cases]
 
 
 def run(folder, file, inputs, extra=()):
     model = onnx.load(folder / file.name)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra)
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    feed = {it.name: inputs.get(it.name) for it in session.get_inputs()}
-    for it in session.get_inputs():
-        if it.name.startswith("self_"):
-            feed[it.name] = np.zeros((1, it.shape[1], 32, it.shape[3]), np.float32)
-    return dict(zip((it.name for it in session.get_outputs()), session.run(None, feed), strict=True))
+    feed = {tensor.name: inputs.get(tensor.name) for tensor in session.get_inputs()}
+    for tensor in session.get_inputs():
+        if tensor.name.startswith("self_"):
+            feed[tensor.name] = np.zeros((1, tensor.shape[1], 32, tensor.shape[3]), np.float32)
+    return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
 
 
 @pytest.mark.parametrize("case", range(3))
@@ -78,7 +78,7 @@ def test_logits_match(generator, case, role):
     graphs = (manifest if role == "verifier" else manifest.drafter).precisions["fp32"]
     with np.load(FOLDER / "logits.npz") as recorded:
         source, tokens, expected = (
-            recorded[f"case{case}_{it}"] for it in ("source", f"{role}_input", f"{role}_logits")
+            recorded[f"case{case}_{part}"] for part in ("source", f"{role}_input", f"{role}_logits")
         )
     inputs = {
         "source_ids": source[None],
@@ -91,7 +91,7 @@ def test_logits_match(generator, case, role):
     inputs |= run(folder, graphs.encoder, inputs)
     # The verifier's logits have no name of their own: they are what gets a spare column.
     nodes = onnx.load(folder / graphs.decoder.name, load_external_data=False).graph.node
-    name = [it.input[0] for it in nodes if it.op_type == "Pad"][-1] if role == "verifier" else "logits"
+    name = [node.input[0] for node in nodes if node.op_type == "Pad"][-1] if role == "verifier" else "logits"
     logits = run(folder, graphs.decoder, inputs, [name])[name].reshape(-1, expected.shape[1])[
         -len(expected) :
     ]

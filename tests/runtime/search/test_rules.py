@@ -50,32 +50,37 @@ def test_each_rule_acts_as_in_transformers(tiny, free, name):
     # The last drafter proposes what the model would say without the rule.
     for drafter in ("none", oracle(model, CORPUS, answers), oracle(model, CORPUS, free)):
         results = model.generator.generate(CORPUS, Options(drafter=drafter, block_size=8))
-        assert [full_ids(it) for it in results] == answers
+        assert [full_ids(result) for result in results] == answers
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_no_ngram_repeats_even_inside_one_block(tiny, size):
-    few = {"suppress_tokens": list(range(314)), "max_length": 25}  # six tokens are left, so repeats abound
+    few = {
+        "suppress_tokens": list(range(314)),
+        "max_length": 25,
+    }  # six tokens are left, so repeats are common
     model = tiny("bart", **few, no_repeat_ngram_size=size)
-    answers, repeating = ([it.greedy(text) for text in CORPUS] for it in (model, tiny("bart", **few)))
+    answers, repeating = (
+        [variant.greedy(text) for text in CORPUS] for variant in (model, tiny("bart", **few))
+    )
     assert answers != repeating
     results = model.generator.generate(
         CORPUS, Options(drafter=oracle(model, CORPUS, repeating), block_size=24)
     )
-    assert [full_ids(it) for it in results] == answers
+    assert [full_ids(result) for result in results] == answers
 
 
 @given(
     text=st.sampled_from(CORPUS),
-    least=st.integers(0, 20),
+    minimum=st.integers(0, 20),
     extra=st.integers(0, 20),
     block=st.integers(1, 12),
     right=st.lists(st.integers(0, 12), min_size=1),
 )
-def test_all_rules_together_hold_for_any_lengths_and_drafts(tiny, text, least, extra, block, right):
+def test_all_rules_together_hold_for_any_lengths_and_drafts(tiny, text, minimum, extra, block, right):
     rules = {"forced_bos_token_id": 0, "forced_eos_token_id": EOS, "no_repeat_ngram_size": 2}
     model = tiny("bart", **rules, eos_token_id=[EOS, *range(100, 140)], repetition_penalty=1.2, min_length=15)
-    lengths = {"min_new_tokens": least, "max_new_tokens": max(1, least + extra)}
+    lengths = {"min_new_tokens": minimum, "max_new_tokens": max(1, minimum + extra)}
     answer = model.greedy(text, **lengths)
     drafter = oracle(model, [text], [answer], lambda row, at: right[at % len(right)])
     assert (
@@ -103,7 +108,7 @@ def test_nothing_follows_an_eos_in_any_slot(tiny, slot):
 
 @pytest.mark.parametrize("slot", range(8))
 def test_a_wrong_eos_in_any_slot_is_rejected(tiny, free, slot):
-    drafter = Scripted(lambda it: [*free[0][it.generated :][:slot], EOS, 7, 7])
+    drafter = Scripted(lambda sequence: [*free[0][sequence.generated :][:slot], EOS, 7, 7])
     [result] = tiny("bart", **LENGTH).generator.generate(CORPUS[0], Options(drafter=drafter, block_size=8))
     assert full_ids(result) == free[0]
 
@@ -123,7 +128,7 @@ def test_banned_drafts_are_refused_even_by_the_loosest_verification(tiny):
     loosest = {"beta": 16, "tau": float("inf"), "block_size": 4}
 
     def decode(draft):
-        drafter = Scripted(lambda it: draft[it.generated % 2 :] + draft)
+        drafter = Scripted(lambda sequence: draft[sequence.generated % 2 :] + draft)
         return model.generator.generate(CORPUS[0], Options(drafter=drafter, **loosest))[0].token_ids
 
     assert decode([10, 12])[:4] == [10, 12, 10, 12]  # allowed, so accepted
@@ -143,9 +148,12 @@ def test_drafts_stop_at_the_end_of_the_position_table(tiny):
     texts = CORPUS[:2]
     answers = [model.greedy(text, max_new_tokens=POSITIONS) for text in texts]
     # One row reaches the table's end while the other still drafts wide blocks, and is padded past it.
-    drafter = oracle(model, texts, [[*it, *[7] * 50] for it in answers], lambda row, at: (49, 20)[row])
+    drafter = oracle(
+        model, texts, [[*answer, *[7] * 50] for answer in answers], lambda row, at: (49, 20)[row]
+    )
     results = model.generator.generate(texts, Options(drafter=drafter, block_size=49, max_new_tokens=1000))
-    assert [it.token_ids for it in results] == answers
+    assert [result.token_ids for result in results] == answers
     assert all(
-        it.finish_reason == "length" and f"last position, {POSITIONS}" in it.warnings[0] for it in results
+        result.finish_reason == "length" and f"last position, {POSITIONS}" in result.warnings[0]
+        for result in results
     )

@@ -30,14 +30,14 @@ def near_miss(model, source, history, ranks):
     return draft
 
 
-def by_the_paper(model, source, ranks, beta, tau):
+def reference_decode(model, source, ranks, beta, tau):
     history, passes = [model.model.config.decoder_start_token_id], 0
     while len(history) <= LIMIT:
         draft = near_miss(model, source, history, ranks)[: LIMIT - len(history)]
         rows = logits(model, tuple(source), (*history, *draft))[len(history) - 1 :]
         passed = [
-            (row > row[it]).sum() < beta and row.max() - row[it] <= tau
-            for it, row in zip(draft, rows, strict=False)
+            (row > row[token]).sum() < beta and row.max() - row[token] <= tau
+            for token, row in zip(draft, rows, strict=False)
         ]
         count = [*passed, False].index(False)
         history += [*draft[:count], int(rows[count].argmax())]
@@ -53,8 +53,8 @@ def by_the_paper(model, source, ranks, beta, tau):
 )
 def test_beta_and_tau_follow_the_paper(tiny, ranks, beta, tau):
     model = tiny("bart", eos_token_id=None)
-    drafter = Scripted(lambda it: near_miss(model, it.source_ids, it.tokens, ranks))
+    drafter = Scripted(lambda sequence: near_miss(model, sequence.source_ids, sequence.tokens, ranks))
     options = Options(drafter=drafter, block_size=BLOCK, beta=beta, tau=tau, max_new_tokens=LIMIT)
     [result] = model.generator.generate(CORPUS[0], options)
     source = model.tokenizer(CORPUS[0]).input_ids
-    assert (result.token_ids, result.verifier_passes) == by_the_paper(model, source, ranks, beta, tau)
+    assert (result.token_ids, result.verifier_passes) == reference_decode(model, source, ranks, beta, tau)

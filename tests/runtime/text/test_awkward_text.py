@@ -17,7 +17,12 @@ SHORT = Options(max_new_tokens=6)
 
 def test_text_without_words_passes_through(tiny):
     *passed, decoded = tiny("t5").generator.generate(["", " ", "-", " … ?!", "Hallo"], SHORT)
-    assert [(it.text, it.verifier_passes) for it in passed] == [("", 0), (" ", 0), ("-", 0), (" … ?!", 0)]
+    assert [(result.text, result.verifier_passes) for result in passed] == [
+        ("", 0),
+        (" ", 0),
+        ("-", 0),
+        (" … ?!", 0),
+    ]
     assert decoded.verifier_passes > 0
 
 
@@ -25,24 +30,27 @@ def test_text_without_words_passes_through(tiny):
 def test_sentences_join_to_their_paragraph(text):
     parts = split_sentences(text, None)
     assert "".join(parts) == text
-    assert all(it.isspace() or it == it.strip() for it in parts)
+    assert all(part.isspace() or part == part.strip() for part in parts)
 
 
 def test_each_sentence_is_decoded_alone_with_the_inputs_language_code(tiny):
     generator, options = tiny("marian-multi").generator, Options(max_new_tokens=6, split_sentences=True)
     first, second = (
-        it.text
-        for it in generator.generate([">>fra<< The ferry is late.", ">>fra<< Tickets cost more!"], SHORT)
+        result.text
+        for result in generator.generate([">>fra<< The ferry is late.", ">>fra<< Tickets cost more!"], SHORT)
     )
     paragraph = ">>fra<< The ferry is late.  Tickets cost more!\n\n- "
     assert generator.generate(paragraph, options)[0].text == f"{first}  {second}\n\n- "
-    assert "".join(it.text for it in generator.stream(paragraph, options)) == f"{first}  {second}\n\n- "
+    assert "".join(chunk.text for chunk in generator.stream(paragraph, options)) == f"{first}  {second}\n\n- "
 
 
 def test_only_a_translator_warns_of_a_paragraph(tiny):
     paragraph = "The ferry is late. It leaves at 7. The café opens later."
     warned = [
-        any("--split-sentences" in it for it in tiny(family).generator.generate(text, SHORT)[0].warnings)
+        any(
+            "--split-sentences" in warning
+            for warning in tiny(family).generator.generate(text, SHORT)[0].warnings
+        )
         for family, text in (("marian", paragraph), ("marian", CORPUS[0]), ("bart", paragraph))
     ]
     assert warned == [True, False, False]
@@ -76,9 +84,9 @@ def test_t5_small_keeps_every_sentence_and_reads_tags_as_sentencepiece_does(tmp_
         export_bundle("google-t5/t5-small", tmp_path / "bundle", task="translation_en_to_de")
     )
     text = "The shop is shut.  Come back on Monday. Bring 3 forms."
-    [whole], [split] = (generator.generate(text, Options(split_sentences=it)) for it in (False, True))
+    [whole], [split] = (generator.generate(text, Options(split_sentences=flag)) for flag in (False, True))
     assert ("paragraph" in whole.warnings[0], split.warnings) == (True, [])
-    assert all(it in split.text for it in ("geschlossen.  ", "Montag", "3 Formulare"))
+    assert all(part in split.text for part in ("geschlossen.  ", "Montag", "3 Formulare"))
     assert "'{' '}' '🙂'" in generator.generate("Hi {name}, she go home 🙂")[0].warnings[0]
     own = sentencepiece.SentencePieceProcessor(hf_hub_download("google-t5/t5-small", "spiece.model"))
     for text in ("Was <s>10</s>, now 5", "a <pad> b</s>"):
