@@ -1,4 +1,4 @@
-"""Optional dependencies, and the command that mends an installation."""
+"""Optional dependencies, and the command that fixes an installation."""
 
 from importlib import metadata
 from importlib.util import find_spec
@@ -23,9 +23,9 @@ def install_command(*extras: str) -> str:
 
 def require_extra(*extras: str) -> None:
     """Either ONNX Runtime package will do for `cpu`."""
-    missing = {extra: [it for it in _MODULES[extra] if find_spec(it) is None] for extra in extras}
+    missing = {extra: [name for name in _MODULES[extra] if find_spec(name) is None] for extra in extras}
     if lacking := [extra for extra in extras if missing[extra]]:
-        modules = ", ".join(it for extra in lacking for it in missing[extra])
+        modules = ", ".join(name for extra in lacking for name in missing[extra])
         raise BlockdraftError(f"This needs {modules}. Run: {install_command(*lacking)}")
     if {"cpu", "gpu"}.intersection(extras) and all(map(_is_installed, _RUNTIMES)):
         raise BlockdraftError(

@@ -1,4 +1,4 @@
-"""Opening a bundle and proving that its files are whole."""
+"""Opening a bundle and checking that its files are intact."""
 
 from dataclasses import dataclass
 from pathlib import Path

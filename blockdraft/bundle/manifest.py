@@ -115,7 +115,9 @@ class Graphs(Struct, frozen=True):
     cpu_encoder: File | None = None  # a faster copy, which only ONNX Runtime can run
 
     def files(self) -> list[File]:
-        return [it for it in (self.encoder, self.decoder, self.weights, self.cpu_encoder) if it is not None]
+        return [
+            file for file in (self.encoder, self.decoder, self.weights, self.cpu_encoder) if file is not None
+        ]
 
 
 class AttachedDrafter(Struct, frozen=True, kw_only=True):
@@ -124,8 +126,8 @@ class AttachedDrafter(Struct, frozen=True, kw_only=True):
     name: str
     parameters: int
     precisions: dict[str, Graphs]
-    max_source_tokens: Count | None = None  # a longer source is cut, for the drafter alone
-    block_size: Count | None = None  # that it was trained for, if it drafts a block in one pass
+    max_source_tokens: Count | None = None  # a longer source is truncated, for the drafter only
+    block_size: Count | None = None  # the size it was trained for, if it drafts a block in one pass
     mask_token: TokenId | None = None
     trained: File | None = None  # safetensors, from which training continues
     held_out_tokens_per_pass: float | None = None
@@ -168,7 +170,7 @@ class Costs(Struct, frozen=True):
     drafter: list[Duration] | None  # one run of the bundle's drafter, for each of `rows`
 
     def __post_init__(self) -> None:
-        if [len(it) for it in self.passes] != [len(self.widths)] * len(self.rows) or (
+        if [len(row) for row in self.passes] != [len(self.widths)] * len(self.rows) or (
             self.drafter is not None and len(self.drafter) != len(self.rows)
         ):
             raise ValueError("its costs are incomplete")
@@ -220,4 +222,4 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
 
 def _graph_files(precisions: dict[str, Graphs]) -> list[File]:
-    return [file for it in precisions.values() for file in it.files()]
+    return [file for graphs in precisions.values() for file in graphs.files()]

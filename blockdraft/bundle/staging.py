@@ -42,7 +42,7 @@ class Staging:
         return File(path.name, path.stat().st_size, digest)
 
     def preview(self, manifest: Manifest) -> Bundle:
-        """The staging folder as a whole bundle, with the files that it lacks taken from the destination."""
+        """The staging folder as a complete bundle, with any missing files taken from the destination."""
         for file in manifest.files():
             if not (path := self.folder / file.name).exists():
                 try:
@@ -104,7 +104,7 @@ def is_bundle_file(path: Path) -> bool:
 
 
 def _refuse_foreign(destination: Path, scratch: Path) -> None:
-    """Only nothing, an empty folder or a bundle, even a damaged one, may be written over."""
+    """The destination must be missing, an empty folder or a bundle, even a damaged one."""
     if not destination.exists():
         return
     if destination.is_dir():

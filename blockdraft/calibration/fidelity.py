@@ -1,4 +1,4 @@
-"""How near a precision's output is to the baseline's, and to the references."""
+"""How close a precision's output is to the baseline's, and to the references."""
 
 from dataclasses import dataclass, replace
 from operator import eq
@@ -16,8 +16,8 @@ from blockdraft.runtime.results import Result
 from blockdraft.runtime.search.rules import RuleLists
 
 _BLOCK = 16
-_GROUP_CHARACTERS = 2000  # decoded together, between looks at the clock
-_MOST_SAMPLES = 500
+_GROUP_CHARACTERS = 2000  # decoded together, between checks of the deadline
+_MAX_SAMPLES = 500
 
 
 @dataclass(frozen=True)
@@ -31,26 +31,28 @@ class Baseline:
     def decode(
         cls, generator: Generator, samples: list[Sample], options: Options, seconds: float
     ) -> "Baseline":
-        size = max(1, round(_GROUP_CHARACTERS / mean(len(it.source) for it in samples)))
+        size = max(1, round(_GROUP_CHARACTERS / mean(len(sample.source) for sample in samples)))
         results: list[Result] = []
-        samples = samples[:_MOST_SAMPLES]
+        samples = samples[:_MAX_SAMPLES]
         for start in for_seconds(range(0, len(samples), size), seconds):
-            results += generator.generate([it.source for it in samples[start : start + size]], options)
-        if error := next((it.error for it in results if it.error), None):
+            results += generator.generate(
+                [sample.source for sample in samples[start : start + size]], options
+            )
+        if error := next((result.error for result in results if result.error), None):
             raise CalibrationError(f"A sample failed in {generator.precision}. {error}")
         samples = samples[: len(results)]
-        prompts = [generator.prompter.build(it.source, options) for it in samples]
+        prompts = [generator.prompter.build(sample.source, options) for sample in samples]
         return cls(generator.precision, samples, results, list(map(as_example, prompts, results)))
 
     @property
     def references(self) -> list[str]:
-        """Without the user's, the baseline's own output."""
+        """The user's references, or else the baseline's own output."""
         pairs = zip(self.samples, self.results, strict=True)
-        return [result.text if it.reference is None else it.reference for it, result in pairs]
+        return [result.text if sample.reference is None else sample.reference for sample, result in pairs]
 
 
 def forced_choices(generator: Generator, examples: list[Example]) -> list[int]:
-    """The best token, rules aside, at each place of each example's output."""
+    """The top token at each position of each example, with teacher forcing and no generation rules."""
     verifier, chosen = generator.verifier, []
     for source, tokens in examples:
         verifier.add([source])
@@ -69,21 +71,21 @@ def measure_fidelity(
     options: Options,
     seconds: float,
 ) -> Fidelity:
-    """`choices` are the baseline's, for the first examples."""
-    texts, results, ours = [it.source for it in baseline.samples], baseline.results, choices
+    """`choices` are the baseline's `forced_choices` for the first examples."""
+    texts, results, ours = [sample.source for sample in baseline.samples], baseline.results, choices
     if generator.precision != baseline.precision:
         results, ours, examples = generator.generate(texts, options), [], iter(baseline.examples)
         while len(ours) < len(choices):
             ours += forced_choices(generator, [next(examples)])
     plain = replace(options, drafter="none")
     alone = [generator.generate(text, plain)[0].token_ids for text in for_seconds(texts, seconds)]
-    ids, outputs = [it.token_ids for it in results], [it.text for it in results]
+    ids, outputs = [result.token_ids for result in results], [result.text for result in results]
     tuning = generator.bundle.manifest.calibration.tunings.get(generator.precision, Tuning())
     return Fidelity(
         precision=generator.precision,
         samples=len(texts),
         token_agreement=mean(map(eq, ours, choices)),
-        same_outputs=mean(map(eq, ids, (it.token_ids for it in baseline.results))),
+        same_outputs=mean(map(eq, ids, (result.token_ids for result in baseline.results))),
         steady_samples=len(alone),
         steady_outputs=mean(map(eq, alone, ids)),
         scores={name: METRICS[name](outputs, baseline.references) for name in metrics},

@@ -9,14 +9,14 @@ PAYS = 1.02  # a smaller speed-up is within the noise
 
 
 class Fidelity(Struct, kw_only=True):
-    """Of one precision, on the CPU."""
+    """How closely one precision matches the baseline, measured on the CPU."""
 
     precision: str
     samples: int
-    token_agreement: float  # with the baseline, when forced along its outputs
+    token_agreement: float  # with the baseline, under teacher forcing on its outputs
     same_outputs: float
     steady_samples: int
-    steady_outputs: float  # the same drafted in a batch as plain and alone
+    steady_outputs: float  # share of drafted, batched outputs that equal plain decoding at batch 1
     scores: dict[str, float]
     full: tuple[str, ...]
     unquantised: tuple[str, ...]
@@ -73,12 +73,12 @@ class Search(Struct, kw_only=True):
 
     @property
     def verdict(self) -> str:
-        if (it := self.chosen) is None:
+        if (chosen := self.chosen) is None:
             return f"No preset was stored: nothing was faster within a {self.metric} loss of {self.budget:g}."
         return (
-            f"--preset {self.preset} is beta {it.beta}, tau {it.tau:g} in {self.precision}: "
-            f"{it.speed_up:.2f}x exact verification, at a {self.metric} loss of {it.loss:.2f} "
-            f"on {it.samples} other samples."
+            f"--preset {self.preset} is beta {chosen.beta}, tau {chosen.tau:g} in {self.precision}: "
+            f"{chosen.speed_up:.2f}x exact verification, at a {self.metric} loss of {chosen.loss:.2f} "
+            f"on {chosen.samples} other samples."
         )
 
 

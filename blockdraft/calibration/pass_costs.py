@@ -17,7 +17,7 @@ from blockdraft.runtime.text.prompt import Prompt
 
 _ROWS = (1, 2, 8, 32)
 _WIDTHS = [1, 2, 3, 4, 6, 8, 12, 16]
-_SOURCE_TOKENS = 2048  # a batch, since each row has to be encoded
+_SOURCE_TOKENS = 2048  # per batch, since each row has to be encoded
 _ROUNDS = 15
 _DRAFT = 6
 
@@ -25,17 +25,17 @@ _DRAFT = 6
 def measure_costs(generator: Generator, samples: list[Sample], options: Options, seconds: float) -> Costs:
     """With a source of median length in every row."""
     prompt = generator.prompter.build(
-        sorted((it.source for it in samples), key=len)[len(samples) // 2], options
+        sorted((sample.source for sample in samples), key=len)[len(samples) // 2], options
     )
-    most = max(2, _SOURCE_TOKENS // len(prompt.source_ids))
-    most = min(most, generator.gpu.limits.max_batch_size if generator.gpu else most)
-    rows, passes, runs = sorted({min(it, most) for it in _ROWS}), [], []
+    max_rows = max(2, _SOURCE_TOKENS // len(prompt.source_ids))
+    max_rows = min(max_rows, generator.gpu.limits.max_batch_size if generator.gpu else max_rows)
+    rows, passes, runs = sorted({min(size, max_rows) for size in _ROWS}), [], []
     for count in rows:
         states = generator.verifier.add([prompt.source_ids] * count)
         if generator.bundle.manifest.drafter is not None:
             batch = [Sequence(prompt, options, [], generator.bundle.manifest.model) for _ in states]
-            for sequence, own in zip(batch, states, strict=True):
-                sequence.encoder_states = own
+            for sequence, encoded in zip(batch, states, strict=True):
+                sequence.encoder_states = encoded
             runs.append(_time_drafter(generator, batch))
         passes.append(_time_passes(generator, prompt, count, seconds / len(rows)))
         generator.verifier.reset()
@@ -52,12 +52,12 @@ def _time_passes(generator: Generator, prompt: Prompt, rows: int, seconds: float
         generator.verifier.score([block] * rows, [0] * rows, [RuleLists([], [])] * rows)
 
     run(1)  # the first run pays for page faults
-    for _ in for_seconds(range(_ROUNDS), seconds):  # each width in turn, so that a busy spell slows all alike
+    for _ in for_seconds(range(_ROUNDS), seconds):  # widths are interleaved, so that noise affects all alike
         for width in _WIDTHS:
             start = time.perf_counter()
             run(width)
             times[width].append(time.perf_counter() - start)
-    return [1000 * median(it) for it in times.values()]
+    return [1000 * median(runs) for runs in times.values()]
 
 
 def _time_drafter(generator: Generator, batch: list[Sequence]) -> float:
@@ -65,6 +65,6 @@ def _time_drafter(generator: Generator, batch: list[Sequence]) -> float:
     assert isinstance(drafter, ModelDrafter)
     for _ in range(5):  # the median leaves out the first, which encodes
         start = time.perf_counter()
-        drafts = drafter.draft(batch, [min(_DRAFT, it.draft_room + 1) for it in batch])
+        drafts = drafter.draft(batch, [min(_DRAFT, sequence.draft_room + 1) for sequence in batch])
         times.append((time.perf_counter() - start) / drafter.runs(max(1, *map(len, drafts))))
     return 1000 * median(times)

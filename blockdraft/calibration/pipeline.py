@@ -94,14 +94,14 @@ class _Job:
         if "int8" in self._precisions and GPU_INT8 not in self._precisions and for_gpu:
             self._precisions.append(GPU_INT8)
         self._backend = usual_backend(bundle, options.backend, options.engine_dir)
-        # Old costs would only draw a warning at each load.
+        # Old costs would only give a warning at each load.
         self.manifest = structs.replace(
             bundle.manifest, calibration=Calibration(tunings=dict(bundle.manifest.calibration.tunings))
         )
         self._metrics: list[str] = []
 
     def calibrate_precisions(self, deadline: float) -> list[Fidelity]:
-        low, decoding = [it for it in self._precisions if it != "fp32"], self._options.decoding
+        low, decoding = [name for name in self._precisions if name != "fp32"], self._options.decoding
         writers = self._load_writers(low) if low else None
         # A third of the time is left for decoding, and the rest is cut into equal shares.
         share = (deadline - time.monotonic()) * 2 / 3 / (3 + 5 * max(len(low), 1))
@@ -109,19 +109,19 @@ class _Job:
             logger.info("Decoding samples in %s", generator.precision)
             self._samples = decodable(self._samples, generator, decoding)
             baseline = Baseline.decode(generator, self._samples, decoding, 1.5 * share)
-            usual = usual_metrics(
-                [it.source for it in baseline.samples], [it.text for it in baseline.results]
+            defaults = usual_metrics(
+                [sample.source for sample in baseline.samples], [result.text for result in baseline.results]
             )
-            self._metrics = list(dict.fromkeys([self._options.metric or usual[0], *usual]))
+            self._metrics = list(dict.fromkeys([self._options.metric or defaults[0], *defaults]))
             choices = [
                 token
-                for it in for_seconds(baseline.examples, share / 2)
-                for token in forced_choices(generator, [it])
+                for example in for_seconds(baseline.examples, share / 2)
+                for token in forced_choices(generator, [example])
             ]
             fidelities = [measure_fidelity(generator, baseline, choices, self._metrics, decoding, share / 2)]
         if writers is not None:
             self._write(low, writers, baseline, 2 * share)
-        for precision in (it for it in low if it != baseline.precision):
+        for precision in (name for name in low if name != baseline.precision):
             logger.info("Comparing %s with %s", precision, baseline.precision)
             with self._open(precision) as generator:
                 fidelities.append(
@@ -131,7 +131,7 @@ class _Job:
 
     def calibrate_decoding(self, deadline: float) -> tuple[list[Drafting], Search | None]:
         options, reports, search = self._options, [], None
-        timed = [it for it in _NATIVE[self._backend] if it in self._precisions]
+        timed = [name for name in _NATIVE[self._backend] if name in self._precisions]
         # FP16 graphs are slow on a CPU, but a bundle may have nothing else.
         timed = timed or [self.manifest.highest_precision]
         for index, precision in enumerate(timed):
@@ -152,11 +152,11 @@ class _Job:
     def outcome(self, drafting: list[Drafting], search: Search | None) -> Manifest:
         old = self._original.manifest
         graphs = {
-            name: it
-            for name, it in self.manifest.precisions.items()
+            name: files
+            for name, files in self.manifest.precisions.items()
             if name in (*old.precisions, *self._precisions)
         }
-        costs = dict(old.calibration.costs) | {it.setup: it.costs for it in drafting}
+        costs = dict(old.calibration.costs) | {report.setup: report.costs for report in drafting}
         presets = dict(old.calibration.presets)
         for name, preset in old.calibration.presets.items():
             precision = preset.setup.precision
@@ -187,8 +187,8 @@ class _Job:
             if self._options.checkpoint or self._options.precision:
                 raise
             logger.warning("The graphs are measured as they are. %s", error)
-            low[:] = [it for it in low if it in manifest.precisions]
-            self._precisions = [it for it in self._precisions if it in manifest.precisions]
+            low[:] = [name for name in low if name in manifest.precisions]
+            self._precisions = [name for name in self._precisions if name in manifest.precisions]
             return None
         if manifest.model.fingerprint not in ("", network.fingerprint()):
             raise CheckpointError(
@@ -206,7 +206,7 @@ class _Job:
             self.manifest.calibration.tunings[precision] = tuning
             self._add(writers, Numerics(precision, tuning))
         if "fp16" in low:
-            longest = max(baseline.examples, key=lambda it: len(it[0]))
+            longest = max(baseline.examples, key=lambda example: len(example[0]))
             if not (peak := highest_peak(self._staging.preview(self.manifest), [longest])).is_safe:
                 raise CalibrationError(
                     f"This model may still overflow in FP16: {peak}. Use --precision fp32."
@@ -221,6 +221,6 @@ class _Job:
 
     def _open(self, precision: str, backend: str = "cpu") -> Generator:
         bundle = self._staging.preview(self.manifest)
-        if backend in MODULES:  # for the staged graphs, and gone with them
+        if backend in MODULES:  # engines for the staged graphs, deleted along with them
             build_engines(bundle.folder, backend=backend, precision=precision)
         return Generator(bundle, backend=backend, precision=precision, threads=self._options.threads)

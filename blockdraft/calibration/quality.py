@@ -12,7 +12,7 @@ def _rouge_l(outputs: list[str], references: list[str]) -> float:
     from rouge_score.tokenizers import DefaultTokenizer
 
     scorer = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
-    return 100 * float(mean(it["rougeL"].fmeasure for it in map(scorer.score, references, outputs)))
+    return 100 * float(mean(score["rougeL"].fmeasure for score in map(scorer.score, references, outputs)))
 
 
 METRICS: dict[str, Callable[[list[str], list[str]], float]] = {
@@ -23,6 +23,6 @@ METRICS: dict[str, Callable[[list[str], list[str]], float]] = {
 
 
 def usual_metrics(sources: list[str], outputs: list[str]) -> list[str]:
-    """The first is the one to decide by: chrF is steadier than BLEU on few sentences."""
+    """The first is the primary metric: chrF is less noisy than BLEU on few sentences."""
     summarises = 3 * sum(map(len, outputs)) < sum(map(len, sources))
     return ["rouge", "chrf"] if summarises else ["chrf", "bleu"]

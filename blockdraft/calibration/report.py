@@ -1,4 +1,4 @@
-"""Findings as one HTML page that needs nothing else."""
+"""Findings as one self-contained HTML page."""
 
 import io
 from collections.abc import Callable
@@ -42,13 +42,13 @@ def _chart(plot: Callable[..., None], subject: object) -> Markup:
 
 
 def _speed_by_block(axes: Axes, drafting: Drafting) -> None:
-    fixed = [(it.block_size, it.speed_up) for it in drafting.trials if it.block_size]
+    fixed = [(trial.block_size, trial.speed_up) for trial in drafting.trials if trial.block_size]
     axes.plot(*zip((0, 1.0), *fixed, strict=True), marker="o", color=_CORRECTED, label="fixed block")
     axes.axhline(drafting.trials[1].speed_up, color=_DRAFTED, label="adaptive")
     axes.set(
         title="Speed against block size", xlabel="Drafted tokens a pass", ylabel="Speed over plain decoding"
     )
-    axes.set_ylim(0, 1.15 * max(it.speed_up for it in drafting.trials))
+    axes.set_ylim(0, 1.15 * max(trial.speed_up for trial in drafting.trials))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False, loc="lower right")
 
@@ -62,11 +62,11 @@ def _accepted_lengths(axes: Axes, drafting: Drafting) -> None:
 
 def _quality_by_precision(axes: Axes, findings: Findings) -> None:
     metric = next(iter(findings.precisions[0].scores))
-    scores = {it.precision: it.scores[metric] for it in findings.precisions}
+    scores = {fidelity.precision: fidelity.scores[metric] for fidelity in findings.precisions}
     points = {
-        it.setup.precision: (it.trials[1].tokens_per_second, scores[it.setup.precision])
-        for it in findings.drafting
-        if it.setup.precision in scores
+        drafting.setup.precision: (drafting.trials[1].tokens_per_second, scores[drafting.setup.precision])
+        for drafting in findings.drafting
+        if drafting.setup.precision in scores
     }
     _scatter(axes, points)
     axes.set(title="Quality against speed", xlabel="Tokens a second", ylabel=tables.METRIC_NAMES[metric])
@@ -75,7 +75,9 @@ def _quality_by_precision(axes: Axes, findings: Findings) -> None:
 
 def _quality_by_relaxation(axes: Axes, search: Search) -> None:
     _scatter(
-        axes, {"exact": (1, 0)} | {f"{it.beta}, {it.tau:g}": (it.speed_up, it.loss) for it in search.searched}
+        axes,
+        {"exact": (1, 0)}
+        | {f"{trial.beta}, {trial.tau:g}": (trial.speed_up, trial.loss) for trial in search.searched},
     )
     axes.axhline(search.budget, color=_CORRECTED, linestyle="--", label="budget")
     loss = f"{tables.METRIC_NAMES[search.metric]} loss"

@@ -1,4 +1,4 @@
-"""A bounded random choice of the user's lines, and going through them for a bounded time."""
+"""A bounded random sample of the user's lines, and iteration under a time limit."""
 
 import random
 import time
@@ -13,8 +13,8 @@ from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.text.sentences import has_words
 
-_LINES_READ = 200_000
-_LINES_KEPT = 2000
+_MAX_LINES_READ = 200_000
+_MAX_LINES_KEPT = 2000
 
 Item = TypeVar("Item")
 
@@ -25,12 +25,12 @@ class Sample(NamedTuple):
 
 
 def read_samples(sources: Source, references: Source | None) -> list[Sample]:
-    """Shuffled, so that any start of the list is a fair sample."""
+    """Shuffled, so that any prefix of the list is a fair sample."""
     kept: list[Sample] = []
-    chooser, count = random.Random(0), 0
+    rng, count = random.Random(0), 0
     lines = iter_texts(sources)
     pairs = zip_longest(lines, iter_texts(references)) if references else zip(lines, repeat(None))
-    for number, (source, reference) in enumerate(islice(pairs, _LINES_READ)):
+    for number, (source, reference) in enumerate(islice(pairs, _MAX_LINES_READ)):
         if source is None or (references and reference is None):
             short, long = (sources, references) if source is None else (references, sources)
             raise CalibrationError(
@@ -39,27 +39,27 @@ def read_samples(sources: Source, references: Source | None) -> list[Sample]:
             )
         if has_words(source):
             count += 1
-            if len(kept) < _LINES_KEPT:
+            if len(kept) < _MAX_LINES_KEPT:
                 kept.append(Sample(source, reference))
-            elif (slot := chooser.randrange(count)) < _LINES_KEPT:
+            elif (slot := rng.randrange(count)) < _MAX_LINES_KEPT:
                 kept[slot] = Sample(source, reference)
     if not kept:
         raise CalibrationError(f"{sources} holds no text. Give a file with one input a line.")
-    kept = list({it.source: it for it in kept}.values())  # a copy would let a search see its own test
-    chooser.shuffle(kept)
+    kept = list({sample.source: sample for sample in kept}.values())  # duplicates would leak into validation
+    rng.shuffle(kept)
     return kept
 
 
 def decodable(samples: list[Sample], generator: Generator, options: Options) -> list[Sample]:
-    usable, refusal = [], None
+    usable, last_error = [], None
     for sample in samples:
         try:
             generator.prompter.build(sample.source, options)
             usable.append(sample)
         except InputError as error:
-            refusal = error
+            last_error = error
     if not usable:
-        raise CalibrationError(f"No sample can be decoded. {refusal}")
+        raise CalibrationError(f"No sample can be decoded. {last_error}")
     return usable
 
 

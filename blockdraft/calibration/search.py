@@ -13,25 +13,26 @@ from blockdraft.runtime.generator import Generator
 LEAST_SAMPLES = 20
 
 _EXACT = (1, 0.0)
-_SETTINGS = ((2, 0.1), (2, 0.4), (3, 1.0), (4, 2.0), (5, 3.0))  # beta and tau, from careful to bold
+_SETTINGS = ((2, 0.1), (2, 0.4), (3, 1.0), (4, 2.0), (5, 3.0))  # beta and tau, from strictest to loosest
 
 
 def search_relaxation(
     generator: Generator, samples: list[Sample], metric: str, options: CalibrationOptions, seconds: float
 ) -> Search:
-    """If the winner fails on the other half of the samples, only more careful settings are tried there."""
+    """If the winner fails on the other half of the samples, only stricter settings are tried there."""
     budget = options.max_quality_loss or 0.0
 
-    def compare(part: list[Sample], pairs: Iterable[tuple[int, float]], seconds: float) -> list[Relaxation]:
-        settings = {it: replace(options.decoding, beta=it[0], tau=it[1]) for it in (_EXACT, *pairs)}
-        runs = run_in_turn(generator, part, settings, seconds, least=LEAST_SAMPLES // 4)
+    def compare(subset: list[Sample], pairs: Iterable[tuple[int, float]], seconds: float) -> list[Relaxation]:
+        settings = {pair: replace(options.decoding, beta=pair[0], tau=pair[1]) for pair in (_EXACT, *pairs)}
+        runs = run_in_turn(generator, subset, settings, seconds, least=LEAST_SAMPLES // 4)
         exact = runs[_EXACT]
         references = [
-            result.text if it.reference is None else it.reference
-            for it, result in zip(part, exact.results, strict=False)
+            result.text if sample.reference is None else sample.reference
+            for sample, result in zip(subset, exact.results, strict=False)
         ]
         scores = {
-            pair: METRICS[metric]([it.text for it in run.results], references) for pair, run in runs.items()
+            pair: METRICS[metric]([result.text for result in run.results], references)
+            for pair, run in runs.items()
         }
         return [
             Relaxation(
@@ -45,14 +46,14 @@ def search_relaxation(
             if beta > 1
         ]
 
-    def is_good(it: Relaxation) -> bool:
-        return it.loss <= budget and it.speed_up >= PAYS
+    def is_good(trial: Relaxation) -> bool:
+        return trial.loss <= budget and trial.speed_up >= PAYS
 
-    allowed = [it for it in _SETTINGS if it[0] <= generator.bundle.manifest.model.candidates]
+    allowed = [pair for pair in _SETTINGS if pair[0] <= generator.bundle.manifest.model.candidates]
     searched, chosen = compare(samples[::2], allowed, 0.6 * seconds), None
     confirmations: list[Relaxation] = []
-    for candidate in sorted(filter(is_good, searched), key=lambda it: -it.speed_up):
-        if chosen is None and all(candidate.tau < it.tau for it in confirmations):
+    for candidate in sorted(filter(is_good, searched), key=lambda trial: -trial.speed_up):
+        if chosen is None and all(candidate.tau < trial.tau for trial in confirmations):
             confirmations += compare(samples[1::2], [(candidate.beta, candidate.tau)], 0.25 * seconds)
             chosen = confirmations[-1] if is_good(confirmations[-1]) else None
     return Search(

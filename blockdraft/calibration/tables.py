@@ -37,23 +37,23 @@ def precision_table(findings: Findings) -> Table:
         "",
         "Same tokens",
         "Same outputs",
-        "Steady",
-        *(METRIC_NAMES[it] for it in first.scores),
-        "Kept wider",
+        "Consistent",
+        *(METRIC_NAMES[metric] for metric in first.scores),
+        "Higher-precision layers",
     ]
     rows = [
         [
-            it.precision,
-            f"{it.token_agreement:.1%}",
-            f"{it.same_outputs:.0%}",
-            f"{round(it.steady_outputs * it.steady_samples)} of {it.steady_samples}",
-            *(f"{score:.1f}" for score in it.scores.values()),
-            str(len({*it.full, *it.unquantised})),
+            fidelity.precision,
+            f"{fidelity.token_agreement:.1%}",
+            f"{fidelity.same_outputs:.0%}",
+            f"{round(fidelity.steady_outputs * fidelity.steady_samples)} of {fidelity.steady_samples}",
+            *(f"{score:.1f}" for score in fidelity.scores.values()),
+            str(len({*fidelity.full, *fidelity.unquantised})),
         ]
-        for it in findings.precisions
+        for fidelity in findings.precisions
     ]
     truth = "the references" if findings.has_references else f"the output of {findings.baseline}"
-    note = f"Scores are against {truth}. Steady outputs are the same drafted in a batch as plain and alone."
+    note = f"Scores are against {truth}. Consistent: batched drafting matches plain decoding at batch 1."
     return Table(
         f"Precisions beside {findings.baseline}, on {first.samples} samples, run on the CPU",
         [header, *rows],
@@ -63,17 +63,22 @@ def precision_table(findings: Findings) -> Table:
 
 def cost_table(drafting: Drafting) -> Table:
     costs = drafting.costs
-    rows = [["Rows", *(f"Width {it}" for it in costs.widths), *["Drafter"] * bool(costs.drafter)]]
+    rows = [["Rows", *(f"Width {width}" for width in costs.widths), *["Drafter"] * bool(costs.drafter)]]
     for index, count in enumerate(costs.rows):
         times = [*costs.passes[index], *(costs.drafter or [])[index : index + 1]]
-        rows.append([str(count), *(f"{it:.1f}" for it in times)])
+        rows.append([str(count), *(f"{ms:.1f}" for ms in times)])
     return Table(f"Milliseconds a pass on {drafting.setup}", rows)
 
 
 def drafting_table(drafting: Drafting) -> Table:
     rows = [
-        [it.name, f"{it.speed_up:.2f}x", f"{it.tokens_per_second:.0f}", f"{it.tokens_per_pass:.2f}"]
-        for it in drafting.trials
+        [
+            trial.name,
+            f"{trial.speed_up:.2f}x",
+            f"{trial.tokens_per_second:.0f}",
+            f"{trial.tokens_per_pass:.2f}",
+        ]
+        for trial in drafting.trials
     ]
     title = f"Drafting in {drafting.setup.precision}, on {drafting.samples} samples at batch 1"
     return Table(title, [["", "Speed", "Tokens a second", "Tokens a pass"], *rows], drafting.verdict)
@@ -81,9 +86,16 @@ def drafting_table(drafting: Drafting) -> Table:
 
 def search_table(search: Search) -> Table:
     rows = [
-        [stage, str(it.beta), f"{it.tau:g}", str(it.samples), f"{it.speed_up:.2f}x", f"{it.loss:.2f}"]
+        [
+            stage,
+            str(trial.beta),
+            f"{trial.tau:g}",
+            str(trial.samples),
+            f"{trial.speed_up:.2f}x",
+            f"{trial.loss:.2f}",
+        ]
         for stage, trials in (("search", search.searched), ("confirmation", search.confirmations))
-        for it in trials
+        for trial in trials
     ]
     header = ["", "Beta", "Tau", "Samples", "Speed over exact", f"{METRIC_NAMES[search.metric]} loss"]
     return Table(f"Relaxed verification in {search.precision}", [header, *rows], search.verdict)

@@ -1,4 +1,4 @@
-"""Decoding the same samples in several ways in turn, at batch 1, and what drafting then yields."""
+"""Timing several decoding settings on the same samples, interleaved, at batch 1."""
 
 import time
 from collections.abc import Hashable, Mapping
@@ -16,8 +16,8 @@ from blockdraft.runtime.results import Result
 from blockdraft.runtime.text.spans import spans_of
 
 _FIXED_BLOCKS = (2, 5, 8, 15)
-_MOST_SAMPLES = 100
-_SHOWN = 4
+_MAX_SAMPLES = 100
+_SHOWN_OUTPUTS = 4
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -29,7 +29,7 @@ class Run:
 
     @property
     def tokens(self) -> int:
-        return sum(it.generated_tokens for it in self.results)
+        return sum(result.generated_tokens for result in self.results)
 
 
 def run_in_turn(
@@ -52,9 +52,9 @@ def run_in_turn(
 def try_drafting(generator: Generator, samples: list[Sample], options: Options, seconds: float) -> Drafting:
     settings = {"plain": replace(options, drafter="none"), "adaptive": options}
     if generator.bundle.manifest.drafter is not None:
-        settings |= {f"adaptive, {it} alone": replace(options, drafter=it) for it in ("model", "copy")}
+        settings |= {f"adaptive, {name} alone": replace(options, drafter=name) for name in ("model", "copy")}
     settings |= {f"block {size}": replace(options, block_size=size) for size in _FIXED_BLOCKS}
-    runs = run_in_turn(generator, samples[:_MOST_SAMPLES], settings, seconds)
+    runs = run_in_turn(generator, samples[:_MAX_SAMPLES], settings, seconds)
     results = runs["adaptive"].results
     tokenizer = generator.tokenizer.variant(pretokenized=options.pretokenized)
     return Drafting(
@@ -67,19 +67,19 @@ def try_drafting(generator: Generator, samples: list[Sample], options: Options, 
                 block_size=settings[name].block_size,
                 speed_up=runs["plain"].seconds / run.seconds,
                 tokens_per_second=run.tokens / run.seconds,
-                tokens_per_pass=run.tokens / sum(it.verifier_passes for it in run.results),
+                tokens_per_pass=run.tokens / sum(result.verifier_passes for result in run.results),
             )
             for name, run in runs.items()
         ],
         accepted_lengths=_accepted_lengths(results),
         outputs=[
-            Shown(it.source, spans_of(result, tokenizer))
-            for it, result in zip(samples, results[:_SHOWN], strict=False)
+            Shown(sample.source, spans_of(result, tokenizer))
+            for sample, result in zip(samples, results[:_SHOWN_OUTPUTS], strict=False)
         ],
     )
 
 
 def _accepted_lengths(results: list[Result]) -> list[int]:
-    lengths = [len(list(run)) for it in results for drafted, run in groupby(it.drafted) if drafted]
-    lengths += [0] * (sum(it.verifier_passes for it in results) - len(lengths))
+    lengths = [len(list(run)) for result in results for drafted, run in groupby(result.drafted) if drafted]
+    lengths += [0] * (sum(result.verifier_passes for result in results) - len(lengths))
     return [int(count) for count in np.bincount(lengths)]

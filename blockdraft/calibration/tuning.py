@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 _CACHED = (".self.qkv", ".key", ".value")  # the sites whose output goes into a KV cache
 _SENSITIVITY_TOKENS = 320  # of source and output, padding included, that each trial runs on
-_LONGEST = (96, 48)  # a source and an output there
+_MAX_SOURCE_TOKENS, _MAX_OUTPUT_TOKENS = 96, 48  # of each example in those trials
 
 Peaks = dict[str, tuple[float, float]]  # of each site's input and output
 
@@ -31,12 +31,12 @@ def tune(
         peaks = record_peaks(writers, examples, staging, seconds / 3)
     for precision in precisions:
         full = () if precision == "int8" else overflowing(peaks)
-        scales = {site: taken for site, (taken, _) in peaks.items()} if precision == GPU_INT8 else {}
+        scales = {site: peak for site, (peak, _) in peaks.items()} if precision == GPU_INT8 else {}
         unquantised: tuple[str, ...] = ()
         if precision != "fp16":
             logger.info("Looking for layers that are too sensitive for %s", precision)
             numerics, deadline = Numerics(precision, Tuning(peaks=scales)), time.monotonic() + seconds
-            unquantised = sensitive_sites(writers, numerics, _few(examples), staging.folder, deadline)
+            unquantised = sensitive_sites(writers, numerics, _small_batch(examples), staging.folder, deadline)
         tunings[precision] = Tuning(full=full, unquantised=unquantised, peaks=scales)
     return tunings
 
@@ -45,7 +45,7 @@ def record_peaks(writers: Writers, examples: list[Example], staging: Staging, se
     """In FP32, the longest sources first."""
     highest: dict[str, float] = {}
     with open_probes(writers, Numerics(probe="ranges"), staging.folder) as (encoder, decoder):
-        for example in for_seconds(sorted(examples, key=lambda it: -len(it[0])), seconds, least=2):
+        for example in for_seconds(sorted(examples, key=lambda pair: -len(pair[0])), seconds, least=2):
             encoded = encoder.run([example], {})
             for name, value in (encoded | decoder.run([example], encoded)).items():
                 if name.endswith((INPUT_PEAK, OUTPUT_PEAK)):
@@ -55,14 +55,14 @@ def record_peaks(writers: Writers, examples: list[Example], staging: Staging, se
 
 
 def overflowing(peaks: Peaks) -> tuple[str, ...]:
-    cache = any(site.endswith(_CACHED) and given >= SAFE_PEAK for site, (_, given) in peaks.items())
+    cache = any(site.endswith(_CACHED) and peak >= SAFE_PEAK for site, (_, peak) in peaks.items())
     return (*(site for site, pair in peaks.items() if max(pair) >= SAFE_PEAK), *[CACHE] * cache)
 
 
-def _few(examples: list[Example]) -> list[Example]:
+def _small_batch(examples: list[Example]) -> list[Example]:
     chosen: list[Example] = []
     for source, tokens in examples:
-        chosen.append((source[:-1][: _LONGEST[0]] + source[-1:], tokens[: _LONGEST[1]]))
+        chosen.append((source[:-1][:_MAX_SOURCE_TOKENS] + source[-1:], tokens[:_MAX_OUTPUT_TOKENS]))
         if len(chosen) * sum(max(map(len, side)) for side in zip(*chosen, strict=True)) > _SENSITIVITY_TOKENS:
             return chosen[:-1]
     return chosen

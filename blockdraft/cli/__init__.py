@@ -29,7 +29,7 @@ class _Commands(click.Group):
         logger, handler = logging.getLogger("blockdraft"), _Messages()
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
-        # Being terminated unwinds like Ctrl-C, so that unfinished files are cleared away.
+        # SIGTERM unwinds like Ctrl-C, so that unfinished files are cleaned up.
         on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             return super().invoke(context)

@@ -38,7 +38,7 @@ def bench(
     options: Options,
     load: Loader,
 ) -> None:
-    """Time drafting beside plain decoding on your own text, at batch 1 unless told otherwise.
+    """Time drafting against plain decoding on your own text, at batch 1 by default.
 
     \b
     blockdraft bench summariser -i articles.txt --truncate
@@ -72,9 +72,10 @@ def _decodable(generator: "Generator", lines: list[str], options: Options) -> li
 
 def _print_table(comparison: "Comparison") -> None:
     click.echo(f"{'':8}{'median ms':>11}{'p95 ms':>11}{'tokens/s':>11}{'tokens a pass':>15}")
-    for name, it in (("plain", comparison.plain), ("drafted", comparison.drafted)):
+    for name, timing in (("plain", comparison.plain), ("drafted", comparison.drafted)):
         click.echo(
-            f"{name:8}{it.median_ms:11.1f}{it.p95_ms:11.1f}{it.tokens_per_second:11.1f}{it.tokens_per_pass:15.2f}"
+            f"{name:8}{timing.median_ms:11.1f}{timing.p95_ms:11.1f}"
+            f"{timing.tokens_per_second:11.1f}{timing.tokens_per_pass:15.2f}"
         )
     click.echo(
         f"Speed-up over plain decoding: {comparison.speed_up:.2f}x. "

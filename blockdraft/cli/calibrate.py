@@ -43,7 +43,7 @@ _DECODING = ("source_lang", "target_lang", "max_new_tokens", "min_new_tokens", "
 @click.option("--json", "as_json", is_flag=True, help="Write JSON instead of tables.")
 @click.option("--checkpoint", help="[default: the one that the bundle was exported from]")
 @click.option("--source-lang", metavar="CODE", help="For multilingual models.")
-@click.option("--target-lang", metavar="CODE", help="Likewise.")
+@click.option("--target-lang", metavar="CODE", help="For multilingual models.")
 @click.option("--max-new-tokens", type=int, help="[default: the checkpoint's]")
 @click.option("--min-new-tokens", type=int, help="[default: the checkpoint's]")
 @click.option("--pretokenized", is_flag=True, help="fairseq: the text is split into words already.")
@@ -67,7 +67,9 @@ def calibrate(
     """
     if report is not None and not os.access(report if report.exists() else report.parent, os.W_OK):
         raise click.UsageError(f"--report {report} cannot be written. Choose a folder that exists.")
-    if report is not None and report.resolve() in (Path(it).resolve() for it in (samples, references) if it):
+    if report is not None and report.resolve() in (
+        Path(path).resolve() for path in (samples, references) if path
+    ):
         raise click.UsageError(f"--report {report} would overwrite an input. Choose another file.")
     if flags["preset"] is not None and flags["max_quality_loss"] is None:
         raise click.UsageError("--preset names the result of a search. Give --max-quality-loss too.")
@@ -82,7 +84,7 @@ def calibrate(
 
     decoding = Options(**{name: flags.pop(name) for name in _DECODING})
     options = CalibrationOptions(
-        decoding=decoding, **{name: it for name, it in flags.items() if it is not None}
+        decoding=decoding, **{name: value for name, value in flags.items() if value is not None}
     )
     source = replace(reading, path=samples)
     paired = paired_source(source, references, reference_field)

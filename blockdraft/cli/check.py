@@ -33,14 +33,14 @@ def check(
     """Compare a bundle's output with its checkpoint's in transformers, token by token.
 
     Each input is decoded with and without drafting, alone and in a batch. The exit status is 1 if any
-    output differs other than at a tie.
+    output differs other than at a numerical tie.
 
     \b
     blockdraft check en-de -i sentences.txt
     """
     if options.beta > 1 or options.preset:
         raise click.UsageError(
-            "--beta above 1, like --preset, departs from the checkpoint on purpose. Leave it out to check."
+            "--beta above 1, like --preset, changes the output on purpose. Leave it out to check."
         )
     if options.split_sentences:
         raise click.UsageError("`check` compares whole inputs. Leave out --split-sentences.")
@@ -58,23 +58,26 @@ def check(
         }
         origin = parity.load_origin(generator.bundle, checkpoint)
         findings = []
-        for it in parity.compare(generator, origin, lines, settings, with_progress):
-            click.echo(f"Line {it.line} ({it.setting}): {'a tie: ' if it.is_tie else ''}{it.message}")
-            findings.append(it)
+        for finding in parity.compare(generator, origin, lines, settings, with_progress):
+            tie = "a numerical tie: " if finding.is_tie else ""
+            click.echo(f"Line {finding.line} ({finding.setting}): {tie}{finding.message}")
+            findings.append(finding)
         peak = None
         if generator.precision == "fp16":
-            faulty = {it.line for it in findings if it.setting == "input"}
-            if usable := [it for line, it in enumerate(lines, 1) if has_words(it) and line not in faulty]:
+            faulty = {finding.line for finding in findings if finding.setting == "input"}
+            if usable := [
+                text for line, text in enumerate(lines, 1) if has_words(text) and line not in faulty
+            ]:
                 peak = ranges.highest_peak(
                     generator.bundle, probes.decoded_examples(generator, usable, options)
                 )
                 click.echo(f"{'No overflow' if peak.is_safe else 'Risk of overflow'}: {peak}.")
-    failed = {it.line for it in findings if not it.is_tie}
-    tied = {it.line for it in findings} - failed
+    failed = {finding.line for finding in findings if not finding.is_tie}
+    tied = {finding.line for finding in findings} - failed
     total = sum(map(has_words, lines))
     click.echo(
         f"{total - len(failed) - len(tied)} of {total} inputs match {origin.name} exactly, "
-        f"{len(tied)} part at a tie and {len(failed)} fail ({'; '.join(settings)})."
+        f"{len(tied)} differ at a numerical tie, {len(failed)} differ ({'; '.join(settings)})."
     )
     if failed or (peak and not peak.is_safe):
         sys.exit(1)

@@ -23,7 +23,7 @@ _file_flag = partial(click.option, type=click.Path(exists=True, dir_okay=False, 
 @_file_flag("--target-dict", help="fairseq.  [default: --source-dict, or beside the checkpoint]")
 @_file_flag("--bpe-codes", help="fairseq.  [default: beside the checkpoint]")
 @click.option("--source-lang", metavar="CODE", help="fairseq, for Moses.  [default: the checkpoint's]")
-@click.option("--target-lang", metavar="CODE", help="Likewise.")
+@click.option("--target-lang", metavar="CODE", help="fairseq, for Moses.  [default: the checkpoint's]")
 def export(**flags: Any) -> None:
     """Turn a Hugging Face Hub id, a checkpoint folder or a fairseq .pt file into a bundle.
 

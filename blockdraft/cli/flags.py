@@ -60,7 +60,7 @@ _DECODING = [
     click.option("--max-new-tokens", type=int, help="Counts the final EOS.  [default: the checkpoint's]"),
     click.option("--min-new-tokens", type=int, help="[default: the checkpoint's]"),
     click.option("--source-lang", metavar="CODE", help="For multilingual models; `info` lists the codes."),
-    click.option("--target-lang", metavar="CODE", help="Likewise."),
+    click.option("--target-lang", metavar="CODE", help="For multilingual models."),
     click.option("--truncate", is_flag=True, help="Cut a source that is over the model's limit."),
     click.option("--split-sentences", is_flag=True, help="Decode each sentence of an input by itself."),
     click.option("--pretokenized", is_flag=True, help="fairseq: text is, and stays, split into words."),
@@ -91,7 +91,9 @@ def decoding_flags(**defaults: Any) -> Callable[[Command], Command]:
         @wraps(command)
         def gather(**flags: Any) -> None:
             flags["do_sample"] |= flags.pop("cutoff") is not None
-            given = {it.name: value for it in fields(Options) if (value := flags.pop(it.name)) is not None}
+            given = {
+                field.name: value for field in fields(Options) if (value := flags.pop(field.name)) is not None
+            }
             loading = ("backend", "precision", "threads", "task", "prefix", "engine_dir")
             load = Loader({name: flags.pop(name, None) for name in loading})
             command(options=Options(**defaults | given), load=load, **flags)
@@ -102,7 +104,7 @@ def decoding_flags(**defaults: Any) -> Callable[[Command], Command]:
 
 
 def reading_flags(command: Command) -> Command:
-    """Give a command `reading`: a source that lacks only its path."""
+    """Give a command `reading`: a `Source` whose path is still to be set."""
 
     @wraps(command)
     def gather(field: str | None, encoding: str | None, layout: str | None, **flags: Any) -> None:

@@ -73,7 +73,7 @@ def generate(
         raise click.UsageError("--resume continues a file. Name it with -o.")
     source = None if texts else replace(reading, path=input_path or "-")
     check_destination(output, source)
-    layout: Layout = open_source(source) if source else PlainText(Line(*it) for it in enumerate(texts, 1))
+    layout: Layout = open_source(source) if source else PlainText(Line(*pair) for pair in enumerate(texts, 1))
     settings = _job_settings(model, source, options, load, output_field, as_json)
     with ExitStack() as stack:
         writer = stack.enter_context(closing(Output(output, layout, output_field, settings, as_json=as_json)))
@@ -110,15 +110,17 @@ def generate(
 
 
 def _job_settings(model: str, source: Source | None, options: Options, load: Loader, *output: object) -> str:
-    """All that the output depends on. Flags of speed alone may change when a job is resumed."""
+    """All that the output depends on. Flags that affect only speed may change when a job is resumed."""
 
-    def whole(path: str) -> str:
+    def absolute(path: str) -> str:
         return str(Path(path).resolve()) if Path(path).exists() else path
 
     options = replace(options, batch_size=1, batch_tokens=1)
     options = replace(options, drafter="auto", block_size=None) if options.beta == 1 else options
     loading = [load.flags[name] for name in ("precision", "task", "prefix")]
-    return ascii([whole(model), source and (whole(source.path), source.field), options, loading, output])
+    return ascii(
+        [absolute(model), source and (absolute(source.path), source.field), options, loading, output]
+    )
 
 
 def _length(source: Source) -> int | None:

@@ -11,7 +11,7 @@ from blockdraft.bundle.manifest import Manifest
 @click.argument("bundle")
 @click.option("--json", "as_json", is_flag=True, help="Write the whole manifest.")
 def info(bundle: str, as_json: bool) -> None:
-    """Describe a bundle, after checking that its files are whole.
+    """Describe a bundle, after checking that its files are intact.
 
     \b
     blockdraft info en-de
@@ -37,11 +37,13 @@ def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "Prefix", repr(text.prefix)
     yield "Source", f"at most {model.max_source_tokens} tokens"
     rules = msgspec.structs.asdict(manifest.rules)
-    defaults = {it.name: it.default for it in msgspec.structs.fields(manifest.rules)}
+    defaults = {field.name: field.default for field in msgspec.structs.fields(manifest.rules)}
     yield (
         "Rules",
         ", ".join(
-            f"{key} {msgspec.json.encode(it).decode()}" for key, it in rules.items() if it != defaults[key]
+            f"{key} {msgspec.json.encode(value).decode()}"
+            for key, value in rules.items()
+            if value != defaults[key]
         ),
     )
     if languages := text.languages:
@@ -60,9 +62,9 @@ def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "Tuning", f"{precision}: {kept}"
     for setup, _ in manifest.calibration.costs:
         yield "Costs", str(setup)
-    for name, it in manifest.calibration.presets.items():
-        loss = f"{it.metric} loss {it.loss:.2f} of {it.budget:g} allowed"
-        yield "Preset", f"{name}: beta {it.beta}, tau {it.tau:g}, {it.setup.precision}, {loss}"
+    for name, preset in manifest.calibration.presets.items():
+        loss = f"{preset.metric} loss {preset.loss:.2f} of {preset.budget:g} allowed"
+        yield "Preset", f"{name}: beta {preset.beta}, tau {preset.tau:g}, {preset.setup.precision}, {loss}"
     yield "Size", f"{sum(file.size for file in manifest.files()) / 1e6:,.1f} MB"
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     yield "Format", f"{manifest.format_version}, written by {versions}"

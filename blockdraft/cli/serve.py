@@ -8,7 +8,7 @@ from blockdraft.cli.flags import Command, Loader, decoding_flags, prefix_flag, r
 from blockdraft.runtime.options import Options
 from blockdraft.serving.settings import BATCH_SIZE, Settings
 
-_DEFAULTS = {it.name: it.default for it in fields(Settings)}
+_DEFAULTS = {field.name: field.default for field in fields(Settings)}
 
 
 def _limit(name: str, meaning: str) -> Callable[[Command], Command]:

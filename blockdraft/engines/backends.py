@@ -23,7 +23,7 @@ from blockdraft.extras import install_command, require_extra
 
 logger = logging.getLogger(__name__)
 
-_CUDA_NEW_TOKENS = 512  # at least; that backend has no build, at which limits could be set
+_CUDA_NEW_TOKENS = 512  # a minimum; the cuda backend has no build step at which to set limits
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ def open_backend(
             logger.warning("Not using %s: %s", candidate, str(error))
     else:
         backend = open_backend(bundle, "cpu", precision, threads, engine_dir)
-    place = f" on {backend.gpu.name}" if backend.gpu else ""
-    logger.info("Using the %s backend in %s%s", backend.name, backend.precision, place)
+    where = f" on {backend.gpu.name}" if backend.gpu else ""
+    logger.info("Using the %s backend in %s%s", backend.name, backend.precision, where)
     return backend
 
 
@@ -89,7 +89,7 @@ def usual_backend(bundle: Bundle, name: str, engine_dir: str | None) -> str:
 
 
 def _gpu_candidates(bundle: Bundle, engine_dir: Path | None) -> list[str]:
-    built = [it for it in MODULES if (Store.root(bundle, engine_dir) / it).is_dir()]
+    built = [name for name in MODULES if (Store.root(bundle, engine_dir) / name).is_dir()]
     return built + ["cuda"] * _has_cuda_provider()
 
 
@@ -98,8 +98,8 @@ def open_graphs(bundle: Bundle, graphs: Graphs, threads: int, stream: int | None
 
     bundle.verified(graphs.weights)
     return [
-        OnnxRuntimeEngine(bundle.verified(it), threads, stream)
-        for it in (
+        OnnxRuntimeEngine(bundle.verified(file), threads, stream)
+        for file in (
             graphs.cpu_encoder if stream is None and graphs.cpu_encoder else graphs.encoder,
             graphs.decoder,
         )
@@ -110,7 +110,9 @@ def _open(bundle: Bundle, name: str, precision: str, threads: int, engine_dir: P
     manifest, models = bundle.manifest, models_of(bundle.manifest, precision)
 
     def with_onnx_runtime(stream: int | None) -> list[Engine]:
-        return [engine for it in models.values() for engine in open_graphs(bundle, it, threads, stream)]
+        return [
+            engine for graphs in models.values() for engine in open_graphs(bundle, graphs, threads, stream)
+        ]
 
     def paired(engines: Sequence[Engine]) -> dict[Role, Sequence[Engine]]:
         return {role: engines[2 * index : 2 * index + 2] for index, role in enumerate(models)}

@@ -61,7 +61,7 @@ class Engine(Protocol):
         """Compute the bound outputs in place. On a GPU this only queues the work on the device's stream."""
 
     def warm_up(self) -> None:
-        """Run, and prepare for these very shapes and addresses to come again."""
+        """Run, and prepare for these same shapes and addresses to be reused."""
 
     def unbind(self) -> None:
-        """Let go of every buffer."""
+        """Release every buffer."""

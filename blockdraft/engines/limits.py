@@ -1,4 +1,4 @@
-"""The most that a GPU backend must hold. Buffers and TensorRT's profiles are sized from it, once."""
+"""The largest sizes that a GPU backend must support. They size buffers and TensorRT profiles, once."""
 
 from typing import Literal
 
@@ -27,16 +27,16 @@ class Limits(Struct, frozen=True):
         max_block_size: int | None = None,
         max_new_tokens: int | None = None,
     ) -> "Limits":
-        """Left out, the lengths are the model's own; they are never more than it can use."""
+        """Lengths default to the model's own, and are capped at what it can use."""
         model, specials = manifest.model, len(manifest.text.before) + len(manifest.text.after)
-        for name, value, least in (
+        for name, value, minimum in (
             ("batch-size", max_batch_size, 1),
             ("source-tokens", max_source_tokens, specials + 1),
             ("block-size", max_block_size, SMALLEST_BLOCK_LIMIT),
             ("new-tokens", max_new_tokens, 1),
         ):
-            if value is not None and value < least:
-                raise OptionError(f"--max-{name} is {value}. Give at least {least}.")
+            if value is not None and value < minimum:
+                raise OptionError(f"--max-{name} is {value}. Give at least {minimum}.")
         new_tokens = max_new_tokens or manifest.rules.max_new_tokens
         return cls(
             max_batch_size or 8,
@@ -46,7 +46,7 @@ class Limits(Struct, frozen=True):
         )
 
     def require_room(self, manifest: Manifest, block_size: int | None, new_tokens: int | None) -> None:
-        for name, wanted, held in (
+        for name, wanted, limit in (
             ("block-size", block_size or 0, self.max_block_size),
             (
                 "max-new-tokens",
@@ -54,9 +54,9 @@ class Limits(Struct, frozen=True):
                 self.max_new_tokens,
             ),
         ):
-            if wanted > held:
+            if wanted > limit:
                 raise OptionError(
-                    f"--{name} is {wanted}, and this backend has room for {held}. Lower it, or make engines "
+                    f"--{name} is {wanted}, and this backend has room for {limit}. Lower it, or make engines "
                     f"with `blockdraft build --max-{name.removeprefix('max-')} {wanted}`."
                 )
 

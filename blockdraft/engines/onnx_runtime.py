@@ -28,7 +28,7 @@ def session_options(threads: int) -> Any:
 class OnnxRuntimeEngine:
     def __init__(self, graph: Path, threads: int, stream: int | None = None) -> None:
         options = session_options(threads)
-        self._run_options: Any = None  # unless needed: looking through them slows every run
+        self._run_options: Any = None  # only set when needed: passing them slows every run
         provider: object = "CPUExecutionProvider"
         if stream is not None:
             provider = CUDA_PROVIDER, {"user_compute_stream": str(stream), "use_tf32": "0"}
@@ -82,4 +82,4 @@ class OnnxRuntimeEngine:
 
 
 def _tensors(values: list[Any]) -> dict[str, Tensor]:
-    return {it.name: Tensor(tuple(it.shape), _DTYPES[it.type]) for it in values}
+    return {value.name: Tensor(tuple(value.shape), _DTYPES[value.type]) for value in values}

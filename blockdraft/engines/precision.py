@@ -10,22 +10,22 @@ logger = logging.getLogger(__name__)
 
 
 def choose_precision(bundle: Bundle, asked: str | None, backend: str) -> str:
-    held, usual = bundle.manifest.precisions, "fp32" if backend == "cpu" else "fp16"
-    chosen = asked or (usual if usual in held else bundle.manifest.highest_precision)
+    available, default = bundle.manifest.precisions, "fp32" if backend == "cpu" else "fp16"
+    chosen = asked or (default if default in available else bundle.manifest.highest_precision)
     if chosen in ("int8", GPU_INT8) and backend == "cuda":
         raise EngineError("The cuda backend has no INT8. Use another --precision, or TensorRT.")
     if chosen == "int8" and backend != "cpu":
-        if GPU_INT8 not in held:
+        if GPU_INT8 not in available:
             raise EngineError(
                 f"INT8 on TensorRT needs calibrated scales. Run: blockdraft calibrate {bundle.folder} "
                 f"--samples FILE --precision {GPU_INT8}"
             )
         chosen = GPU_INT8
-    if chosen not in held:
+    if chosen not in available:
         raise OptionError(
             f"{bundle.folder} has no {asked} graphs. "
-            f"Choose --precision from: {', '.join(held)}, or export again."
+            f"Choose --precision from: {', '.join(available)}, or export again."
         )
-    if asked is None and chosen != usual:
-        logger.warning("Using %s, since the bundle was not exported with --precision %s.", chosen, usual)
+    if asked is None and chosen != default:
+        logger.warning("Using %s, since the bundle was not exported with --precision %s.", chosen, default)
     return chosen

@@ -19,7 +19,7 @@ def _quotas(root: Path) -> list[float]:
     own = {line.split(":", 2)[-1].lstrip("/") for line in _read(root / "proc/self/cgroup").splitlines()}
     mount = root / "sys/fs/cgroup"
     quotas = []
-    for group in {it for path in map(Path, own | {""}) for it in (path, *path.parents)}:
+    for group in {folder for path in map(Path, own | {""}) for folder in (path, *path.parents)}:
         v1 = [_read(mount / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
         quota, period = _read(mount / group / "cpu.max").split() or v1
         if quota.isdigit() and period.isdigit():  # no limit is "max" or "-1"

@@ -16,28 +16,28 @@ class Transfers:
     def __init__(self, device: Device, size: int) -> None:
         self._device, self._pinned = device, device.allocate_pinned(size)
         self._used = 0
-        self._arriving: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        self._pending: list[tuple[NDArray[Any], NDArray[Any]]] = []
 
     def send(self, target: DeviceArray, values: NDArray[Any]) -> None:
         """An axis that is too short repeats its last item, which every graph takes as padding."""
         pinned = self._take(target)
-        pinned[_corner(values)] = values
+        pinned[_leading_slices(values)] = values
         for axis, size in enumerate(values.shape):
             before = (slice(None),) * axis
             pinned[(*before, slice(size, None))] = pinned[(*before, slice(size - 1, size))]
         self._device.upload(target, pinned)
 
     def fetch(self, target: NDArray[Any], source: DeviceArray) -> None:
-        """`target` holds the corner of `source` once `finish` returns."""
+        """`target` holds the leading slice of `source` once `finish` returns."""
         pinned = self._take(source)
         self._device.download(pinned, source)
-        self._arriving.append((target, pinned))
+        self._pending.append((target, pinned))
 
     def finish(self) -> None:
         self._device.synchronise()
-        for target, pinned in self._arriving:
-            target[...] = pinned[_corner(target)]
-        self._used, self._arriving = 0, []
+        for target, pinned in self._pending:
+            target[...] = pinned[_leading_slices(target)]
+        self._used, self._pending = 0, []
 
     def _take(self, like: DeviceArray) -> NDArray[Any]:
         self._device.require_open()  # or the pinned memory is gone
@@ -47,5 +47,5 @@ class Transfers:
         return self._pinned[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
 
 
-def _corner(array: NDArray[Any]) -> tuple[slice, ...]:
+def _leading_slices(array: NDArray[Any]) -> tuple[slice, ...]:
     return tuple(map(slice, array.shape))

@@ -56,7 +56,7 @@ def stage_drafter(name: str, verifier: Bundle, staging: Staging) -> AttachedDraf
 
 
 def carry_over(manifest: Manifest, staging: Staging) -> AttachedDrafter | None:
-    """The drafter of the bundle that is being written over. Training is never lost unasked."""
+    """The drafter of the bundle that is being overwritten. A trained one is never dropped silently."""
     try:
         old = Bundle.open(staging.destination)
         if (drafter := old.manifest.drafter) is None:
@@ -101,9 +101,9 @@ def drafter_for(precision: str, bundle: Bundle, staging: Staging) -> AttachedDra
     else:  # its checkpoint may be gone, and its tensors suit a verifier of any precision
         on_gpu = precision in ("fp16", GPU_INT8)
         usable = [
-            it
-            for it in (("fp16", "fp32") if on_gpu else ("fp32", "int8", "fp16"))
-            if it in drafter.precisions
+            name
+            for name in (("fp16", "fp32") if on_gpu else ("fp32", "int8", "fp16"))
+            if name in drafter.precisions
         ]
         if not usable:
             raise CheckpointError(
@@ -183,12 +183,16 @@ def _require_same_vocabulary(drafter: Checkpoint, network: Network, verifier: Bu
 def _spellings(drafter: Checkpoint, verifier: Manifest) -> dict[int, str]:
     if drafter.fairseq is None:
         tokens = range(min(len(drafter.tokenizer), verifier.model.target_vocabulary))
-        return {it: drafter.tokenizer.decode([it], skip_special_tokens=True).strip() for it in tokens}
+        return {
+            token: drafter.tokenizer.decode([token], skip_special_tokens=True).strip() for token in tokens
+        }
     # A fairseq checkpoint does not hold its vocabulary, so only a dictionary beside it can tell.
     path = FairseqText().dictionary("target", Path(drafter.name), drafter.fairseq.settings)
     if path is None or verifier.text.kind != "moses":
         return {}
-    return {token: it.strip() for token, it in enumerate(read_dictionary(path)) if token >= len(SPECIAL)}
+    return {
+        token: symbol.strip() for token, symbol in enumerate(read_dictionary(path)) if token >= len(SPECIAL)
+    }
 
 
 def _size(description: object) -> int:

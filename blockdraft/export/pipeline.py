@@ -88,7 +88,7 @@ def export_bundle(
 
 def _choose_prefix(checkpoint: Checkpoint, prefix: str | None) -> str:
     tasks = getattr(checkpoint.model.config, "task_specific_params", None) or {}
-    if prefix is None and checkpoint.task is None and any(it.get("prefix") for it in tasks.values()):
+    if prefix is None and checkpoint.task is None and any(task.get("prefix") for task in tasks.values()):
         logger.warning(
             "Without --task, each input must hold its own instruction. Tasks: %s.", ", ".join(tasks)
         )
@@ -141,7 +141,7 @@ def _write_text(
 
 
 def _earlier_calibration(staging: Staging, manifest: Manifest) -> Calibration:
-    """Of the bundle that is being written over, if that is of the same model."""
+    """The calibration of the bundle that is being overwritten, if it holds the same model."""
     try:
         old = Bundle.open(staging.destination).manifest
     except BundleError:

@@ -59,7 +59,7 @@ class Stack:
     activation: Activation
     pre_norm: bool
     scale_scores: bool = True  # by 1 / sqrt(head size)
-    overflows: bool = False  # whether what its feed-forward layers give can be too large for FP16
+    overflows: bool = False  # whether its feed-forward outputs can be too large for FP16
     embedding_scale: float = 1.0
     positions: Weight | None = None  # [limit, width]; row 0 belongs to the first token
     positionless_token: int | None = None  # gets no position vector
@@ -84,7 +84,7 @@ class Network:
     output_scale: float = 1.0  # applied to the decoder's states before the projection
 
     def fingerprint(self) -> str:
-        """Identifies the trained weights. Computed tables are left out: platforms may round them apart."""
+        """Identifies the trained weights. Computed tables are left out: their rounding varies by platform."""
         digest = xxhash.xxh3_64()
         for stack in (self.encoder, self.decoder):
             for weight in weights_of([stack.embedding, stack.layers]):

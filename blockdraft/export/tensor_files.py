@@ -15,7 +15,7 @@ def write_tensors(
 ) -> None:
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as stream:
-        stream.write(save({name: np.asarray(it, order="C") for name, it in arrays.items()}, metadata))
+        stream.write(save({name: np.asarray(array, order="C") for name, array in arrays.items()}, metadata))
         stream.flush()
         os.fsync(stream.fileno())
     partial.replace(path)

@@ -52,7 +52,7 @@ class Bridge:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainedDrafter:
-    """One softmax covers a shortlist of tokens and the places of the source, which stand for their tokens."""
+    """One softmax covers a shortlist of tokens and the source positions, which stand for their tokens."""
 
     kind: Kind
     verifier: VerifierIdentity
@@ -62,15 +62,15 @@ class TrainedDrafter:
     decoder: Stack  # its embedding is also the output projection, and its last row is the mask
     shortlist: NDArray[np.int64]
     bias: Weight  # [vocabulary + 1]
-    pointer: Linear  # a key for each place of the source
-    follow_bonus: Weight  # [1], for a place that comes just after the current token
+    pointer: Linear  # a key for each source position
+    follow_bonus: Weight  # [1], for a source position that comes just after the current token
 
     @property
     def mask_token(self) -> int:
         return len(self.decoder.embedding) - 1
 
     def slots(self, vocabulary: int) -> NDArray[np.int64]:
-        """Each token's place in the shortlist, or the shortlist's length if it has none."""
+        """Each token's index in the shortlist, or the shortlist's length if it has none."""
         slots = np.full(max(vocabulary, len(self.bias)), len(self.shortlist), np.int64)
         slots[self.shortlist] = np.arange(len(self.shortlist))
         return slots

@@ -1,4 +1,4 @@
-"""Reading ahead in a thread, to tell input that is there from input that is still to come."""
+"""Reading ahead in a thread, to tell input that is available from input that has yet to arrive."""
 
 import queue
 import threading
@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from blockdraft.files.layout import Record
 
-_AHEAD = 64
-_PATIENCE_SECONDS = 0.02
+_READ_AHEAD = 64
+_WAIT_SECONDS = 0.02
 
 
 class Arrivals:
     def __init__(self, records: Iterator[Record]) -> None:
-        self._queue: queue.Queue[Record | Exception | None] = queue.Queue(_AHEAD)
+        self._queue: queue.Queue[Record | Exception | None] = queue.Queue(_READ_AHEAD)
         self._peeked: list[Record | Exception | None] = []
         threading.Thread(target=self._read, args=(records,), daemon=True).start()
 
@@ -24,7 +24,7 @@ class Arrivals:
 
     def more_is_coming(self) -> bool:
         try:
-            self._peeked = self._peeked or [self._queue.get(timeout=_PATIENCE_SECONDS)]
+            self._peeked = self._peeked or [self._queue.get(timeout=_WAIT_SECONDS)]
         except queue.Empty:
             return False
         return isinstance(self._peeked[0], Record)

@@ -18,22 +18,22 @@ if TYPE_CHECKING:
 def decode_records(
     generator: "Generator", records: Iterator[Record], options: Options, *, may_wait: bool = False
 ) -> Iterator[tuple[Record, Result]]:
-    """If the records `may_wait`, those that have come are answered without waiting for more."""
-    arrivals, breaks = Arrivals(records) if may_wait else None, list[FileError]()
-    readable = _until_error(arrivals or records, breaks)
+    """With `may_wait` (reading can block), available records are decoded without waiting for more."""
+    arrivals, errors = Arrivals(records) if may_wait else None, list[FileError]()
+    readable = _until_error(arrivals or records, errors)
     more_is_coming = arrivals.more_is_coming if arrivals else lambda: True
-    for window in windows(readable, options.batch_size, lambda it: len(it.text), more_is_coming):
+    for window in windows(readable, options.batch_size, lambda record: len(record.text), more_is_coming):
         for record, result in zip(
             window, generator.generate_iter(map(text_of, window), options), strict=True
         ):
             yield record, Result(finish_reason="error", error=record.error) if record.error else result
-    if breaks:
-        raise breaks[0]
+    if errors:
+        raise errors[0]
 
 
-def _until_error(records: Iterable[Record], breaks: list[FileError]) -> Iterator[Record]:
-    """What was read before a file broke off is still answered."""
+def _until_error(records: Iterable[Record], errors: list[FileError]) -> Iterator[Record]:
+    """Records that were read before a read error are still decoded."""
     try:
         yield from records
     except FileError as error:
-        breaks.append(error)
+        errors.append(error)

@@ -54,8 +54,8 @@ class PlainText(Layout):
 class JsonLines(Layout):
     def __init__(self, lines: Iterator[Line], first: list[Line], name: str, field: str | None) -> None:
         """`first` is what has been read from `lines` already."""
-        objects = [it for it in map(_parse, first) if isinstance(it, dict)]
-        names = list(dict.fromkeys(key for it in objects for key in it))
+        objects = [row for row in map(_parse, first) if isinstance(row, dict)]
+        names = list(dict.fromkeys(key for row in objects for key in row))
         if field is None or (objects and find_field(field, names) is None):
             raise no_such_field(name, field, names)
         self._field = field
@@ -65,7 +65,7 @@ class JsonLines(Layout):
         if record.fields is None and record.error is None:
             return "\n"
         added = {output_field: result.text, "warnings": result.warnings, "error": result.error}
-        kept = {key: it for key, it in added.items() if it or key == output_field}
+        kept = {key: value for key, value in added.items() if value or key == output_field}
         return json_row(record.fields or {}, kept, reserved=added)
 
     def shows_failure(self, record: Record, rendered: str, output_field: str) -> bool:
@@ -95,7 +95,7 @@ def find_field(wanted: str, names: Iterable[str]) -> str | None:
 
 def no_such_field(name: str, field: str | None, names: list[str]) -> FileError:
     cause = f"{name} has fields" if field is None else f"{name} has no field {field!r}"
-    listed = ", ".join(it[:40] for it in names[:20]) or "none found"
+    listed = ", ".join(key[:40] for key in names[:20]) or "none found"
     return FileError(f"{cause}. Name one with --field ({listed}), or read whole lines with --format text.")
 
 
@@ -108,7 +108,8 @@ def json_row(fields: dict[str, Any], added: dict[str, Any], reserved: Iterable[s
             name = f"input_{name}"
         row[name] = value
     return (
-        _TO_ESCAPE.sub(lambda it: f"\\u{ord(it[0]):04x}", json.dumps(row | added, ensure_ascii=False)) + "\n"
+        _TO_ESCAPE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(row | added, ensure_ascii=False))
+        + "\n"
     )
 
 

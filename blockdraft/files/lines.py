@@ -16,9 +16,9 @@ from blockdraft.files.source import Source
 
 MAX_LINE_CHARACTERS = 1_000_000  # with all of its fields
 
-_MARKS = {
+_BOMS = {
     codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16, whose mark it starts with
+    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16, whose BOM it starts with
     codecs.BOM_UTF32_BE: "utf-32-be",
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
@@ -90,7 +90,7 @@ class Lines:
             return Line(
                 number, "", f"The line is over the limit of {MAX_LINE_CHARACTERS:,} characters. Split it."
             )
-        text = text.removesuffix("\n").removeprefix("\ufeff")  # files that were joined have marks inside
+        text = text.removesuffix("\n").removeprefix("\ufeff")  # concatenated files have BOMs inside
         if found := None if text.isascii() else _UNDECODED.search(text):
             cause = f"The line is not valid {self._encoding.upper()} at character {found.start() + 1}"
             return Line(number, text, f"{cause}. Name the file's --encoding, such as cp1252.")
@@ -107,13 +107,13 @@ def _open(path: str) -> io.BufferedReader:
 
 
 def _choose_encoding(source: Source, start: bytes) -> str:
-    if kind := next((it for magic, it in _NOT_TEXT.items() if start.startswith(magic)), None):
+    if kind := next((label for magic, label in _NOT_TEXT.items() if start.startswith(magic)), None):
         raise FileError(f"{source} is {kind}. Save it as plain text, CSV or JSON Lines, gzipped or not.")
-    if marked := next((it for mark, it in _MARKS.items() if start.startswith(mark)), None):
+    if marked := next((encoding for bom, encoding in _BOMS.items() if start.startswith(bom)), None):
         return marked
     if source.encoding is not None and (name := codecs.lookup(source.encoding).name) != "utf-16":
         return {"utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(name, name)
-    # Without a mark, UTF-16 shows in the zero halves of its spaces and line ends, which are all on one side.
+    # Without a BOM, UTF-16 shows in the zero halves of its spaces and line ends, which are all on one side.
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if source.encoding is not None or max(even, odd) > max(1, len(start) // 50, 4 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"

@@ -35,7 +35,9 @@ class Output:
             if start != self._preamble:
                 return
             self._kept = len(start)
-            for written in _whole_records(stream, quoted=self._layout.quotes_line_ends and not self._as_json):
+            for written in _complete_records(
+                stream, quoted=self._layout.quotes_line_ends and not self._as_json
+            ):
                 if (record := next(self._layout.records, None)) is None:
                     raise self._refusal("it is longer than the input")
                 self._kept += len(written)
@@ -93,7 +95,7 @@ class Output:
         else:
             self._stream = self._path.open("wb")
         if self._path is not None and self._path.is_file():
-            with suppress(OSError):  # it only guards against a slip
+            with suppress(OSError):  # it only guards against resuming the wrong job
                 self._marker.write_text(self._settings, "utf-8")
         self._stream.write(b"" if self._kept else self._preamble)
         return self._stream
@@ -105,7 +107,7 @@ class Output:
 
 
 def check_destination(output: str, source: Source | None) -> None:
-    """Before any work."""
+    """Refuse a bad output path before any work is done."""
     with suppress(OSError, ValueError):
         theirs = os.fstat(sys.stdout.fileno()) if output == "-" else Path(output).stat()
         ours = source and (os.fstat(sys.stdin.fileno()) if source.path == "-" else Path(source.path).stat())
@@ -119,7 +121,7 @@ def check_destination(output: str, source: Source | None) -> None:
         raise FileError(f"Cannot write {output}. Check the path and its permissions.")
 
 
-def _whole_records(stream: BinaryIO, *, quoted: bool) -> Iterator[bytes]:
+def _complete_records(stream: BinaryIO, *, quoted: bool) -> Iterator[bytes]:
     record = b""
     for line in stream:
         record += line

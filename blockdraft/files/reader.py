@@ -14,7 +14,7 @@ from blockdraft.runtime.text.sentences import has_words
 
 logger = logging.getLogger(__name__)
 
-_LOOKED_AT = 100  # lines of a JSON file, for its fields
+_SNIFF_LINES = 100  # of a JSON file, read to find its fields
 
 
 def open_source(source: Source) -> Layout:
@@ -26,17 +26,17 @@ def open_source(source: Source) -> Layout:
     first = []
     for line in lines:
         first.append(line)
-        if line.text.strip() or len(first) == _LOOKED_AT:
+        if line.text.strip() or len(first) == _SNIFF_LINES:
             break
     if kind == "jsonl" or (kind is None and first and first[-1].text.lstrip().startswith("{")):
-        first += islice(lines, 0 if source.is_stream else _LOOKED_AT)
+        first += islice(lines, 0 if source.is_stream else _SNIFF_LINES)
         return JsonLines(lines, first, str(source), source.field)
     delimiters = "\t" if kind == "tsv" else ",;\t|"
     return Table(chain(first, lines), str(source), source.field, delimiters, marked=not opened.is_plain_utf8)
 
 
 def composed(text: str) -> str:
-    """Accents as models were trained on them, however the file spells them."""
+    """Accents in NFC, the form that models were trained on."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -45,7 +45,7 @@ def text_of(record: Record) -> str:
 
 
 def iter_texts(source: Source, *, quiet: bool = False) -> Iterator[str]:
-    """One for each record. A bad one is named and left blank, so that aligned files stay aligned."""
+    """One for each record. A bad one is logged and left blank, so that aligned files stay aligned."""
     for record in open_source(source).records:
         if record.error and not quiet:
             logger.warning("Line %d of %s is left out: %s", record.number, source, record.error)

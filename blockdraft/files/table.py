@@ -31,13 +31,15 @@ class Table(Layout):
         for line in islice(lines, _TITLE_ROWS + 1):
             if line.error:
                 raise FileError(f"Line {line.number} of {name}: {line.error}")
-            splits = sorted(((_cells(line.text, it), it) for it in delimiters), key=lambda it: -len(it[0]))
+            splits = sorted(
+                ((_cells(line.text, sep), sep) for sep in delimiters), key=lambda pair: -len(pair[0])
+            )
             for cells, delimiter in splits if field is not None else ():
                 if (found := find_field(field or "", cells)) is not None:
                     self._header, self._delimiter, self._column = cells, delimiter, cells.index(found)
                     self.records = self._records()
                     return
-            widest = max(widest, [it for it in splits[0][0] if it], key=len)
+            widest = max(widest, [cell for cell in splits[0][0] if cell], key=len)
             self._titles.append(line.text)
             if field is None and len(widest) > 1:
                 break
@@ -50,8 +52,8 @@ class Table(Layout):
             raise FileError(
                 f"{self._name} has a column {output_field!r} already. Name another with --output-field."
             )
-        titles = "".join(f"{it}\r\n" for it in self._titles)
-        # Excel reads UTF-8 only after a mark, and a file that was not plain UTF-8 probably came from it.
+        titles = "".join(f"{title}\r\n" for title in self._titles)
+        # Excel reads UTF-8 only after a BOM, and a file that was not plain UTF-8 probably came from it.
         return (
             "\ufeff" * self._marked + titles + self._row([*self._header, output_field])
             if self._header
@@ -67,9 +69,9 @@ class Table(Layout):
 
     def named_fields(self, record: Record) -> dict[str, Any]:
         named: dict[str, Any] = {}
-        for place, cell in enumerate(record.fields):
-            name = self._header[place] if place < len(self._header) else ""
-            named[name if name and name not in named else f"column_{place + 1}"] = cell
+        for index, cell in enumerate(record.fields):
+            name = self._header[index] if index < len(self._header) else ""
+            named[name if name and name not in named else f"column_{index + 1}"] = cell
         return named
 
     def _records(self) -> Iterator[Record]:

@@ -21,7 +21,7 @@ async def read_body(request: Request, settings: Settings) -> bytes:
             _require_size(len(body), settings)
             if piece and len(body) != size:  # more is to come
                 counter = counter or ijson.items_coro(prompts, "prompt.item")
-                with suppress(ijson.JSONError, StopIteration, ValueError):  # reported once the body is whole
+                with suppress(ijson.JSONError, StopIteration, ValueError):  # reported after the last piece
                     counter.send(piece)
                 require_inputs(len(prompts), settings)
     finally:

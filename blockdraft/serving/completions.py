@@ -136,10 +136,10 @@ class _Exchange:
                     job, choices, bool(request.stream_options and request.stream_options.include_usage)
                 )
                 return
-            whole: list[dict[str, Any]] = [{"text": ""} for _ in choices]
+            merged: list[dict[str, Any]] = [{"text": ""} for _ in choices]
             async for part in self._parts(job, choices):
-                whole[part["index"]] = part | {"text": whole[part["index"]]["text"] + part["text"]}
-        await JSONResponse(self._head | {"choices": whole, "usage": _usage(job, choices)})(
+                merged[part["index"]] = part | {"text": merged[part["index"]]["text"] + part["text"]}
+        await JSONResponse(self._head | {"choices": merged, "usage": _usage(job, choices)})(
             self._scope, self._receive, self._send
         )
 
@@ -171,5 +171,6 @@ class _Exchange:
 
 
 def _usage(job: Job, choices: list[Choice]) -> dict[str, int]:
-    prompt, completion = sum(it.source_tokens for it in job.answers), sum(it.tokens for it in choices)
+    prompt = sum(answer.source_tokens for answer in job.answers)
+    completion = sum(choice.tokens for choice in choices)
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

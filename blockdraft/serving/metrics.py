@@ -31,13 +31,13 @@ class Metrics:
         self._first_token = histogram(
             "first_token_seconds", "From a request's arrival to an input's first token."
         )
-        self._yield = histogram(
+        self._tokens_per_pass = histogram(
             "tokens_per_pass", "The mean for each input.", (1, 1.5, 2, 3, 4, 6, 8, 12, 16)
         )
 
     def observe(self, answer: Answer, arrived: float) -> None:
-        if run := [it for it in answer.sequences if it.first_token_at]:
-            self.tokens.inc(tokens := sum(it.generated for it in run))
-            self._queue.observe(min(it.started_at for it in run) - arrived)
-            self._first_token.observe(min(it.first_token_at for it in run) - arrived)
-            self._yield.observe(tokens / sum(it.verifier_passes for it in run))
+        if started := [sequence for sequence in answer.sequences if sequence.first_token_at]:
+            self.tokens.inc(tokens := sum(sequence.generated for sequence in started))
+            self._queue.observe(min(sequence.started_at for sequence in started) - arrived)
+            self._first_token.observe(min(sequence.first_token_at for sequence in started) - arrived)
+            self._tokens_per_pass.observe(tokens / sum(sequence.verifier_passes for sequence in started))

@@ -86,7 +86,7 @@ class Request(Struct, forbid_unknown_fields=True):
     def options(self, defaults: Options) -> Options:
         given = {name: getattr(self, _RENAMED.get(name, name)) for name in (*_PASSED_ON, *_RENAMED)}
         given = {name: value for name, value in given.items() if value is not None}
-        # A request's own way of verifying replaces the server's, since a preset mixes with nothing.
+        # A request's verification settings replace the server's, since a preset excludes the other settings.
         if "preset" in given:
             defaults = replace(defaults, **{name: getattr(Options(), name) for name in _VERIFICATION})
         elif given.keys() & _VERIFICATION:
@@ -101,7 +101,7 @@ def parse_request(body: bytes) -> Request:
         raise ApiError(400, f"The body is not a JSON object in UTF-8: {str(error)[:200]}.") from error
     for name, honoured in _NEUTRAL.items():
         if (value := fields.pop(name, None)) is not None and value not in honoured:
-            allowed = "".join(f", or give {msgspec.json.encode(it).decode()}" for it in honoured)
+            allowed = "".join(f", or give {msgspec.json.encode(option).decode()}" for option in honoured)
             raise ApiError(
                 400, f"Blockdraft decodes greedily and cannot honour `{name}`. Leave it out{allowed}.", name
             )
@@ -113,7 +113,7 @@ def parse_request(body: bytes) -> Request:
 
 
 def in_api_terms(message: str) -> str:
-    """The library names command-line flags."""
+    """Replace the command-line flags in a library message with the API's field names."""
 
     def rename(flag: re.Match[str]) -> str:
         name = flag[1].replace("-", "_")
@@ -124,5 +124,5 @@ def in_api_terms(message: str) -> str:
 
 def refusal_of(error: OptionError) -> ApiError:
     message = in_api_terms(str(error)[:4000])
-    names = [it for it in re.findall(r"\w+", message) if it in (*_PASSED_ON, *_RENAMED.values())]
+    names = [word for word in re.findall(r"\w+", message) if word in (*_PASSED_ON, *_RENAMED.values())]
     return ApiError(400, message, next(iter(names), None))

@@ -37,10 +37,10 @@ class Replica:
         return {"num_cpus": self.threads or 1, "num_gpus": int(self.backend not in ("auto", "cpu"))}
 
     def placed(self, count: int) -> "Replica":
-        """With whole paths and a share of the cluster's CPUs, once `count` of them are known to fit."""
+        """With absolute paths and a share of the cluster's CPUs, once `count` of them are known to fit."""
         find_bundle(self.model, task=self.task, prefix=self.prefix, precision=self.precision or "fp32")
-        held = ray.cluster_resources()
-        share = min(int(held.get("CPU", 1)) // count, available_threads())
+        available = ray.cluster_resources()
+        share = min(int(available.get("CPU", 1)) // count, available_threads())
         placed = replace(
             self,
             model=str(Path(self.model).resolve()) if Path(self.model).exists() else self.model,
@@ -48,7 +48,7 @@ class Replica:
             threads=self.threads or max(share, 1),
         )
         for name, each in placed.resources().items():
-            if each * count > (have := held.get(kind := name[4:7].upper(), 0)):
+            if each * count > (have := available.get(kind := name[4:7].upper(), 0)):
                 raise BlockdraftError(
                     f"{count} replicas need {each * count} {kind}s, and Ray has {have:g}. "
                     "Lower --replicas or --threads."

@@ -27,7 +27,7 @@ class _Worker:
         self._generator: Generator | None = None
 
     def __call__(self, block: Any) -> Any:
-        return _block([self._decode(pickle.loads(it)) for it in block["window"].to_pylist()])
+        return _block([self._decode(pickle.loads(row)) for row in block["window"].to_pylist()])
 
     def _decode(self, window: list[Record]) -> list[tuple[Record, Result]] | BlockdraftError:
         try:
@@ -45,7 +45,7 @@ def decode_on_ray(
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    groups = windows(records, max(options.batch_size, 2), lambda it: len(it.text))
+    groups = windows(records, max(options.batch_size, 2), lambda record: len(record.text))
     blocks: list[Any] = [ray.put(_block([window])) for window in groups]
     if not blocks:
         return
@@ -64,4 +64,4 @@ def decode_on_ray(
 
 
 def _block(items: list[Any]) -> Any:
-    return pyarrow.table({"window": [pickle.dumps(it) for it in items]})
+    return pyarrow.table({"window": [pickle.dumps(item) for item in items]})

@@ -46,7 +46,7 @@ def application(replica: Replica, settings: Settings | None = None, replicas: in
         max_queued_requests=settings.max_requests * replicas,
         graceful_shutdown_timeout_s=settings.timeout,
         health_check_period_s=2,
-        logging_config={"enable_access_log": False},  # an address can hold text
+        logging_config={"enable_access_log": False},  # a URL can hold a user's text
     )
     return deployment.bind(replica, settings)
 

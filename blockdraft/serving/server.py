@@ -18,7 +18,7 @@ class Server(uvicorn.Server):
     """While it drains it still listens, so that a load balancer can see `/ready` fail."""
 
     def __init__(self, service: Service) -> None:
-        # No access log, since an address can hold text.
+        # No access log, since a URL can hold a user's text.
         settings = uvicorn.Config(
             create_app(service), log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=2
         )

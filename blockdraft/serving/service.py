@@ -30,11 +30,12 @@ class Service:
         self.metrics.open_requests.set_function(lambda: self.requests)
         self.metrics.open_inputs.set_function(lambda: self._inputs)
         # Refused now, rather than at every request.
-        self._trial = generator.intake.checked(with_any_language(bundle.manifest, settings.options))
+        self._warm_up_options = generator.intake.checked(with_any_language(bundle.manifest, settings.options))
 
     def warm_up(self) -> None:
         self.generator.generate(
-            _WARM_UP, replace(self._trial, max_new_tokens=min(8, self.max_tokens), min_new_tokens=None)
+            _WARM_UP,
+            replace(self._warm_up_options, max_new_tokens=min(8, self.max_tokens), min_new_tokens=None),
         )
         self.generator.scheduler.on_step = self.metrics.batch_size.observe
         self._warm = True
@@ -60,7 +61,7 @@ class Service:
         if name not in self._aliases:
             raise ApiError(
                 404,
-                f"This server has the model {self.name!r} alone. Ask for that.",
+                f"This server has only the model {self.name!r}. Ask for that.",
                 "model",
                 "model_not_found",
             )

@@ -1,4 +1,4 @@
-"""Training examples on disk, in shards that are written whole or not at all and read a few at a time."""
+"""Training examples on disk, in shards that are written atomically and read a few at a time."""
 
 import random
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ class Shard:
         write_tensors(self.path, arrays)
 
     def write_states(self, states: list[NDArray[np.float32]]) -> None:
-        halves = [it.clip(-_FP16_LIMIT, _FP16_LIMIT).astype(np.float16) for it in states]
+        halves = [array.clip(-_FP16_LIMIT, _FP16_LIMIT).astype(np.float16) for array in states]
         write_tensors(self.path.with_suffix(".states"), {"states": np.concatenate(halves)})
 
     def read(self, *, states: bool) -> list[Example]:
@@ -78,7 +78,9 @@ class Corpus:
             windows = -(-len(shards) // _WINDOW)
             for first in range(windows):
                 examples = [
-                    it for shard in shards[first::windows] for it in shard.read(states=self.with_states)
+                    example
+                    for shard in shards[first::windows]
+                    for example in shard.read(states=self.with_states)
                 ]
                 order.shuffle(examples)
                 batches = by_length(examples, tokens)
@@ -89,7 +91,7 @@ def by_length(examples: list[Example], tokens: int) -> list[list[Example]]:
     """Batches of similar lengths, each of about `tokens` target tokens; long sources count as well."""
     batches: list[list[Example]] = [[]]
     size = 0
-    for example in sorted(examples, key=lambda it: (len(it.target) // 2, len(it.source))):
+    for example in sorted(examples, key=lambda example: (len(example.target) // 2, len(example.source))):
         if size >= tokens:
             batches.append([])
             size = 0

@@ -69,7 +69,7 @@ class Distiller:
             logger.warning("Some lines are left out, such as %s", self._left_out[0])
         if not shards or not held_out.path.exists():
             raise TrainingError(
-                f"Too few lines of {text.sources} can be decoded. Mend them, or give other text."
+                f"Too few lines of {text.sources} can be decoded. Fix them, or give other text."
             )
         return Corpus(shards, held_out.read(states=True), with_states)
 
@@ -82,7 +82,7 @@ class Distiller:
             if done and time.monotonic() > deadline:
                 logger.info(
                     "Training on the first %s of %s lines. A longer or a second run prepares more.",
-                    *(f"{it:,}" for it in (done, text.length)),
+                    *(f"{count:,}" for count in (done, text.length)),
                 )
                 return
             if self._write(shard := Shard(self._folder / f"{items[-1][0].number:010}.ids"), items):
@@ -92,7 +92,7 @@ class Distiller:
     def _prompts(self, lines: Iterable[Line]) -> Iterator[Item]:
         for line in lines:
             try:
-                if line.target is not None and any("\udc80" <= it <= "\udcff" for it in line.target):
+                if line.target is not None and any("\udc80" <= char <= "\udcff" for char in line.target):
                     raise InputError("The target is not valid UTF-8. Save it as UTF-8.")
                 yield line, self._generator.prompter.build(line.source, self._options)
             except InputError as error:
@@ -103,8 +103,13 @@ class Distiller:
         if items and items[0][0].target is not None:
             outputs = [self._tokenise(line.target or "", prompt) for line, prompt in items]
         else:
-            results = self._generator.generate_from_ids([it.source_ids for _, it in items], self._options)
-            outputs = [it.token_ids + ([] if it.eos_token is None else [it.eos_token]) for it in results]
+            results = self._generator.generate_from_ids(
+                [prompt.source_ids for _, prompt in items], self._options
+            )
+            outputs = [
+                result.token_ids + ([] if result.eos_token is None else [result.eos_token])
+                for result in results
+            ]
         kept = [(prompt, ids) for (_, prompt), ids in zip(items, outputs, strict=True) if ids]
         if kept:
             targets = [[prompt.rules.start_token or 0, *ids] for prompt, ids in kept]

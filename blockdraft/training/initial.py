@@ -15,7 +15,7 @@ from blockdraft.training.recipe import HEAD_SIZE, Recipe
 
 _POSITIONS = 512  # later ones share the last vector
 _REACH = 12  # of the relative position bias
-_SHORTEST_SHORTLIST = 16
+_MIN_SHORTLIST = 16
 
 
 def new_drafter(
@@ -38,8 +38,10 @@ def new_drafter(
 
     shortlist = choose_shortlist(corpus, bundle.manifest.model.target_vocabulary, recipe)
     embedding = _narrowed(_verifier_embedding(bundle), shortlist, width)
-    slopes = 2.0 ** -np.arange(width // HEAD_SIZE)  # heads start out near-sighted to different degrees
-    states = np.concatenate([it.states for it in corpus.held_out if it.states is not None], dtype=np.float32)
+    slopes = 2.0 ** -np.arange(width // HEAD_SIZE)  # heads start with recency biases of different strengths
+    states = np.concatenate(
+        [example.states for example in corpus.held_out if example.states is not None], dtype=np.float32
+    )
     return TrainedDrafter(
         kind=kind,
         verifier=VerifierIdentity.of(bundle.manifest),
@@ -79,16 +81,18 @@ def choose_shortlist(corpus: Corpus, vocabulary: int, recipe: Recipe) -> NDArray
     counts = corpus.token_counts(vocabulary)
     commonest = np.argsort(-counts, kind="stable")
     size = int(np.searchsorted(counts[commonest].cumsum(), recipe.shortlist_coverage * counts.sum())) + 1
-    return commonest[: min(max(size, _SHORTEST_SHORTLIST), recipe.longest_shortlist)]
+    return commonest[: min(max(size, _MIN_SHORTLIST), recipe.longest_shortlist)]
 
 
 def _verifier_embedding(bundle: Bundle) -> Weight:
     """Mapped from the bundle's own weights, so that training needs no checkpoint."""
     graphs = bundle.manifest.precisions[bundle.manifest.highest_precision]
     graph = onnx.load(bundle.folder / graphs.decoder.name, load_external_data=False).graph
-    name = next(it.input[0] for it in graph.node if it.op_type == "Gather" and it.input[1] == contract.TOKENS)
-    table = next(it for it in graph.initializer if it.name == name)
-    offset = next(int(it.value) for it in table.external_data if it.key == "offset")
+    name = next(
+        node.input[0] for node in graph.node if node.op_type == "Gather" and node.input[1] == contract.TOKENS
+    )
+    table = next(tensor for tensor in graph.initializer if tensor.name == name)
+    offset = next(int(entry.value) for entry in table.external_data if entry.key == "offset")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(table.data_type)
     return np.asarray(
         np.memmap(bundle.folder / graphs.weights.name, dtype, "r", offset, tuple(table.dims)), np.float32

@@ -1,4 +1,4 @@
-"""The neutral network's layers in PyTorch: the trainable twin of `export/layers.py`."""
+"""The neutral network's layers in PyTorch: the trainable twin of `export/graphs/layers.py`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -69,8 +69,8 @@ class Layers:
             states = self._feed_forward(states, layer.feed_forward)
         return self.norm(states, stack.final_norm)
 
-    def rows(self, table: NDArray[Any], places: Tensor) -> Tensor:
-        return functional.embedding(places.clamp(max=len(table) - 1), self._tensors[table])
+    def rows(self, table: NDArray[Any], positions: Tensor) -> Tensor:
+        return functional.embedding(positions.clamp(max=len(table) - 1), self._tensors[table])
 
     def linear(self, states: Tensor, spec: Linear) -> Tensor:
         bias = None if spec.bias is None else self._tensors[spec.bias]
@@ -85,7 +85,7 @@ class Layers:
         return functional.layer_norm(states, weight.shape, weight, self._tensors[spec.bias], spec.epsilon)
 
     def drop(self, states: Tensor) -> Tensor:
-        """One mask for each example, shared along its length: on a CPU, random numbers are dear."""
+        """One mask for each example, shared along its length: on a CPU, random numbers are expensive."""
         if not self._dropout or not torch.is_grad_enabled():
             return states
         return states * functional.dropout(torch.ones_like(states[:, :1]), self._dropout)
@@ -94,8 +94,8 @@ class Layers:
         stack, inputs = self._stack, self._enter(states, spec.norm)
         memory = inputs if memory is None else memory
         queries, keys, values = (
-            self.linear(*it).unflatten(-1, (stack.heads, -1)).transpose(1, 2)
-            for it in ((inputs, spec.query), (memory, spec.key), (memory, spec.value))
+            self.linear(*pair).unflatten(-1, (stack.heads, -1)).transpose(1, 2)
+            for pair in ((inputs, spec.query), (memory, spec.key), (memory, spec.value))
         )
         scale = None if stack.scale_scores else 1.0
         mixed = functional.scaled_dot_product_attention(queries, keys, values, bias, scale=scale)

@@ -1,4 +1,4 @@
-"""A trained drafter in PyTorch: the trainable twin of its graphs in `export/drafters.py`."""
+"""A trained drafter in PyTorch: the trainable twin of its graphs in `export/graphs/drafters.py`."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Places:
-    """The decoder's input, and the token to predict at each place, or PADDING."""
+    """The decoder's input, and the token to predict at each position, or PADDING."""
 
     tokens: Tensor  # [batch, length]
     labels: Tensor
@@ -46,10 +46,10 @@ class DrafterNetwork:
         inner = list(weights_of([parts, drafter.follow_bonus]))
 
         def trained(part: object) -> list[Tensor]:
-            return [tensors[it].requires_grad_() for it in weights_of(part)]
+            return [tensors[array].requires_grad_() for array in weights_of(part)]
 
-        self.matrices = trained([it for it in inner if it.ndim == 2])
-        self.tables = trained([tables, [it for it in inner if it.ndim == 1]])
+        self.matrices = trained([array for array in inner if array.ndim == 2])
+        self.tables = trained([tables, [array for array in inner if array.ndim == 1]])
         self.encoder_weights = trained(
             encoder and [encoder.layers, encoder.embedding_norm, encoder.final_norm]
         )
@@ -62,20 +62,20 @@ class DrafterNetwork:
 
     def encode(self, ids: Tensor, verifier_states: Tensor | None) -> Source:
         tensors, layers, bridge = self._tensors, self._decoder, self.drafter.bridge
-        places = torch.arange(ids.shape[1], device=self.device)[None]
+        positions = torch.arange(ids.shape[1], device=self.device)[None]
         if (encoder := self.drafter.encoder) is not None:
             embedded = tensors[encoder.embedding][ids]
-            states = Layers(tensors, encoder, 0.0).run(embedded, places, (ids != PADDING)[:, None])
+            states = Layers(tensors, encoder, 0.0).run(embedded, positions, (ids != PADDING)[:, None])
         else:
             assert verifier_states is not None
             states = verifier_states
         states = layers.linear((states - tensors[bridge.mean]) * tensors[bridge.scale], bridge.projection)
         return Source(
-            ids, layers.norm(layers.drop(states) + layers.rows(bridge.positions, places), bridge.norm)
+            ids, layers.norm(layers.drop(states) + layers.rows(bridge.positions, positions), bridge.norm)
         )
 
     def log_chances(self, source: Source, places: Places, chosen: Tensor) -> Tensor:
-        """For the places where `chosen` holds: [chosen, shortlist + source]."""
+        """For the positions where `chosen` holds: [chosen, shortlist + source]."""
         drafter, tensors, layers = self.drafter, self._tensors, self._decoder
         slots, listed = self._slots[places.tokens], len(drafter.shortlist)
         is_trained = (slots < listed) | (places.tokens == drafter.mask_token)  # the mask's row follows them
@@ -95,29 +95,29 @@ class DrafterNetwork:
         return torch.cat([logits, pointed[chosen]], 1).log_softmax(1)
 
     def losses(self, source: Source, places: Places) -> Tensor:
-        """Cross-entropy at each place; 0 where there is no label, or none that could be drafted."""
+        """Cross-entropy at each position; 0 where there is no label, or none that could be drafted."""
         listed = len(self.drafter.shortlist)
         slots = self._slots[places.labels]
         copies = source.ids[:, None] == places.labels[..., None]
         chosen = (places.labels != PADDING) & ((slots < listed) | copies.any(2))
         slots, copies = slots[chosen, None], copies[chosen]
         sources = torch.arange(listed, listed + copies.shape[1], device=self.device).expand_as(copies)
-        ways = self.log_chances(source, places, chosen).gather(1, torch.cat([slots, sources], 1))
-        losses = -(ways + mask(torch.cat([slots < listed, copies], 1))).logsumexp(1)
+        log_probs = self.log_chances(source, places, chosen).gather(1, torch.cat([slots, sources], 1))
+        losses = -(log_probs + mask(torch.cat([slots < listed, copies], 1))).logsumexp(1)
         return torch.zeros(chosen.shape, device=self.device).masked_scatter(chosen, losses)
 
     @torch.no_grad()
     def hits(self, source: Source, places: Places, chosen: Tensor) -> Tensor:
-        """Where, among the `chosen` places, the drafter's best token is the label."""
+        """Where, among the `chosen` positions, the drafter's best token is the label."""
         shortlist = self._tensors[self.drafter.shortlist]
         ids = source.ids[chosen.nonzero()[:, 0]]
         listed, pointed = self.log_chances(source, places, chosen).tensor_split([len(shortlist)], 1)
         slots = self._slots[ids.clamp(0, len(self._slots) - 1)]
         shared = listed.gather(1, slots.clamp(max=len(shortlist) - 1)).exp() * (slots < len(shortlist))
-        word, place = listed.max(1), (pointed.exp() + shared).max(1)
+        word, pointer = listed.max(1), (pointed.exp() + shared).max(1)
         best = torch.where(
-            place.values > word.values.exp(),
-            ids.gather(1, place.indices[:, None])[:, 0],
+            pointer.values > word.values.exp(),
+            ids.gather(1, pointer.indices[:, None])[:, 0],
             shortlist[word.indices],
         )
         return torch.zeros_like(chosen).masked_scatter(chosen, best == places.labels[chosen])

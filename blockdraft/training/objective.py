@@ -41,7 +41,9 @@ def tokens_per_pass(network: DrafterNetwork, batches: list[list[Example]]) -> fl
             drafts = hits.unfold(1, size, 1)
         else:
             every = torch.arange(length, device=network.device).expand(len(batch), -1)
-            drafts = torch.cat([_block_hits(network, source, targets, it) for it in every.split(16, 1)], 1)
+            drafts = torch.cat(
+                [_block_hits(network, source, targets, cuts) for cuts in every.split(16, 1)], 1
+            )
         for example, accepted in zip(batch, drafts.int().cumprod(2).sum(2).tolist(), strict=True):
             done = 0
             while done < len(example.target) - 1:
@@ -68,7 +70,7 @@ def _encode(network: DrafterNetwork, batch: list[Example]) -> tuple[Source, Tens
 
 
 def _with_blocks(network: DrafterNetwork, targets: Tensor, cuts: Tensor) -> Places:
-    """The targets, then masks after each of `cuts`, [batch, blocks]. Each place predicts the next token."""
+    """The targets, then masks after each of `cuts`, [batch, blocks]. Labels are the next tokens."""
     masks, length = network.drafter.block_size - 1, targets.shape[1] - 1
     prefix = torch.arange(length, device=network.device)[None]
     if not cuts.shape[1] or not masks:
@@ -101,7 +103,7 @@ def _glance(network: DrafterNetwork, source: Source, places: Places, cuts: Tenso
 
     wrong = blocks(labelled & ~network.hits(source, places, labelled)).sum(2, keepdim=True)
     eligible = blocks(labelled).clone()
-    eligible[..., -1] = False  # a label is revealed as the input of the next place, and the last has none
+    eligible[..., -1] = False  # a label is revealed as the input of the next position, and the last has none
     ranks = torch.rand(shape, device=network.device).masked_fill(~eligible, 2).argsort().argsort()
     revealed = torch.zeros_like(labelled)
     blocks(revealed).copy_(eligible & (ranks < (wrong * ratio).floor()))

@@ -27,7 +27,7 @@ class Optimiser:
         alike: dict[torch.Size, list[Tensor]] = defaultdict(list)
         for matrix in network.matrices:
             alike[matrix.shape].append(matrix)
-        self._groups = [(it, it[0].new_zeros(len(it), *shape)) for shape, it in alike.items()]
+        self._groups = [(group, group[0].new_zeros(len(group), *shape)) for shape, group in alike.items()]
 
     @torch.no_grad()
     def step(self, rate_factor: float) -> None:
@@ -37,7 +37,7 @@ class Optimiser:
         self._adam.step()
         rate = self._recipe.matrix_rate * rate_factor
         for matrices, momentum in self._groups:
-            gradients = torch.stack([it.grad for it in matrices if it.grad is not None])
+            gradients = torch.stack([matrix.grad for matrix in matrices if matrix.grad is not None])
             momentum.lerp_(gradients, 1 - _MOMENTUM)
             updates = _orthogonalised(gradients.lerp(momentum, _MOMENTUM))
             gain = max(1, updates.shape[1] / updates.shape[2]) ** 0.5
@@ -49,8 +49,8 @@ class Optimiser:
     def state(self) -> dict[str, NDArray[Any]]:
         tensors = {f"muon.{index}.momentum": momentum for index, (_, momentum) in enumerate(self._groups)}
         for index, values in self._adam.state_dict()["state"].items():
-            tensors |= {f"adam.{index}.{name}": it for name, it in values.items()}
-        return {name: it.cpu().numpy() for name, it in tensors.items()}
+            tensors |= {f"adam.{index}.{name}": tensor for name, tensor in values.items()}
+        return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
     def restore(self, state: dict[str, NDArray[Any]]) -> None:
         adam: dict[int, dict[str, Tensor]] = defaultdict(dict)

@@ -36,7 +36,7 @@ from blockdraft.training.trainer import Budget, Snapshot, Trainer
 logger = logging.getLogger(__name__)
 
 _PREPARATION_SHARE = 0.5  # of the time, at most
-_CLOSING_SHARE, _CLOSING_SECONDS = 0.1, 20  # kept for export and comparison, whichever is less
+_CLOSING_SHARE, _CLOSING_SECONDS = 0.1, 20  # reserved for export and comparison, whichever is less
 
 
 def train_drafter(

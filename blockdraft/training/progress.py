@@ -1,4 +1,4 @@
-"""Pacing what a long run does now and then."""
+"""A timer for the periodic tasks of a long run."""
 
 import time
 

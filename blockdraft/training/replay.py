@@ -19,9 +19,9 @@ def replay(drafter: Drafter, examples: list[Example], manifest: Manifest, option
     """With exact verification at `options.block_size`, counting EOS."""
     options, passes = replace(options, beta=1), 0
     for batch in by_length(examples, _BATCH_TOKENS):
-        targets = {_begin(it, drafter, manifest, options): it.target.tolist() for it in batch}
-        while live := [it for it, target in targets.items() if len(it.tokens) < len(target)]:
-            limits = [min(options.block_size or 1, it.draft_room) for it in live]
+        targets = {_begin(example, drafter, manifest, options): example.target.tolist() for example in batch}
+        while live := [seq for seq, target in targets.items() if len(seq.tokens) < len(target)]:
+            limits = [min(options.block_size or 1, seq.draft_room) for seq in live]
             for sequence, draft in zip(live, drafter.draft(live, limits), strict=True):
                 rest = targets[sequence][len(sequence.tokens) :]
                 pairs = enumerate(zip(draft, rest, strict=False))

@@ -50,8 +50,8 @@ def attach_if_better(
         new = stage_trained(TrainedDrafter.load(weights), manifest, staging)
         ours = measure(load(Bundle(staging.folder, manifest), new))
         old = manifest.drafter
-        rival = None if old is None else measure(load(current, old))
+        previous = None if old is None else measure(load(current, old))
         copying = measure(CopyDrafter(load_tokenizer(current)))
-        if attach := options.replace or rival is None or ours >= rival:
+        if attach := options.replace or previous is None or ours >= previous:
             staging.publish(with_drafter(manifest, replace(new, held_out_tokens_per_pass=round(ours, 2))))
-    return Outcome(ours, rival, copying, attach, weights)
+    return Outcome(ours, previous, copying, attach, weights)

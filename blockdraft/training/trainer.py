@@ -1,4 +1,4 @@
-"""The training loop. It follows the clock, and leaves snapshots from which a killed run goes on."""
+"""The training loop. Its schedule follows the clock, and a killed run resumes from its snapshots."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ from blockdraft.training.recipe import Recipe
 logger = logging.getLogger(__name__)
 
 SNAPSHOT_SECONDS = 60.0
-_WATCHED_EXAMPLES = 100  # of the held-out ones, for the progress lines
+_VALIDATION_EXAMPLES = 100  # of the held-out ones, for the progress lines
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Trainer:
         self._network = DrafterNetwork(drafter, device, recipe.dropout)
         self._optimiser = Optimiser(self._network, recipe)
         self._tokens_per_epoch = int(corpus.token_counts(drafter.mask_token).sum())
-        self._watched = by_length(corpus.held_out[:_WATCHED_EXAMPLES], recipe.batch_tokens // 4)
+        self._validation = by_length(corpus.held_out[:_VALIDATION_EXAMPLES], recipe.batch_tokens // 4)
         self._progress = self._epochs = 0.0
 
     def run(self, budget: Budget, snapshot: Snapshot) -> TrainedDrafter:
@@ -93,6 +93,6 @@ class Trainer:
             "%3.0f%%, epoch %.1f: %.2f tokens a pass on %d held-out lines",
             100 * min(self._progress, 1),
             self._epochs,
-            objective.tokens_per_pass(self._network, self._watched),
-            sum(map(len, self._watched)),
+            objective.tokens_per_pass(self._network, self._validation),
+            sum(map(len, self._validation)),
         )

@@ -24,7 +24,7 @@ from blockdraft.extras import require_extra
 
 logger = logging.getLogger(__name__)
 
-_FAVOURED = {"batch": 1, "source": 64, "block": 16}  # the other axes always have their largest size
+_OPT_SIZES = {"batch": 1, "source": 64, "block": 16}  # the other axes always have their largest size
 _REPORT_SECONDS = 30
 
 Signature = tuple[dict[str, Tensor], dict[str, Tensor]]  # a graph's inputs and outputs
@@ -77,7 +77,7 @@ def build_engines(
 def _build_if_stale(store: Store, engine: Path, limits: Limits) -> bool:
     bundle, (role, graph) = store.bundle, store.graphs()[engine]
     profile = {
-        axis: (1, min(_FAVOURED[axis], largest), largest) if axis in _FAVOURED else (largest,) * 3
+        axis: (1, min(_OPT_SIZES[axis], largest), largest) if axis in _OPT_SIZES else (largest,) * 3
         for axis, largest in limits.axes(bundle.manifest, role).items()
     }
     try:
@@ -138,11 +138,11 @@ def compile_in_child(job: Job) -> Signature:
         finally:
             child.kill()
     if child.returncode:
-        said = streams[1].decode(errors="replace").strip().splitlines()[-2:]
+        last_lines = streams[1].decode(errors="replace").strip().splitlines()[-2:]
         ending = f"crashed ({signal.strsignal(-child.returncode)})" if child.returncode < 0 else "failed"
         raise EngineError(
             f"The {job.backend} builder {ending} on {Path(job.graph).name}: "
-            f"{' '.join(said) or 'no message'}. If memory ran out, lower the --max-* flags. "
+            f"{' '.join(last_lines) or 'no message'}. If memory ran out, lower the --max-* flags. "
             "Otherwise try another version, or use --backend cuda."
         )
     return msgspec.json.decode(streams[0].splitlines()[-1], type=Signature)

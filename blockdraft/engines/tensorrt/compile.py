@@ -16,11 +16,11 @@ from blockdraft.engines.tensorrt.library import import_tensorrt
 def signature(model: onnx.ModelProto) -> Signature:
     def describe(values: Iterable[onnx.ValueInfoProto]) -> dict[str, Tensor]:
         return {
-            it.name: Tensor(
-                tuple(axis.dim_param or axis.dim_value for axis in it.type.tensor_type.shape.dim),
-                onnx.helper.tensor_dtype_to_np_dtype(it.type.tensor_type.elem_type).name,
+            value.name: Tensor(
+                tuple(axis.dim_param or axis.dim_value for axis in value.type.tensor_type.shape.dim),
+                onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name,
             )
-            for it in values
+            for value in values
         }
 
     return describe(model.graph.input), describe(model.graph.output)
@@ -58,7 +58,7 @@ def compile_graph(job: Job) -> Signature:
 
 
 def _attach_timing_cache(config: Any, path: Path) -> Any:
-    """One that is damaged, or from another version, is begun again."""
+    """A cache that is damaged, or from another version, is replaced by an empty one."""
     for content in (path.read_bytes() if path.exists() else b"", b""):
         cache = config.create_timing_cache(content)
         if cache is not None and config.set_timing_cache(cache, False):

@@ -23,7 +23,7 @@ class TensorRTEngine:
         self._contexts: list[Any] = []
         device.on_close(self._release)
         self._add_context()
-        self._told: dict[str, DeviceArray] = {}  # what the shared context has been given
+        self._applied: dict[str, DeviceArray] = {}  # the bindings that the shared context has
 
     def bind(self, inputs: Buffers, outputs: Buffers) -> None:
         for name, buffer in (*inputs.items(), *outputs.items()):
@@ -34,15 +34,15 @@ class TensorRTEngine:
         if replay := self._replays.get(tuple(self._bound.values())):
             replay()
         else:
-            self._tell(self._contexts[0], self._told)
+            self._apply_bindings(self._contexts[0], self._applied)
             self._enqueue(self._contexts[0])
 
     def warm_up(self) -> None:
         context = self._add_context()
-        self._tell(context, {})
+        self._apply_bindings(context, {})
         self._enqueue(context)  # the first run of a shape does work that cannot be captured
         self._device.synchronise()
-        # Only TensorRT-RTX has this question; it declines where it would allocate during the capture.
+        # Only TensorRT-RTX has this method. It returns False if the run would allocate during the capture.
         if not hasattr(context, "is_stream_capturable") or context.is_stream_capturable(self._device.stream):
             self._replays[tuple(self._bound.values())] = self._device.capture(partial(self._enqueue, context))
         else:
@@ -60,15 +60,15 @@ class TensorRTEngine:
         self._contexts.append(context)
         return context
 
-    def _tell(self, context: Any, told: dict[str, DeviceArray]) -> None:
+    def _apply_bindings(self, context: Any, applied: dict[str, DeviceArray]) -> None:
         for name, buffer in self._bound.items():
-            if told.get(name) != buffer:
+            if applied.get(name) != buffer:
                 if name in self.inputs:
                     _require(
                         context.set_input_shape(name, buffer.shape), f"give {name} the shape {buffer.shape}"
                     )
                 _require(context.set_tensor_address(name, buffer.address), f"bind {name}")
-                told[name] = buffer
+                applied[name] = buffer
 
     def _enqueue(self, context: Any) -> None:
         _require(context.execute_async_v3(self._device.stream), "run")
@@ -92,7 +92,9 @@ def load_engines(store: Store, records: dict[Path, Record], device: Device) -> l
             f"{store.backend} cannot load {failed[0]}: the GPU may be full, or not one that it supports. "
             "If it is neither, delete the engine"
         )
-    scratch = device.allocate((max(1, *(it.device_memory_size_v2 for it in engines.values())),), "uint8")
+    scratch = device.allocate(
+        (max(1, *(engine.device_memory_size_v2 for engine in engines.values())),), "uint8"
+    )
     return [TensorRTEngine(trt, engines[path], record, device, scratch) for path, record in records.items()]
 
 

@@ -8,7 +8,7 @@ from blockdraft.engines.names import MODULES
 from blockdraft.errors import EngineError, summarise
 from blockdraft.extras import install_command
 
-_OLDEST = (10, 15)  # the first with TensorScatter
+_MIN_VERSION = (10, 15)  # the first with TensorScatter
 
 
 def import_tensorrt(backend: str) -> Any:
@@ -18,6 +18,6 @@ def import_tensorrt(backend: str) -> Any:
         raise EngineError(
             f"{backend} cannot be loaded: {summarise(error)}. Run: {install_command(backend)}"
         ) from error
-    if backend == "tensorrt" and tuple(map(int, re.findall(r"\d+", trt.__version__))) < _OLDEST:
+    if backend == "tensorrt" and tuple(map(int, re.findall(r"\d+", trt.__version__))) < _MIN_VERSION:
         raise EngineError(f"TensorRT {trt.__version__} is too old. Install 10.15 or later.")
     return trt

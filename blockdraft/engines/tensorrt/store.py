@@ -15,7 +15,7 @@ from blockdraft.errors import EngineError
 
 ANY_GPU = "any RTX GPU"  # TensorRT-RTX compiles for the card when the engine is loaded
 
-Profile = dict[str, tuple[int, int, int]]  # the least, the favoured and the largest size of each axis
+Profile = dict[str, tuple[int, int, int]]  # the min, opt and max size of each axis
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,9 +59,9 @@ class Store:
         }
 
     def record(self, engine: Path) -> Record:
-        """An engine's record, once the engine is known to be whole and to suit this machine and graph."""
+        """An engine's record, once the engine is known to be intact and to suit this machine and graph."""
         if not engine.exists():
-            others = sorted(it.parent.name for it in self.folder.parent.glob(f"*/{engine.name}"))
+            others = sorted(path.parent.name for path in self.folder.parent.glob(f"*/{engine.name}"))
             built = f", only for {', '.join(others)}" if others else f" in {self.folder.parent}"
             raise self.refusal(f"There is no {engine.name} for {self.gpu}{built}")
         try:

@@ -1,4 +1,4 @@
-"""Decoding the same texts with a bundle and with its checkpoint, and finding where they part."""
+"""Decoding the same texts with a bundle and with its checkpoint, and finding where they differ."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -53,10 +53,10 @@ def compare(
     settings: dict[str, Options],
     progress: Callable[[list[str]], Iterable[str]] = iter,
 ) -> Iterator[Finding]:
-    """Every departure from the checkpoint, under named settings that may differ only in speed."""
+    """Every difference from the checkpoint, under named settings that may differ only in speed."""
     options = next(iter(settings.values()))
     reference = Reference(checkpoint, generator.bundle.manifest, options)
-    runs = {name: generator.generate_iter(texts, it) for name, it in settings.items()}
+    runs = {name: generator.generate_iter(texts, setting) for name, setting in settings.items()}
     for line, text in enumerate(progress(texts), 1):
         results = {name: next(run) for name, run in runs.items()}
         if not has_words(text):
@@ -66,7 +66,8 @@ def compare(
         except InputError as error:
             yield Finding(line, "input", str(error))
             continue
-        comparable = reference.tokenizer is not None and not STRUCTURAL.search(text)  # text here, on purpose
+        # Unlike `transformers`, Blockdraft reads `<s>` and the like as plain text, on purpose.
+        comparable = reference.tokenizer is not None and not STRUCTURAL.search(text)
         if comparable and source_ids != (theirs := reference.tokenise(text)):
             yield Finding(line, "tokenizer", f"the source is {source_ids}, not {theirs}")
             continue
@@ -77,10 +78,10 @@ def compare(
 
 
 def _judge(
-    reference: Reference, generator: Generator, expected: Expected, result: Result, place: Finding
+    reference: Reference, generator: Generator, expected: Expected, result: Result, finding: Finding
 ) -> Finding | None:
     if result.error:
-        return replace(place, message=result.error)
+        return replace(finding, message=result.error)
     output_ids = result.token_ids + ([] if result.eos_token is None else [result.eos_token])
     if difference := expected.first_difference(output_ids):
         ours, theirs = (
@@ -91,10 +92,10 @@ def _judge(
             f"output token {difference.index + 1} is {ours} where the checkpoint gives {theirs}, "
             f"by a logit margin of {difference.margin:.2e}"
         )
-        return replace(place, message=message, is_tie=difference.margin < TIE_MARGINS[generator.precision])
+        return replace(finding, message=message, is_tie=difference.margin < TIE_MARGINS[generator.precision])
     if reference.tokenizer is None:
         return None
     text = reference.tokenizer.decode(result.token_ids, skip_special_tokens=True).strip()
     if result.text != text:
-        return replace(place, message=f"the text is {result.text!r} where the checkpoint gives {text!r}")
+        return replace(finding, message=f"the text is {result.text!r} where the checkpoint gives {text!r}")
     return None

@@ -1,4 +1,4 @@
-"""Greedy decoding by `transformers` itself: the truth that a bundle is compared with."""
+"""Greedy decoding by `transformers` itself: the reference that a bundle is compared with."""
 
 import warnings
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from blockdraft.export.readers.checkpoint import Checkpoint
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.text.prompt import language_choice
 
-# Closer logits than this are ordered by rounding, in `transformers` too. FP16 steps by 0.06 at 100.
+# Closer logits than this are ordered by rounding, in `transformers` too. FP16's spacing at 100 is 0.06.
 TIE_MARGINS = {"fp32": 1e-4, "fp16": 0.25, "int8": 1.0, GPU_INT8: 1.0}
 
 

@@ -1,1 +1,1 @@
-"""FP16 and INT8: activation ranges, and the layers that must stay wider."""
+"""FP16 and INT8: activation ranges, and the layers that must stay at higher precision."""

@@ -28,7 +28,7 @@ def with_low_precisions(
 ) -> Manifest:
     """`manifest` has staged FP32 graphs."""
     tunings, graphs = dict(manifest.calibration.tunings), dict(manifest.precisions)
-    wanted = [it for it in precisions if it != "fp32"] + [GPU_INT8] * (
+    wanted = [name for name in precisions if name != "fp32"] + [GPU_INT8] * (
         "int8" in precisions and GPU_INT8 in tunings
     )
     if not wanted:

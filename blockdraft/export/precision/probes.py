@@ -1,4 +1,4 @@
-"""Running instrumented graphs along known outputs, to look inside them."""
+"""Running instrumented graphs with teacher forcing, to inspect their activations."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -34,9 +34,8 @@ def as_example(prompt: Prompt, result: Result) -> Example:
 
 def decoded_examples(generator: Generator, texts: list[str], options: Options) -> list[Example]:
     prompts = [generator.prompter.build(text, replace(options, truncate=True)) for text in texts]
-    return list(
-        map(as_example, prompts, generator.generate_from_ids([it.source_ids for it in prompts], options))
-    )
+    results = generator.generate_from_ids([prompt.source_ids for prompt in prompts], options)
+    return list(map(as_example, prompts, results))
 
 
 class Probe:
@@ -49,7 +48,9 @@ class Probe:
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        self.switches: list[str] = [it.name for it in self._session.get_inputs() if it.type == "tensor(bool)"]
+        self.switches: list[str] = [
+            arg.name for arg in self._session.get_inputs() if arg.type == "tensor(bool)"
+        ]
 
     def run(self, examples: list[Example], given: Mapping[str, NDArray[Any]]) -> Values:
         """All of each example in one block, with empty caches and no rules but a ban on token 0."""
@@ -57,16 +58,16 @@ class Probe:
         values = {**source_inputs(sources), **block_inputs(blocks, [0] * len(blocks)), **given}
         rows, width = values[contract.TOKENS].shape
         values |= dict.fromkeys((contract.BANNED, contract.PENALISED), np.zeros((rows, width, 1), np.int64))
-        for it in (inputs := self._session.get_inputs()):
-            if "capacity" in it.shape:
-                values[it.name] = np.zeros((rows, it.shape[1], width, it.shape[3]), np.float32)
-        outputs = self._session.run(None, {it.name: values[it.name] for it in inputs})
-        return dict(zip((it.name for it in self._session.get_outputs()), outputs, strict=True))
+        for arg in (inputs := self._session.get_inputs()):
+            if "capacity" in arg.shape:
+                values[arg.name] = np.zeros((rows, arg.shape[1], width, arg.shape[3]), np.float32)
+        outputs = self._session.run(None, {arg.name: values[arg.name] for arg in inputs})
+        return dict(zip((arg.name for arg in self._session.get_outputs()), outputs, strict=True))
 
 
 @contextmanager
 def open_probes(writers: Writers, numerics: Numerics, scratch: Path) -> Iterator[tuple[Probe, Probe]]:
-    """An encoder and a decoder. Their weights lie under `scratch` meanwhile."""
+    """An encoder and a decoder. Their weights are kept in a temporary folder under `scratch`."""
     with TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
         with (Path(name) / "weights").open("wb") as stream:
             shared = WeightFile(stream, numerics)

@@ -1,4 +1,4 @@
-"""How near the FP16 graphs come to overflow.
+"""How close the FP16 graphs come to overflow.
 
 The CPU computes much of an FP16 graph in FP32, which hides overflow. So here all of it is computed in FP32,
 and the peak of every tensor that is FP16 in the graph is recorded.
@@ -36,7 +36,7 @@ class Peak:
 def highest_peak(bundle: Bundle, examples: Iterable[Example]) -> Peak:
     """Over the verifier's graphs."""
     graphs, peaks = bundle.manifest.precisions["fp16"], []
-    encoder, decoder = (_probe(bundle.folder / it.name) for it in (graphs.encoder, graphs.decoder))
+    encoder, decoder = (_probe(bundle.folder / file.name) for file in (graphs.encoder, graphs.decoder))
     for example in examples:
         encoded = encoder.run([example], {})
         peaks += [

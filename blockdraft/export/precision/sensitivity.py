@@ -18,45 +18,45 @@ from blockdraft.export.precision.probes import Example, Probe, open_probes
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 0.004  # KL divergence in nats a token, from one site
-_LEAST_HALVINGS = 24  # even past the deadline: enough to single out the worst few of 150 sites
+_MIN_HALVINGS = 24  # even past the deadline: enough to single out the worst few of 150 sites
 
 
 def sensitive_sites(
     writers: Writers, numerics: Numerics, examples: list[Example], scratch: Path, deadline: float = math.inf
 ) -> tuple[str, ...]:
-    """Groups of sites that do harm are halved, the worst first. Those left at the end are judged whole."""
+    """Bisect groups of sites, highest KL divergence first. Groups left at the deadline are judged as one."""
     with open_probes(writers, replace(numerics, probe="switches"), scratch) as (encoder, decoder):
-        harm, found = _Harm(encoder, decoder, examples), []
-        groups = [(-harm(sites), sites) for sites in (encoder.switches, decoder.switches)]
+        divergence, found = _Divergence(encoder, decoder, examples), []
+        groups = [(-divergence(sites), sites) for sites in (encoder.switches, decoder.switches)]
         heapq.heapify(groups)
         halvings = 0
         while groups and -groups[0][0] > TOLERANCE:
             loss, sites = heapq.heappop(groups)
             logger.debug("%.4f from %s to %s", -loss, sites[0], sites[-1])
-            if len(sites) == 1 or (halvings >= _LEAST_HALVINGS and time.monotonic() > deadline):
+            if len(sites) == 1 or (halvings >= _MIN_HALVINGS and time.monotonic() > deadline):
                 # Many harmless sites add up to about the tolerance, so a group is allowed twice that.
                 found += sites if len(sites) == 1 or -loss > 2 * TOLERANCE else []
                 continue
             halvings += 1
             for half in (sites[: len(sites) // 2], sites[len(sites) // 2 :]):
-                heapq.heappush(groups, (-harm(half), half))
+                heapq.heappush(groups, (-divergence(half), half))
     return tuple(sorted(found))
 
 
-class _Harm:
+class _Divergence:
     """How far quantising some sites, and no others, moves the next-token distribution."""
 
     def __init__(self, encoder: Probe, decoder: Probe, examples: list[Example]) -> None:
         self._encoder, self._decoder, self._examples = encoder, decoder, examples
         self._off = dict.fromkeys(encoder.switches + decoder.switches, np.array(False))
         self._encoded = encoder.run(examples, self._off)
-        self._truth = self._log_chances([])
+        self._reference = self._log_probs([])
 
     def __call__(self, sites: list[str]) -> float:
-        divergence = self._truth.exp() * (self._truth - self._log_chances(sites))
+        divergence = self._reference.exp() * (self._reference - self._log_probs(sites))
         return float(divergence.sum(-1).mean().nan_to_num(math.inf))
 
-    def _log_chances(self, sites: list[str]) -> torch.Tensor:
+    def _log_probs(self, sites: list[str]) -> torch.Tensor:
         switches, encoded = self._off | dict.fromkeys(sites, np.array(True)), self._encoded
         if not set(sites).isdisjoint(self._encoder.switches):
             encoded = self._encoder.run(self._examples, switches)

@@ -126,7 +126,8 @@ def _require_supported(name: str, config: dict[str, Any]) -> None:
         )
     classes = config.get("architectures") or []
     if any(
-        it.endswith(("Classification", "QuestionAnswering", "CausalLM", "EncoderModel")) for it in classes
+        entry.endswith(("Classification", "QuestionAnswering", "CausalLM", "EncoderModel"))
+        for entry in classes
     ):
         raise CheckpointError(f"{name} is a {classes[0]}. Use a sequence-to-sequence checkpoint.")
     if config.get("quantization_config"):

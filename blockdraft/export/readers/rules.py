@@ -43,11 +43,11 @@ def read_rules(settings: dict[str, Any], vocabulary: int, positions: int | None)
         _require_in_vocabulary(rules, vocabulary)
     except (msgspec.ValidationError, TypeError, ValueError) as error:
         raise CheckpointError(
-            f"The checkpoint's generation settings are invalid: {error}. Mend its generation_config.json."
+            f"The checkpoint's generation settings are invalid: {error}. Fix its generation_config.json."
         ) from error
     if settings.get("do_sample") or settings.get("num_beams", 1) > 1:
-        wish = "sampling" if settings.get("do_sample") else f"{settings['num_beams']} beams"
-        logger.warning("The checkpoint asks for %s; Blockdraft's decoding is greedy.", wish)
+        requested = "sampling" if settings.get("do_sample") else f"{settings['num_beams']} beams"
+        logger.warning("The checkpoint asks for %s; Blockdraft's decoding is greedy.", requested)
     return rules
 
 
@@ -56,7 +56,9 @@ def _rule_fields(settings: dict[str, Any], positions: int | None) -> dict[str, A
     default_limit = min(DEFAULT_MAX_NEW_TOKENS, positions or DEFAULT_MAX_NEW_TOKENS)
     eos = _as_list(settings.get("eos_token_id"))
     # As in `transformers`, a banned phrase that is EOS alone bans nothing.
-    phrases = [it for it in settings.get("bad_words_ids", []) if it and not (len(it) == 1 and it[0] in eos)]
+    phrases = [
+        ids for ids in settings.get("bad_words_ids", []) if ids and not (len(ids) == 1 and ids[0] in eos)
+    ]
     return {
         "start_token": settings.get("decoder_start_token_id", settings.get("bos_token_id")),
         "eos_tokens": eos,
@@ -67,9 +69,9 @@ def _rule_fields(settings: dict[str, Any], positions: int | None) -> dict[str, A
         "no_repeat_ngram": settings.get("no_repeat_ngram_size", 0),
         "no_source_ngram": settings.get("encoder_no_repeat_ngram_size", 0),
         "repetition_penalty": settings.get("repetition_penalty", 1.0),
-        "suppressed": [*settings.get("suppress_tokens", []), *(it[0] for it in phrases if len(it) == 1)],
+        "suppressed": [*settings.get("suppress_tokens", []), *(ids[0] for ids in phrases if len(ids) == 1)],
         "suppressed_at_start": settings.get("begin_suppress_tokens", []),
-        "banned_phrases": [it for it in phrases if len(it) > 1],
+        "banned_phrases": [ids for ids in phrases if len(ids) > 1],
     }
 
 

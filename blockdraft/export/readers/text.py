@@ -60,9 +60,9 @@ def _write_sentencepiece(tokenizer: Any, staging: Staging) -> dict[str, File]:
 def _special_tokens_around(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Found by trial, since tokenizers differ in where they keep their template."""
     bare = tokenizer("a b", add_special_tokens=False)["input_ids"]
-    whole = tokenizer("a b")["input_ids"]
-    start = next(index for index in range(len(whole)) if whole[index : index + len(bare)] == bare)
-    return tuple(whole[:start]), tuple(whole[start + len(bare) :])
+    full = tokenizer("a b")["input_ids"]
+    start = next(index for index in range(len(full)) if full[index : index + len(bare)] == bare)
+    return tuple(full[:start]), tuple(full[start + len(bare) :])
 
 
 def _cleans_up_spaces(tokenizer: Any) -> bool:

@@ -29,7 +29,7 @@ def as_transformers(path: Path, stored: dict[str, torch.Tensor], settings: dict[
         weights = _renamed(stored, settings)
         model = _empty_model(path, weights, settings)
     except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise _unsupported(path, f"it lacks or garbles {error}") from error
+        raise _unsupported(path, f"{error} is missing or malformed") from error
     for side in _SIDES:
         if f"model.{side}.layernorm_embedding.weight" not in weights:
             getattr(model.model, side).layernorm_embedding = torch.nn.Identity()
@@ -85,7 +85,7 @@ def _empty_model(path: Path, weights: dict[str, torch.Tensor], settings: dict[st
     sizes: dict[str, Any] = {}
     for side in _SIDES:
         sizes[f"{side}_layers"] = sum(
-            bool(re.fullmatch(rf"model\.{side}\..*\.fc1\.weight", it)) for it in weights
+            bool(re.fullmatch(rf"model\.{side}\..*\.fc1\.weight", name)) for name in weights
         )
         sizes[f"{side}_ffn_dim"] = len(weights[f"model.{side}.layers.0.fc1.weight"])
         sizes[f"{side}_attention_heads"] = int(settings[f"{side}_attention_heads"])

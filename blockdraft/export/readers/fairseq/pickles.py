@@ -46,7 +46,7 @@ def read_pickle(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     settings = _fields(content.get("args")) or _fields(configuration.get("task")) | _fields(
         configuration.get("model")
     )
-    if not settings or not weights or not all(isinstance(it, torch.Tensor) for it in weights.values()):
+    if not settings or not weights or not all(isinstance(value, torch.Tensor) for value in weights.values()):
         raise CheckpointError(
             f"{path} is not a fairseq checkpoint: it needs `model`, and `args` or `cfg`. "
             "For a transformers checkpoint, give its folder."
@@ -86,7 +86,7 @@ def _globals_of(stream: IO[bytes]) -> Iterator[str]:
 def _fields(node: object) -> dict[str, Any]:
     """A dictionary, a namespace or an omegaconf tree as a dictionary; anything else as an empty one."""
     fields = _unwrapped(node)
-    return {str(key): _unwrapped(it) for key, it in fields.items()} if isinstance(fields, dict) else {}
+    return {str(key): _unwrapped(value) for key, value in fields.items()} if isinstance(fields, dict) else {}
 
 
 def _unwrapped(node: object) -> object:

@@ -62,10 +62,10 @@ def export_fairseq_text(
     target = _symbols(
         "target", checkpoint, given.dictionary("target", checkpoint, settings), model.target_vocabulary
     )
-    codes = given.bpe_codes or _only(it for pattern in _CODES for it in checkpoint.parent.glob(pattern))
+    codes = given.bpe_codes or _only(path for pattern in _CODES for path in checkpoint.parent.glob(pattern))
     if codes is None:
         raise CheckpointError(
-            f"There is no one file of BPE codes beside {checkpoint}. Name it with --bpe-codes."
+            f"There is no single file of BPE codes beside {checkpoint}. Name it with --bpe-codes."
         )
     header, merges = _read_codes(codes)
     before = (BOS,) if str(settings.get("arch")).startswith("bart") else ()
@@ -78,7 +78,7 @@ def export_fairseq_text(
         logger.warning(
             "Splitting and joining words as in English; --source-lang and --target-lang change that."
         )
-    tables = WordTables(source, target, *(it[0] if it else "en" for it in languages))
+    tables = WordTables(source, target, *(match[0] if match else "en" for match in languages))
     files = {
         "vocabulary": staging.write("vocabulary.json", msgspec.json.encode(tables)),
         "merges": staging.write("merges.txt", "\n".join([header, *map(" ".join, merges)]).encode()),
@@ -101,7 +101,7 @@ def read_dictionary(path: Path) -> list[str]:
 def _symbols(side: Side, checkpoint: Path, path: Path | None, size: int) -> list[str]:
     if path is None:
         raise CheckpointError(
-            f"There is no one {side} dictionary beside {checkpoint}. Name it with --{side}-dict."
+            f"There is no single {side} dictionary beside {checkpoint}. Name it with --{side}-dict."
         )
     symbols = read_dictionary(path)
     if len(symbols) not in (size, size - 1):  # BART's mask is in no dictionary
@@ -140,7 +140,7 @@ def _gpt2_tokenizer(symbols: list[str], merges: list[tuple[str, str]], encoder: 
             f"Cannot read {encoder}: {summarise(error)}. Put GPT-2's encoder.json beside its vocab.bpe."
         ) from error
     vocabulary = {pieces.get(symbol, symbol): token for token, symbol in enumerate(symbols)}
-    merges = [it for it in merges if all(piece in vocabulary for piece in (*it, "".join(it)))]
+    merges = [pair for pair in merges if all(piece in vocabulary for piece in (*pair, "".join(pair)))]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, unk_token=SPECIAL[-1]))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
