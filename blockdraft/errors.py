@@ -1,5 +1,32 @@
 """Errors whose message is meant for the user: each names a cause and a remedy."""
 
+from collections.abc import Callable, Iterable
+from string import Formatter
+
+Spelling = Callable[[str], str]  # from an option's name in Python to its name in an interface
+
+
+def as_flag(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
+
+
+class Message:
+    """Text that names options. A `{name}` in the template is one of `values`, or else an option."""
+
+    def __init__(self, template: str, /, **values: object) -> None:
+        self._template, self._values = template, values
+        self.options = [name for _, name, _, _ in Formatter().parse(template) if name and name not in values]
+
+    def worded(self, spell: Spelling) -> str:
+        return self._template.format(**{name: spell(name) for name in self.options}, **self._values)
+
+    def __str__(self) -> str:
+        return self.worded(as_flag)
+
+
+def worded(message: str | Message, spell: Spelling) -> str:
+    return message if isinstance(message, str) else message.worded(spell)
+
 
 class BlockdraftError(Exception):
     """The base of every error that Blockdraft raises on purpose."""
@@ -14,7 +41,25 @@ class CheckpointError(BlockdraftError):
 
 
 class OptionError(BlockdraftError, ValueError):
-    """An option is invalid, or does not apply to this model."""
+    """The option `field` is invalid, or does not apply to this model. Each interface words the message."""
+
+    def __init__(self, message: str | Message, field: str | None = None) -> None:
+        """By default, the field is the first option that the message names."""
+        super().__init__(message, field)
+        self.message, self.reason = message, worded(message, str)  # the reason spells options as Python does
+        self.field = field or (None if isinstance(message, str) else message.options[0])
+
+    def __str__(self) -> str:
+        return self.reason
+
+    @classmethod
+    def invalid(cls, field: str, value: object, remedy: str) -> "OptionError":
+        return cls(Message(f"{{{field}}} is {{shown!r}}. {{remedy}}.", shown=value, remedy=remedy))
+
+    @classmethod
+    def unknown(cls, field: str, value: object, choices: Iterable[str]) -> "OptionError":
+        template = f"There is no {{{field}}} {{shown!r}}. Choose from: {{choices}}."
+        return cls(Message(template, shown=value, choices=", ".join(choices)))
 
 
 class InputError(BlockdraftError, ValueError):

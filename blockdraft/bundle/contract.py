@@ -1,36 +1,124 @@
-"""Names of the graphs' inputs and outputs. `docs/architecture.md` gives their shapes."""
+"""The contract between export and the runtime: the tensors of each graph, in bundle format 2.
+
+Export declares its inputs from here, and the runtime checks every graph against it at load. A change to a
+tensor's name, shape or meaning takes a new `FORMAT_VERSION`.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from blockdraft.bundle.manifest import Manifest
+
+FORMAT_VERSION = 2
+
+MAX_CANDIDATES = 64  # that every backend can return for a token: enough for 16 beams, and for top-k 50
+MAX_NAMED = 16  # tokens whose logits every backend can return for a token
 
 SOURCE_IDS = "source_ids"
 SOURCE_LENGTHS = "source_lengths"
-ENCODER_STATES = "encoder_states"
+ENCODER_STATES = "encoder_states"  # [batch, source, width]
 
 TOKENS = "tokens"
-POSITIONS = "positions"
-BANNED = "banned"
-PENALISED = "penalised"
-LOGITS = "logits"  # an output of probes alone
-BEST_IDS = "best_ids"
-BEST_SCORES = "best_scores"
+CACHE_POSITIONS = "positions"  # each row's block is written to a run of cache slots that starts here
+BEST_IDS = "best_ids"  # [batch, block, candidates]; from a drafter, [batch, draft, 4]
 
-# The verifier in INT8 on a CPU alone.
-PACKED = "packed"
-UNPACKED = "unpacked"
+# The verifier scores a tree. A token's ancestors lie in the cache in the order of their positions.
+POSITION_IDS = "position_ids"
+ATTENTION_MASK = "attention_mask"  # bool: the slots of a token and of its ancestors
+BANNED = "banned"  # this list and the next are padded with the vocabulary's size
+PENALISED = "penalised"  # only with a repetition penalty
+TOP_K = "top_k"  # only its length is read
+NAMED_IDS = "named_ids"  # with none named, the log-sum-exp is skipped too
+BEST_SCORES = "best_scores"  # [batch, block, candidates]: logits after the rules, descending
+NAMED_LOGITS = "named_logits"  # [batch, block, named], before the rules
+LOG_SUM_EXP = "log_sum_exp"  # [batch, block, 1], before the rules
+HIDDEN_STATES = "hidden_states"  # [batch, block, width], after the final norm
+LOGITS = "logits"  # [batch, block, vocabulary], from calibration's probes only
 
-# Drafters alone.
-VERIFIER_STATES = "verifier_states"
-READS = "reads"
-POINTER_KEYS = "cross_key.pointer"
-BEST_CHANCES = "best_chances"
+# In `int8`, the verifier leaves padding out of all but attention.
+PACKED = "packed"  # the index of each real token in the padded blocks
+UNPACKED = "unpacked"  # the reverse
+
+# A drafter's block is a chain, so its positions and its mask follow from CACHE_POSITIONS.
+VERIFIER_STATES = "verifier_states"  # [batch, source, width], unless it has its own encoder
+READS = "reads"  # the indices in the block to predict at, padded with the last
+POINTER_KEYS = "cross_key.pointer"  # shaped like a cross-attention key
+BEST_PROBS = "best_chances"  # [batch, draft, 4]
+
+INPUT_AXES = {
+    SOURCE_IDS: ("batch", "source"),
+    SOURCE_LENGTHS: ("batch",),
+    TOKENS: ("batch", "block"),
+    CACHE_POSITIONS: ("batch",),
+    POSITION_IDS: ("batch", "block"),
+    ATTENTION_MASK: ("batch", "block", "capacity"),
+    BANNED: ("batch", "block", "bans"),
+    PENALISED: ("batch", "block", "history"),
+    TOP_K: ("candidates",),
+    NAMED_IDS: ("batch", "block", "named"),
+    PACKED: ("tokens",),
+    UNPACKED: ("batch", "block"),
+    READS: ("batch", "draft"),
+}
 
 
 def cross_cache(layer: int) -> tuple[str, str]:
+    """From the encoder: keys [batch, heads, head_size, source], values [batch, heads, source, head_size]."""
     return f"cross_key.{layer}", f"cross_value.{layer}"
 
 
 def self_cache(layer: int) -> tuple[str, str]:
+    """Both [batch, heads, capacity, head_size]."""
     return f"self_key.{layer}", f"self_value.{layer}"
 
 
 def updated(name: str) -> str:
     """The output that must be bound to the same address as this self-attention input."""
     return f"{name}.updated"
+
+
+class Signature(NamedTuple):
+    inputs: set[str]
+    outputs: set[str]
+    optional: Collection[str] = ()  # inputs that the runtime supplies if the graph takes them
+
+    def mismatch(self, inputs: Collection[str], outputs: Collection[str]) -> str | None:
+        for problem, names in (
+            ("has the unknown input", set(inputs).difference(self.inputs, self.optional)),
+            ("lacks the input", self.inputs.difference(inputs)),
+            ("lacks the output", self.outputs.difference(outputs)),
+        ):
+            if names:
+                return f"{problem} {min(names)!r}"
+        return None
+
+
+def verifier_signatures(manifest: Manifest, precision: str) -> tuple[Signature, Signature]:
+    """Of the encoder and the decoder. The CPU's fused encoder takes no lengths."""
+    cross, own = _caches(manifest.model.decoder_layers)
+    encoder = Signature({SOURCE_IDS}, {ENCODER_STATES, *cross}, {SOURCE_LENGTHS})
+    inputs = {TOKENS, CACHE_POSITIONS, POSITION_IDS, ATTENTION_MASK, SOURCE_LENGTHS, BANNED, TOP_K, NAMED_IDS}
+    if manifest.precisions[precision].cpu_encoder is None:
+        encoder.inputs.add(SOURCE_LENGTHS)
+    if manifest.rules.repetition_penalty != 1:
+        inputs.add(PENALISED)
+    if precision == "int8":
+        inputs |= {PACKED, UNPACKED}
+    outputs = {BEST_IDS, BEST_SCORES, NAMED_LOGITS, LOG_SUM_EXP, HIDDEN_STATES, *map(updated, own)}
+    return encoder, Signature(inputs | cross | own, outputs)
+
+
+def drafter_signatures(kind: str, layers: int) -> tuple[Signature, Signature]:
+    cross, own = _caches(layers)
+    inputs, outputs = {TOKENS, READS, SOURCE_LENGTHS}, {BEST_IDS, BEST_PROBS}
+    encoder = Signature({SOURCE_IDS, SOURCE_LENGTHS}, cross)
+    if kind == "fairseq":  # no self-attention cache
+        return encoder, Signature(inputs | cross, outputs, {SOURCE_IDS})
+    if kind != "sibling":
+        encoder = Signature({SOURCE_IDS}, {POINTER_KEYS, *cross}, {SOURCE_LENGTHS, VERIFIER_STATES})
+        inputs |= {SOURCE_IDS, POINTER_KEYS}
+    return encoder, Signature({CACHE_POSITIONS, *inputs, *cross, *own}, {*outputs, *map(updated, own)})
+
+
+def _caches(layers: int) -> list[set[str]]:
+    return [{name for layer in range(layers) for name in cache(layer)} for cache in (cross_cache, self_cache)]

@@ -1,12 +1,14 @@
 """Opening a bundle and checking that its files are intact."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import xxhash
 
-from blockdraft.bundle.manifest import FORMAT_VERSION, File, Manifest
+from blockdraft.bundle.contract import FORMAT_VERSION
+from blockdraft.bundle.manifest import File, Manifest
 from blockdraft.errors import BundleError
 
 MANIFEST = "manifest.json"
@@ -44,6 +46,10 @@ class Bundle:
             return cls(folder, msgspec.json.decode(content, type=Manifest))
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise _damaged(folder, f"{MANIFEST} cannot be read ({error})") from error
+
+    @property
+    def upgrade_command(self) -> str:
+        return f"blockdraft upgrade {shlex.quote(str(self.folder))}"
 
     def verified(self, file: File) -> Path:
         """The file's path, once its content is known to be what export wrote."""

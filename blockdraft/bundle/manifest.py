@@ -4,8 +4,6 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-FORMAT_VERSION = 1
-
 TokenId = Annotated[int, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=1)]
 Duration = Annotated[float, Meta(gt=0)]
@@ -45,7 +43,7 @@ class Model(Struct, frozen=True):
     target_vocabulary: Count
     max_source_tokens: Count
     decoder_positions: Count | None  # None with relative positions, which set no limit
-    candidates: Count  # best tokens that the decoder graph returns for each position
+    candidates: Count  # best tokens that a pass returns for each position by default; the highest beta
     fingerprint: str = ""  # of the checkpoint's weights, whatever graphs or precisions hold them
 
 

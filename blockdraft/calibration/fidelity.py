@@ -1,6 +1,7 @@
 """How close a precision's output is to the baseline's, and to the references."""
 
 from dataclasses import dataclass, replace
+from itertools import starmap
 from operator import eq
 from statistics import mean
 
@@ -13,9 +14,8 @@ from blockdraft.export.precision.probes import Example, as_example
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.results import Result
-from blockdraft.runtime.search.rules import RuleLists
+from blockdraft.runtime.scoring import Scorer
 
-_BLOCK = 16
 _GROUP_CHARACTERS = 2000  # decoded together, between checks of the deadline
 _MAX_SAMPLES = 500
 
@@ -53,14 +53,8 @@ class Baseline:
 
 def forced_choices(generator: Generator, examples: list[Example]) -> list[int]:
     """The top token at each position of each example, with teacher forcing and no generation rules."""
-    verifier, chosen = generator.verifier, []
-    for source, tokens in examples:
-        verifier.add([source])
-        for start in range(0, len(tokens), _BLOCK):
-            ids, _ = verifier.score([tokens[start : start + _BLOCK]], [start], [RuleLists([], [])])
-            chosen += ids[0, :, 0].tolist()
-        verifier.remove(0)
-    return chosen
+    scores = starmap(Scorer(generator).score, examples)
+    return [token for scored in scores for token in scored.best_ids[:, 0].tolist()]
 
 
 def measure_fidelity(

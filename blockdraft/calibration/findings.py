@@ -3,9 +3,9 @@
 from msgspec import Struct
 
 from blockdraft.bundle.manifest import Costs, Setup
-from blockdraft.runtime.text.spans import Span
+from blockdraft.runtime.text.streaming import Span
 
-PAYS = 1.02  # a smaller speed-up is within the noise
+MIN_SPEED_UP = 1.02  # a smaller speed-up is within the noise
 
 
 class Fidelity(Struct, kw_only=True):
@@ -32,7 +32,7 @@ class Trial(Struct, kw_only=True):
     tokens_per_pass: float
 
 
-class Shown(Struct):
+class SampleOutput(Struct):
     source: str
     spans: list[Span]
 
@@ -43,11 +43,11 @@ class Drafting(Struct, kw_only=True):
     samples: int
     trials: list[Trial]  # plain, then the default, then the others
     accepted_lengths: list[int]  # how many of the default's passes accepted 0, 1, ... drafted tokens
-    outputs: list[Shown]
+    outputs: list[SampleOutput]
 
     @property
     def verdict(self) -> str:
-        if (speed_up := self.trials[1].speed_up) < PAYS:
+        if (speed_up := self.trials[1].speed_up) < MIN_SPEED_UP:
             return (
                 f"Drafting does not pay on this text ({speed_up:.2f}x). A drafter trained on such text may."
             )

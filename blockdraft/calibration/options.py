@@ -23,10 +23,10 @@ class CalibrationOptions:
 
     def __post_init__(self) -> None:
         if not 0 < self.minutes < math.inf:
-            raise OptionError(f"--minutes is {self.minutes}. Give a positive number.")
+            raise OptionError.invalid("minutes", self.minutes, "Give a positive number")
         if self.max_quality_loss is not None and not 0 <= self.max_quality_loss <= 100:
-            raise OptionError(f"--max-quality-loss is {self.max_quality_loss}. Give points from 0 to 100.")
+            raise OptionError.invalid("max_quality_loss", self.max_quality_loss, "Give points from 0 to 100")
         if self.metric not in (None, *METRICS):
-            raise OptionError(f"There is no metric {self.metric!r}. Choose from: {', '.join(METRICS)}.")
+            raise OptionError.unknown("metric", self.metric, METRICS)
         if not self.preset.strip():
-            raise OptionError("--preset is empty. Give the preset a name.")
+            raise OptionError.invalid("preset", self.preset, "Give it a name")

@@ -16,12 +16,12 @@ from blockdraft.calibration.fidelity import Baseline, forced_choices, measure_fi
 from blockdraft.calibration.findings import Drafting, Fidelity, Findings, Search
 from blockdraft.calibration.options import CalibrationOptions
 from blockdraft.calibration.pass_costs import measure_costs
-from blockdraft.calibration.quality import usual_metrics
+from blockdraft.calibration.quality import default_metrics
 from blockdraft.calibration.samples import Sample, decodable, for_seconds, read_samples
-from blockdraft.calibration.search import LEAST_SAMPLES, search_relaxation
+from blockdraft.calibration.search import MIN_SAMPLES, search_relaxation
 from blockdraft.calibration.trials import try_drafting
 from blockdraft.calibration.tuning import tune
-from blockdraft.engines.backends import require_backend, usual_backend
+from blockdraft.engines.backends import default_backend, require_backend
 from blockdraft.engines.names import MODULES
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.errors import CalibrationError, CheckpointError
@@ -32,12 +32,11 @@ from blockdraft.export.graphs.writing import (
     PRECISIONS,
     Writers,
     parse_precisions,
-    verifier_writers,
     write_graphs,
 )
 from blockdraft.export.precision.ranges import highest_peak
+from blockdraft.export.upgrade import upgraded, writers_for
 from blockdraft.files.source import Source
-from blockdraft.runtime.drafting.costs import CostModel
 from blockdraft.runtime.generator import Generator
 
 logger = logging.getLogger(__name__)
@@ -60,10 +59,10 @@ def calibrate_bundle(
     folder = Bundle.open(bundle).folder
     require_backend(options.backend)
     lines = read_samples(Source.of(samples), None if references is None else Source.of(references))
-    if options.max_quality_loss is not None and len(lines) < LEAST_SAMPLES:
+    if options.max_quality_loss is not None and len(lines) < MIN_SAMPLES:
         raise CalibrationError(
             f"{samples} has {len(lines)} different lines, too few to search and then confirm a setting. "
-            f"Give at least {LEAST_SAMPLES}; hundreds are better."
+            f"Give at least {MIN_SAMPLES}; hundreds are better."
         )
     with staged(folder) as staging:
         job = _Job(Bundle.open(folder), staging, lines, options)  # the bundle as it is under the lock
@@ -93,7 +92,7 @@ class _Job:
         for_gpu = {"fp16", GPU_INT8} & {*held, *self._precisions} or any(map(find_spec, MODULES.values()))
         if "int8" in self._precisions and GPU_INT8 not in self._precisions and for_gpu:
             self._precisions.append(GPU_INT8)
-        self._backend = usual_backend(bundle, options.backend, options.engine_dir)
+        self._backend = default_backend(bundle, options.backend, options.engine_dir)
         # Old costs would only give a warning at each load.
         self.manifest = structs.replace(
             bundle.manifest, calibration=Calibration(tunings=dict(bundle.manifest.calibration.tunings))
@@ -109,7 +108,7 @@ class _Job:
             logger.info("Decoding samples in %s", generator.precision)
             self._samples = decodable(self._samples, generator, decoding)
             baseline = Baseline.decode(generator, self._samples, decoding, 1.5 * share)
-            defaults = usual_metrics(
+            defaults = default_metrics(
                 [sample.source for sample in baseline.samples], [result.text for result in baseline.results]
             )
             self._metrics = list(dict.fromkeys([self._options.metric or defaults[0], *defaults]))
@@ -139,8 +138,8 @@ class _Job:
             with self._open(precision, self._backend) as generator:
                 logger.info("Timing passes and drafting on %s", generator.setup)
                 costs = measure_costs(generator, self._samples, options.decoding, min(0.3 * seconds, 20))
-                generator.planner.costs = CostModel(costs, measured=True)
-                reports.append(try_drafting(generator, self._samples, options.decoding, 0.6 * seconds))
+                generator.use_costs(costs)
+                reports.append(try_drafting(generator, costs, self._samples, options.decoding, 0.6 * seconds))
                 if options.max_quality_loss is not None and index == 0:
                     logger.info("Searching beta and tau")
                     search = search_relaxation(
@@ -182,7 +181,7 @@ class _Job:
         manifest = self.manifest
         logger.info("Loading %s", self._options.checkpoint or manifest.origin.name)
         try:
-            network = load_origin(self._original, self._options.checkpoint).network()
+            checkpoint = load_origin(self._original, self._options.checkpoint)
         except CheckpointError as error:
             if self._options.checkpoint or self._options.precision:
                 raise
@@ -190,12 +189,8 @@ class _Job:
             low[:] = [name for name in low if name in manifest.precisions]
             self._precisions = [name for name in self._precisions if name in manifest.precisions]
             return None
-        if manifest.model.fingerprint not in ("", network.fingerprint()):
-            raise CheckpointError(
-                f"The checkpoint's weights are not those that {self._original.folder} was exported from. "
-                "Name the right one with --checkpoint, or export again."
-            )
-        writers = verifier_writers(network, manifest.model, manifest.rules)
+        writers = writers_for(self._original, checkpoint)
+        self.manifest = upgraded(manifest, writers, self._staging)
         if "fp32" not in manifest.precisions:
             self._add(writers, Numerics())
         return writers

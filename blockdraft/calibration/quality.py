@@ -22,7 +22,7 @@ METRICS: dict[str, Callable[[list[str], list[str]], float]] = {
 }
 
 
-def usual_metrics(sources: list[str], outputs: list[str]) -> list[str]:
+def default_metrics(sources: list[str], outputs: list[str]) -> list[str]:
     """The first is the primary metric: chrF is less noisy than BLEU on few sentences."""
     summarises = 3 * sum(map(len, outputs)) < sum(map(len, sources))
     return ["rouge", "chrf"] if summarises else ["chrf", "bleu"]

@@ -63,10 +63,10 @@ def decodable(samples: list[Sample], generator: Generator, options: Options) -> 
     return usable
 
 
-def for_seconds(items: Iterable[Item], seconds: float, least: int = 1) -> Iterator[Item]:
+def for_seconds(items: Iterable[Item], seconds: float, min_items: int = 1) -> Iterator[Item]:
     """Stops when one more item, at the pace so far, would overrun."""
     start = time.monotonic()
     for count, item in enumerate(items, 1):
         yield item
-        if count >= least and (time.monotonic() - start) * (count + 1) / count > seconds:
+        if count >= min_items and (time.monotonic() - start) * (count + 1) / count > seconds:
             return

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from blockdraft.calibration.findings import PAYS, Relaxation, Search
+from blockdraft.calibration.findings import MIN_SPEED_UP, Relaxation, Search
 from blockdraft.calibration.options import CalibrationOptions
 from blockdraft.calibration.quality import METRICS
 from blockdraft.calibration.samples import Sample
-from blockdraft.calibration.trials import run_in_turn
+from blockdraft.calibration.trials import run_interleaved
 from blockdraft.runtime.generator import Generator
 
-LEAST_SAMPLES = 20
+MIN_SAMPLES = 20
 
 _EXACT = (1, 0.0)
 _SETTINGS = ((2, 0.1), (2, 0.4), (3, 1.0), (4, 2.0), (5, 3.0))  # beta and tau, from strictest to loosest
@@ -24,7 +24,7 @@ def search_relaxation(
 
     def compare(subset: list[Sample], pairs: Iterable[tuple[int, float]], seconds: float) -> list[Relaxation]:
         settings = {pair: replace(options.decoding, beta=pair[0], tau=pair[1]) for pair in (_EXACT, *pairs)}
-        runs = run_in_turn(generator, subset, settings, seconds, least=LEAST_SAMPLES // 4)
+        runs = run_interleaved(generator, subset, settings, seconds, min_items=MIN_SAMPLES // 4)
         exact = runs[_EXACT]
         references = [
             result.text if sample.reference is None else sample.reference
@@ -47,7 +47,7 @@ def search_relaxation(
         ]
 
     def is_good(trial: Relaxation) -> bool:
-        return trial.loss <= budget and trial.speed_up >= PAYS
+        return trial.loss <= budget and trial.speed_up >= MIN_SPEED_UP
 
     allowed = [pair for pair in _SETTINGS if pair[0] <= generator.bundle.manifest.model.candidates]
     searched, chosen = compare(samples[::2], allowed, 0.6 * seconds), None

@@ -8,12 +8,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from blockdraft.calibration.findings import Drafting, Shown, Trial
+from blockdraft.bundle.manifest import Costs
+from blockdraft.calibration.findings import Drafting, SampleOutput, Trial
 from blockdraft.calibration.samples import Sample, for_seconds
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.results import Result
-from blockdraft.runtime.text.spans import spans_of
+from blockdraft.runtime.text.streaming import Span, SpanSplitter
+from blockdraft.runtime.text.tokenizer import Tokenizer
 
 _FIXED_BLOCKS = (2, 5, 8, 15)
 _MAX_SAMPLES = 100
@@ -32,15 +34,15 @@ class Run:
         return sum(result.generated_tokens for result in self.results)
 
 
-def run_in_turn(
+def run_interleaved(
     generator: Generator,
     samples: list[Sample],
     settings: Mapping[Name, Options],
     seconds: float,
-    least: int = 1,
+    min_items: int = 1,
 ) -> dict[Name, Run]:
     runs, names = {name: Run() for name in settings}, list(settings)
-    for index, sample in enumerate(for_seconds(samples, seconds, least)):
+    for index, sample in enumerate(for_seconds(samples, seconds, min_items)):
         first = index % len(names)
         for name in names[first:] + names[:first]:
             start = time.perf_counter()
@@ -49,17 +51,19 @@ def run_in_turn(
     return runs
 
 
-def try_drafting(generator: Generator, samples: list[Sample], options: Options, seconds: float) -> Drafting:
+def try_drafting(
+    generator: Generator, costs: Costs, samples: list[Sample], options: Options, seconds: float
+) -> Drafting:
     settings = {"plain": replace(options, drafter="none"), "adaptive": options}
     if generator.bundle.manifest.drafter is not None:
         settings |= {f"adaptive, {name} alone": replace(options, drafter=name) for name in ("model", "copy")}
     settings |= {f"block {size}": replace(options, block_size=size) for size in _FIXED_BLOCKS}
-    runs = run_in_turn(generator, samples[:_MAX_SAMPLES], settings, seconds)
+    runs = run_interleaved(generator, samples[:_MAX_SAMPLES], settings, seconds)
     results = runs["adaptive"].results
     tokenizer = generator.tokenizer.variant(pretokenized=options.pretokenized)
     return Drafting(
         setup=generator.setup,
-        costs=generator.planner.costs.costs,
+        costs=costs,
         samples=len(results),
         trials=[
             Trial(
@@ -73,10 +77,15 @@ def try_drafting(generator: Generator, samples: list[Sample], options: Options, 
         ],
         accepted_lengths=_accepted_lengths(results),
         outputs=[
-            Shown(sample.source, spans_of(result, tokenizer))
+            SampleOutput(sample.source, _spans(result, tokenizer))
             for sample, result in zip(samples, results[:_SHOWN_OUTPUTS], strict=False)
         ],
     )
+
+
+def _spans(result: Result, tokenizer: Tokenizer) -> list[Span]:
+    (splitter := SpanSplitter(tokenizer)).add(result.token_ids, result.drafted)
+    return splitter.spans(result.text)
 
 
 def _accepted_lengths(results: list[Result]) -> list[int]:

@@ -45,7 +45,7 @@ def record_peaks(writers: Writers, examples: list[Example], staging: Staging, se
     """In FP32, the longest sources first."""
     highest: dict[str, float] = {}
     with open_probes(writers, Numerics(probe="ranges"), staging.folder) as (encoder, decoder):
-        for example in for_seconds(sorted(examples, key=lambda pair: -len(pair[0])), seconds, least=2):
+        for example in for_seconds(sorted(examples, key=lambda pair: -len(pair[0])), seconds, min_items=2):
             encoded = encoder.run([example], {})
             for name, value in (encoded | decoder.run([example], encoded)).items():
                 if name.endswith((INPUT_PEAK, OUTPUT_PEAK)):

@@ -16,7 +16,8 @@ from blockdraft.cli.generate import generate
 from blockdraft.cli.info import info
 from blockdraft.cli.serve import serve
 from blockdraft.cli.train import train
-from blockdraft.errors import BlockdraftError
+from blockdraft.cli.upgrade import upgrade
+from blockdraft.errors import BlockdraftError, OptionError, as_flag, worded
 
 
 class _Messages(logging.Handler):
@@ -33,6 +34,8 @@ class _Commands(click.Group):
         on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             return super().invoke(context)
+        except OptionError as error:
+            raise click.ClickException(worded(error.message, as_flag)) from error
         except BlockdraftError as error:
             raise click.ClickException(str(error)) from error
         except KeyboardInterrupt:
@@ -49,7 +52,8 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[export, build, generate, serve, train, attach, calibrate, check, bench, info]
+    cls=_Commands,
+    commands=[export, build, generate, serve, train, attach, calibrate, check, bench, info, upgrade],
 )
 @click.version_option(package_name="blockdraft")
 def main() -> None:

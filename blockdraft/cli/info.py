@@ -3,6 +3,7 @@ from collections.abc import Iterator
 import click
 import msgspec
 
+from blockdraft.bundle.contract import FORMAT_VERSION
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Manifest
 
@@ -24,6 +25,10 @@ def info(bundle: str, as_json: bool) -> None:
         return
     for label, value in _describe(opened.manifest):
         click.echo(f"{label + ':':12}{value}")
+    if opened.manifest.format_version < FORMAT_VERSION:
+        click.echo(
+            f"This format verifies chains only. For token trees, run: {opened.upgrade_command}", err=True
+        )
 
 
 def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:

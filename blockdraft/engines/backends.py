@@ -77,7 +77,7 @@ def open_backend(
     return backend
 
 
-def usual_backend(bundle: Bundle, name: str, engine_dir: str | None) -> str:
+def default_backend(bundle: Bundle, name: str, engine_dir: str | None) -> str:
     """The backend that `auto` would try first and this machine can run, whether or not engines are stale."""
     for candidate in (
         _gpu_candidates(bundle, Path(engine_dir) if engine_dir else None) if name == "auto" else ()

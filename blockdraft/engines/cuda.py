@@ -88,10 +88,19 @@ class Device:
         assert (target.shape[:axis], target.dtype) == (source.shape[:axis], source.dtype)
         if lines := math.prod(source.shape[:axis]):
             to_pitch, from_pitch = target.nbytes // lines, source.nbytes // lines
-            sizes = target.address, to_pitch, source.address, from_pitch, min(to_pitch, from_pitch), lines
-            self._call(
-                "cudaMemcpy2DAsync", *sizes, self._api.cudaMemcpyKind.cudaMemcpyDeviceToDevice, self._stream
+            self._copy_2d(
+                target.address, to_pitch, source.address, from_pitch, min(to_pitch, from_pitch), lines
             )
+
+    def move(self, array: DeviceArray, source: int, target: int, axis: int) -> None:
+        """Copy one index along `axis` to another."""
+        pitch = array.nbytes // (lines := math.prod(array.shape[:axis]))
+        size = pitch // array.shape[axis]
+        self._copy_2d(array.address + target * size, pitch, array.address + source * size, pitch, size, lines)
+
+    def _copy_2d(self, *sizes: int) -> None:
+        kind = self._api.cudaMemcpyKind.cudaMemcpyDeviceToDevice
+        self._call("cudaMemcpy2DAsync", *sizes, kind, self._stream)
 
     def synchronise(self) -> None:
         self._call("cudaStreamSynchronize", self._stream)

@@ -4,12 +4,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from blockdraft.bundle.contract import MAX_CANDIDATES, MAX_NAMED
 from blockdraft.bundle.manifest import Graphs, Manifest
-from blockdraft.errors import OptionError
+from blockdraft.errors import OptionError, as_flag
 
 Role = Literal["verifier", "drafter"]
 
-SMALLEST_BLOCK_LIMIT = 15  # adaptive drafts are this long
+MIN_BLOCK_LIMIT = 15  # adaptive drafts are this long
 
 
 class Limits(Struct, frozen=True):
@@ -30,13 +31,13 @@ class Limits(Struct, frozen=True):
         """Lengths default to the model's own, and are capped at what it can use."""
         model, specials = manifest.model, len(manifest.text.before) + len(manifest.text.after)
         for name, value, minimum in (
-            ("batch-size", max_batch_size, 1),
-            ("source-tokens", max_source_tokens, specials + 1),
-            ("block-size", max_block_size, SMALLEST_BLOCK_LIMIT),
-            ("new-tokens", max_new_tokens, 1),
+            ("max_batch_size", max_batch_size, 1),
+            ("max_source_tokens", max_source_tokens, specials + 1),
+            ("max_block_size", max_block_size, MIN_BLOCK_LIMIT),
+            ("max_new_tokens", max_new_tokens, 1),
         ):
             if value is not None and value < minimum:
-                raise OptionError(f"--max-{name} is {value}. Give at least {minimum}.")
+                raise OptionError.invalid(name, value, f"Give at least {minimum}")
         new_tokens = max_new_tokens or manifest.rules.max_new_tokens
         return cls(
             max_batch_size or 8,
@@ -47,18 +48,17 @@ class Limits(Struct, frozen=True):
 
     def require_room(self, manifest: Manifest, block_size: int | None, new_tokens: int | None) -> None:
         for name, wanted, limit in (
-            ("block-size", block_size or 0, self.max_block_size),
+            ("block_size", block_size or 0, self.max_block_size),
             (
-                "max-new-tokens",
+                "max_new_tokens",
                 Limits.of(manifest, max_new_tokens=new_tokens).max_new_tokens,
                 self.max_new_tokens,
             ),
         ):
             if wanted > limit:
-                raise OptionError(
-                    f"--{name} is {wanted}, and this backend has room for {limit}. Lower it, or make engines "
-                    f"with `blockdraft build --max-{name.removeprefix('max-')} {wanted}`."
-                )
+                build = f"blockdraft build {as_flag('max_' + name.removeprefix('max_'))} {wanted}"
+                remedy = f"This backend has room for {limit}. Lower it, or make engines with `{build}`"
+                raise OptionError.invalid(name, wanted, remedy)
 
     def axes(self, manifest: Manifest, role: Role) -> dict[str, int]:
         """The largest size of each dynamic axis in one model's graphs."""
@@ -84,6 +84,8 @@ class Limits(Struct, frozen=True):
             "capacity": self.max_new_tokens + block,
             "bans": max(bans, 1),
             "history": history,
+            "candidates": min(MAX_CANDIDATES, manifest.model.target_vocabulary),
+            "named": MAX_NAMED,
         }
 
 

@@ -10,7 +10,12 @@ from blockdraft.errors import EngineError, summarise
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
-_DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(int64)": "int64"}
+_DTYPES = {
+    "tensor(float)": "float32",
+    "tensor(float16)": "float16",
+    "tensor(int64)": "int64",
+    "tensor(bool)": "bool",
+}
 
 
 def session_options(threads: int) -> Any:

@@ -4,7 +4,7 @@ import logging
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import GPU_INT8
-from blockdraft.errors import EngineError, OptionError
+from blockdraft.errors import EngineError, Message, OptionError
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +22,8 @@ def choose_precision(bundle: Bundle, asked: str | None, backend: str) -> str:
             )
         chosen = GPU_INT8
     if chosen not in available:
-        raise OptionError(
-            f"{bundle.folder} has no {asked} graphs. "
-            f"Choose --precision from: {', '.join(available)}, or export again."
-        )
+        reason = "{folder} has no {asked} graphs. Choose {precision} from: {choices}, or export again."
+        raise OptionError(Message(reason, folder=bundle.folder, asked=asked, choices=", ".join(available)))
     if asked is None and chosen != default:
         logger.warning("Using %s, since the bundle was not exported with --precision %s.", chosen, default)
     return chosen

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from msgspec import structs
 
+from blockdraft.bundle.contract import FORMAT_VERSION
 from blockdraft.bundle.folder import Bundle
-from blockdraft.bundle.manifest import FORMAT_VERSION, Calibration, Manifest, Model, Text
+from blockdraft.bundle.manifest import Calibration, Manifest, Model, Text
 from blockdraft.bundle.staging import Staging, staged
-from blockdraft.errors import BundleError, CheckpointError, OptionError
+from blockdraft.errors import BundleError, CheckpointError, Message, OptionError
 from blockdraft.export.attach import carry_over, stage_drafter, with_drafter
 from blockdraft.export.checks.self_check import self_check
 from blockdraft.export.graphs.graph import Numerics
@@ -41,7 +42,7 @@ def export_bundle(
 ) -> Bundle:
     """Export a Hub id, a folder or a fairseq file, check the result, and only then publish `destination`."""
     if task is not None and prefix is not None:
-        raise OptionError("--task sets its own prefix. Give --task or --prefix, not both.")
+        raise OptionError(Message("{task} sets its own prefix. Give {task} or {prefix}, not both."))
     precisions = parse_precisions(precision)
     with staged(Path(destination)) as staging:
         logger.info("Loading %s", checkpoint)
@@ -56,8 +57,8 @@ def export_bundle(
         if rules.start_token is None and not text.starts_with_language:
             raise CheckpointError(f"{checkpoint} names no decoder_start_token_id. Add it to its config.json.")
         if model.max_source_tokens <= len(text.before) + len(text.after):
-            raise OptionError("--max-source-tokens leaves no room for text. Raise it.")
-        writers = verifier_writers(network, model, rules)
+            raise OptionError(Message("{max_source_tokens} leaves no room for text. Raise it."))
+        writers = verifier_writers(network, rules)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             origin=loaded.origin(staging.destination),
@@ -115,10 +116,11 @@ def _describe(checkpoint: Checkpoint, network: Network, max_source_tokens: int |
 
 def _source_limit(checkpoint: Checkpoint, network: Network, wanted: int | None) -> int:
     if wanted is not None and wanted < 1:
-        raise OptionError(f"--max-source-tokens is {wanted}. Give a positive number.")
+        raise OptionError.invalid("max_source_tokens", wanted, "Give a positive number")
     if (table := network.encoder.positions) is not None:
         if wanted is not None and wanted > len(table):
-            raise OptionError(f"This model has {len(table)} positions. Lower --max-source-tokens to that.")
+            reason = "This model has {count} positions. Lower {max_source_tokens} to that."
+            raise OptionError(Message(reason, count=len(table)))
         return wanted or len(table)
     # Relative positions set no hard limit, so take the length that the model was trained for.
     stated = checkpoint.tokenizer.model_max_length  # astronomical when unset
@@ -134,9 +136,7 @@ def _write_text(
             Path(checkpoint.name), checkpoint.fairseq.settings, given, model, prefix, staging
         )
     if flag := next((name for name, value in vars(given).items() if value), None):
-        raise OptionError(
-            f"In `export`, --{flag.replace('_', '-')} is for fairseq checkpoints alone. Leave it out."
-        )
+        raise OptionError(Message(f"In `export`, {{{flag}}} is for fairseq checkpoints alone. Leave it out."))
     return export_text(checkpoint.tokenizer, prefix, checkpoint.generation_settings(), staging)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from blockdraft.errors import FileError
-from blockdraft.files.arrivals import Arrivals
 from blockdraft.files.layout import Record
+from blockdraft.files.read_ahead import ReadAhead
 from blockdraft.files.reader import text_of
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.results import Result
@@ -19,9 +19,9 @@ def decode_records(
     generator: "Generator", records: Iterator[Record], options: Options, *, may_wait: bool = False
 ) -> Iterator[tuple[Record, Result]]:
     """With `may_wait` (reading can block), available records are decoded without waiting for more."""
-    arrivals, errors = Arrivals(records) if may_wait else None, list[FileError]()
-    readable = _until_error(arrivals or records, errors)
-    more_is_coming = arrivals.more_is_coming if arrivals else lambda: True
+    ahead, errors = ReadAhead(records) if may_wait else None, list[FileError]()
+    readable = _until_error(ahead or records, errors)
+    more_is_coming = ahead.more_is_coming if ahead else lambda: True
     for window in windows(readable, options.batch_size, lambda record: len(record.text), more_is_coming):
         for record, result in zip(
             window, generator.generate_iter(map(text_of, window), options), strict=True

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import sys
 import zlib
@@ -16,13 +17,6 @@ from blockdraft.files.source import Source
 
 MAX_LINE_CHARACTERS = 1_000_000  # with all of its fields
 
-_BOMS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16, whose BOM it starts with
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 _NOT_TEXT = {
     b"PK\x03\x04": "a ZIP archive, or an Office document",
     b"\xd0\xcf\x11\xe0": "an Office document",
@@ -68,7 +62,7 @@ class Lines:
         except FileError:
             self._stack.close()
             raise
-        self.is_plain_utf8 = self._encoding == "utf-8" and not start.startswith(codecs.BOM_UTF8)
+        self.is_plain_utf8 = self._encoding == "utf-8"
         self._text = io.TextIOWrapper(stream, self._encoding, errors="blockdraft")
 
     def __iter__(self) -> Generator[Line]:
@@ -92,7 +86,8 @@ class Lines:
             )
         text = text.removesuffix("\n").removeprefix("\ufeff")  # concatenated files have BOMs inside
         if found := None if text.isascii() else _UNDECODED.search(text):
-            cause = f"The line is not valid {self._encoding.upper()} at character {found.start() + 1}"
+            name = self._encoding.removesuffix("-sig").upper()
+            cause = f"The line is not valid {name} at character {found.start() + 1}"
             return Line(number, text, f"{cause}. Name the file's --encoding, such as cp1252.")
         return Line(number, text)
 
@@ -109,12 +104,10 @@ def _open(path: str) -> io.BufferedReader:
 def _choose_encoding(source: Source, start: bytes) -> str:
     if kind := next((label for magic, label in _NOT_TEXT.items() if start.startswith(magic)), None):
         raise FileError(f"{source} is {kind}. Save it as plain text, CSV or JSON Lines, gzipped or not.")
-    if marked := next((encoding for bom, encoding in _BOMS.items() if start.startswith(bom)), None):
-        return marked
-    if source.encoding is not None and (name := codecs.lookup(source.encoding).name) != "utf-16":
-        return {"utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(name, name)
-    # Without a BOM, UTF-16 shows in the zero halves of its spaces and line ends, which are all on one side.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if source.encoding is not None or max(even, odd) > max(1, len(start) // 50, 4 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+    detected = json.detect_encoding(start)  # by a byte order mark, or by the zeros of a first Latin letter
+    named = codecs.lookup(source.encoding or detected).name
+    if detected in ("utf-8-sig", "utf-16", "utf-32") or detected.startswith(f"{named}-"):
+        return detected  # a mark overrides --encoding, and `utf-16` leaves the byte order open
+    if source.encoding is None and named == "utf-8" and re.search(rb"[\r\n]\0|\0[\r\n]", start):
+        raise FileError(f"{source} has zero bytes at line ends. Name its --encoding, such as utf-16-le.")
+    return {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(named, named)

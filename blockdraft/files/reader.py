@@ -32,16 +32,18 @@ def open_source(source: Source) -> Layout:
         first += islice(lines, 0 if source.is_stream else _SNIFF_LINES)
         return JsonLines(lines, first, str(source), source.field)
     delimiters = "\t" if kind == "tsv" else ",;\t|"
-    return Table(chain(first, lines), str(source), source.field, delimiters, marked=not opened.is_plain_utf8)
+    return Table(
+        chain(first, lines), str(source), source.field, delimiters, with_bom=not opened.is_plain_utf8
+    )
 
 
-def composed(text: str) -> str:
+def normalise_nfc(text: str) -> str:
     """Accents in NFC, the form that models were trained on."""
     return unicodedata.normalize("NFC", text)
 
 
 def text_of(record: Record) -> str:
-    return "" if record.error else composed(record.text)
+    return "" if record.error else normalise_nfc(record.text)
 
 
 def iter_texts(source: Source, *, quiet: bool = False) -> Iterator[str]:

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from blockdraft.errors import OptionError
+from blockdraft.errors import Message, OptionError
 
 FORMATS = ("text", "jsonl", "csv", "tsv")
 
@@ -23,13 +23,12 @@ class Source:
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except (LookupError, UnicodeError) as error:
-            raise OptionError(
-                f"There is no --encoding {self.encoding!r}. Give one such as cp1252."
-            ) from error
+            reason = Message("There is no {encoding} {name!r}. Give one such as cp1252.", name=self.encoding)
+            raise OptionError(reason) from error
         if self.format not in (None, *FORMATS):
-            raise OptionError(f"There is no --format {self.format!r}. Choose from: {', '.join(FORMATS)}.")
+            raise OptionError.unknown("format", self.format, FORMATS)
         if self.format == "text" and self.field is not None:
-            raise OptionError("Plain text has no fields. Leave out --field or --format.")
+            raise OptionError(Message("Plain text has no fields. Leave out {field} or {format}."))
 
     @classmethod
     def of(cls, given: "str | os.PathLike[str] | Source") -> "Source":

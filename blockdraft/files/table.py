@@ -21,10 +21,10 @@ class Table(Layout):
     quotes_line_ends = True
 
     def __init__(
-        self, lines: Iterator[Line], name: str, field: str | None, delimiters: str, *, marked: bool
+        self, lines: Iterator[Line], name: str, field: str | None, delimiters: str, *, with_bom: bool
     ) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE_CHARACTERS))
-        self._lines, self._name, self._marked = lines, name, marked
+        self._lines, self._name, self._with_bom = lines, name, with_bom
         self._unread: deque[Line] = deque()
         self._titles: list[str] = []
         widest: list[str] = []
@@ -55,7 +55,7 @@ class Table(Layout):
         titles = "".join(f"{title}\r\n" for title in self._titles)
         # Excel reads UTF-8 only after a BOM, and a file that was not plain UTF-8 probably came from it.
         return (
-            "\ufeff" * self._marked + titles + self._row([*self._header, output_field])
+            "\ufeff" * self._with_bom + titles + self._row([*self._header, output_field])
             if self._header
             else ""
         )

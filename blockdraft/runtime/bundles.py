@@ -9,11 +9,13 @@ import sys
 from itertools import chain
 from pathlib import Path
 
+import platformdirs
 import xxhash
 from filelock import FileLock
 
+from blockdraft.bundle.contract import FORMAT_VERSION
 from blockdraft.bundle.folder import Bundle
-from blockdraft.errors import BundleError, CheckpointError, OptionError
+from blockdraft.errors import BundleError, CheckpointError, Message, OptionError
 from blockdraft.extras import require_extra
 
 logger = logging.getLogger(__name__)
@@ -22,9 +24,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("BLOCKDRAFT_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "blockdraft"
+    return Path(os.environ.get("BLOCKDRAFT_CACHE") or platformdirs.user_cache_dir("blockdraft", False))
 
 
 def find_bundle(model: str | Path, *, task: str | None, prefix: str | None, precision: str) -> Bundle:
@@ -34,9 +34,8 @@ def find_bundle(model: str | Path, *, task: str | None, prefix: str | None, prec
     if Bundle.exists(path) or not (is_local or is_hub_id):
         bundle = Bundle.open(path)
         if task is not None or prefix is not None:
-            raise OptionError(
-                f"{model} is a bundle, whose task is fixed. Give --task or --prefix to `export`."
-            )
+            reason = "{path} is a bundle, whose task is fixed. Give {task} or {prefix} to `export`."
+            raise OptionError(Message(reason, path=model), "prefix" if task is None else "task")
         return bundle
 
     name = (
@@ -46,8 +45,8 @@ def find_bundle(model: str | Path, *, task: str | None, prefix: str | None, prec
     )
     request = {"checkpoint": name, "task": task, "prefix": prefix, "precision": precision}
     # Local files are part of the key, so that a checkpoint saved again is exported again.
-    files = [(it.name, it.stat().st_size, it.stat().st_mtime_ns) for it in _model_files(path)]
-    key = xxhash.xxh3_64_hexdigest(json.dumps([request, files]).encode())
+    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in _model_files(path)]
+    key = xxhash.xxh3_64_hexdigest(json.dumps([FORMAT_VERSION, request, files]).encode())
     destination = cache_folder() / f"{Path(name).name}-{key}"
     if not Bundle.exists(destination):
         try:
@@ -63,10 +62,10 @@ def find_bundle(model: str | Path, *, task: str | None, prefix: str | None, prec
 
 def _model_files(checkpoint: Path) -> list[Path]:
     if checkpoint.is_file():
-        beside = (checkpoint.parent.glob(it) for it in ("dict*.txt", "bpe*", "*.bpe", "*code*"))
-        return sorted({checkpoint}.union(it for it in chain(*beside) if it.is_file()))
+        beside = (checkpoint.parent.glob(name) for name in ("dict*.txt", "bpe*", "*.bpe", "*code*"))
+        return sorted({checkpoint}.union(filter(Path.is_file, chain(*beside))))
     patterns = ("*.json", "*.safetensors", "*.bin", "*.model", "*.spm", "merges.txt")
-    return sorted(it for it in chain(*map(checkpoint.glob, patterns)) if it.is_file())
+    return sorted(filter(Path.is_file, chain(*map(checkpoint.glob, patterns))))
 
 
 def _export_in_child(request: dict[str, str | None]) -> None:

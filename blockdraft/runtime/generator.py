@@ -9,28 +9,31 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import Costs
 from blockdraft.engines.backends import open_backend, require_backend
 from blockdraft.engines.setup import describe_setup
 from blockdraft.engines.threads import available_threads
+from blockdraft.errors import Spelling, as_flag
 from blockdraft.runtime.bundles import find_bundle
-from blockdraft.runtime.drafting.base import Drafter
+from blockdraft.runtime.drafting.base import Proposer
 from blockdraft.runtime.drafting.copy import CopyDrafter
 from blockdraft.runtime.drafting.costs import CostModel
 from blockdraft.runtime.drafting.planner import Planner
-from blockdraft.runtime.loading import load_models
-from blockdraft.runtime.options import Options, require_count
+from blockdraft.runtime.loading import load_drafter, load_verifier
+from blockdraft.runtime.options import Drafter, Options, require_count
 from blockdraft.runtime.results import Chunk, Result
 from blockdraft.runtime.scheduling.answer import Answer
 from blockdraft.runtime.scheduling.intake import Intake
 from blockdraft.runtime.scheduling.job import Job
 from blockdraft.runtime.scheduling.scheduler import Scheduler
+from blockdraft.runtime.step import step
 from blockdraft.runtime.text.loading import load_tokenizer
 from blockdraft.runtime.text.prompt import Prompter
 from blockdraft.runtime.windows import windows
 
 Input = TypeVar("Input")
 
-_QUICK_CHARACTERS = 2000  # are tokenised sooner than another thread could be asked to
+_QUICK_CHARACTERS = 2000  # tokenising so few is quicker than handing them to a thread
 
 
 class Generator:
@@ -55,19 +58,19 @@ class Generator:
         self.backend, self.precision, self.gpu = opened.name, opened.precision, opened.gpu
         self._release = weakref.finalize(self, self.gpu.device.close if self.gpu else lambda: None)
         try:
-            self.verifier, model = load_models(manifest, opened)
+            self.verifier = verifier = load_verifier(bundle, opened)
+            model = load_drafter(bundle, opened) if manifest.drafter else None
         except BaseException:
             self._release()
             raise
-        self.prompter = Prompter(
-            manifest, self.tokenizer, self.gpu.limits.max_source_tokens if self.gpu else None
-        )
-        self.setup = describe_setup(manifest, opened, self.threads)
-        self.planner = Planner(CostModel.of(manifest, self.setup), is_packed=self.verifier.is_packed)
         limits = self.gpu.limits if self.gpu else None
-        self.scheduler = Scheduler(self.verifier, self.planner, limits.max_batch_size if limits else None)
+        self.prompter = Prompter(manifest, self.tokenizer, limits.max_source_tokens if limits else None)
+        self.setup = describe_setup(manifest, opened, self.threads)
+        costs = CostModel.of(manifest, self.setup)
+        self.planner = Planner(costs, branching=verifier.exact_on_branches, is_packed=verifier.is_packed)
+        self.scheduler = Scheduler(verifier, partial(step, verifier, self.planner))
         copy = CopyDrafter(self.tokenizer.variant(pretokenized=True))
-        drafters: dict[str, Drafter | None] = {"auto": model or copy, "copy": copy, "none": None}
+        drafters: dict[str, Proposer | None] = {"auto": model or copy, "copy": copy, "none": None}
         if model is not None:
             drafters["model"] = model
         self.intake = Intake(manifest, self.setup, limits, self.tokenizer, self.prompter, drafters)
@@ -119,22 +122,32 @@ class Generator:
                 yield chunk
 
     async def prepare(
-        self, texts: list[str], options: Options | None = None, *, streamed: bool = False
+        self,
+        texts: list[str],
+        options: Options | None = None,
+        *,
+        streamed: bool = False,
+        spelling: Spelling = as_flag,
     ) -> Job:
-        """Tokenise several inputs, to be awaited together."""
+        """Tokenise several inputs, to be awaited together. Their messages name options in this `spelling`."""
         checked = self.intake.checked(options)
 
         def answers() -> list[Answer]:
             return [self.intake.or_error(partial(self.intake.from_text, text, checked)) for text in texts]
 
         is_quick = sum(20 + len(str(text)) for text in texts) < _QUICK_CHARACTERS
-        return Job(
-            answers() if is_quick else await asyncio.to_thread(answers), self.scheduler, streamed=streamed
-        )
+        prepared = answers() if is_quick else await asyncio.to_thread(answers)
+        for answer in prepared:
+            answer.spelling = spelling
+        return Job(prepared, self.scheduler, streamed=streamed)
 
     def drafter(self, choice: str | Drafter) -> Drafter | None:
         """The drafter that `Options(drafter=choice)` stands for."""
         return self.intake.drafter(choice)
+
+    def use_costs(self, costs: Costs) -> None:
+        """Plan drafts by these measured times, in place of the bundle's."""
+        self.planner.costs = CostModel(costs, measured=True)
 
     def close(self) -> None:
         self.scheduler.close()
@@ -153,7 +166,7 @@ class Generator:
         self, inputs: Iterable[Input], options: Options, prepare: Callable[[Input, Options], Answer]
     ) -> Iterator[Result]:
         for window in windows(
-            inputs, options.batch_size, lambda it: len(it) if isinstance(it, str | list) else 1
+            inputs, options.batch_size, lambda source: len(source) if isinstance(source, str | list) else 1
         ):
             answers = [self.intake.or_error(partial(prepare, source, options)) for source in window]
             with self._submitted(answers):
@@ -174,7 +187,7 @@ class Generator:
     @contextmanager
     def _submitted(self, answers: list[Answer]) -> Iterator[None]:
         try:
-            self.scheduler.submit([sequence for it in answers for sequence in it.sequences])
+            self.scheduler.submit([request for answer in answers for request in answer.requests])
             yield
         finally:  # a caller that stops reading gives up its rows
             for answer in answers:

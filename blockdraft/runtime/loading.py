@@ -1,28 +1,49 @@
-"""From a backend's engines to a verifier and a drafter."""
+"""From a backend's engines to a verifier and a drafter, once their graphs are known to keep the contract."""
 
-from blockdraft.bundle.manifest import Manifest
+from collections.abc import Iterable
+from typing import Any
+
+from blockdraft.bundle import contract
+from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.backends import Backend
 from blockdraft.engines.limits import Role
-from blockdraft.runtime.drafting.base import Drafter
-from blockdraft.runtime.drafting.networks import model_drafter
+from blockdraft.errors import BundleError
+from blockdraft.runtime.drafting.networks import BlockDrafter, ChainedStepDrafter, ModelDrafter, StepDrafter
 from blockdraft.runtime.model.cached_model import CachedModel
 from blockdraft.runtime.model.device import DeviceModel
+from blockdraft.runtime.model.format_1 import Format1Verifier
 from blockdraft.runtime.model.host import HostModel
 from blockdraft.runtime.model.verifier import Verifier
 
 
-def load_models(manifest: Manifest, backend: Backend) -> tuple[Verifier, Drafter | None]:
-    gpu = backend.gpu
-
-    def model(role: Role) -> CachedModel:
-        encoder, decoder = backend.engines[role]
-        if gpu is None:
-            return HostModel(encoder, decoder)
-        return DeviceModel(encoder, decoder, gpu.device, gpu.limits.axes(manifest, role))
-
-    verifier = Verifier(model("verifier"), manifest.model.target_vocabulary)
-    if manifest.drafter is None:
-        return verifier, None
-    return verifier, model_drafter(
-        model("drafter"), manifest.drafter, gpu.limits.max_block_size + 1 if gpu else None
+def load_verifier(bundle: Bundle, backend: Backend) -> Verifier:
+    kind = Format1Verifier if bundle.manifest.format_version == 1 else Verifier
+    return kind(
+        _model(bundle, backend, "verifier", kind.signatures(bundle.manifest, backend.precision)), bundle
     )
+
+
+def load_drafter(bundle: Bundle, backend: Backend) -> ModelDrafter:
+    spec, gpu = bundle.manifest.drafter, backend.gpu
+    assert spec is not None
+    outputs, layers = backend.engines["drafter"][0].outputs, 1
+    while contract.cross_cache(layers)[0] in outputs:
+        layers += 1
+    model = _model(bundle, backend, "drafter", contract.drafter_signatures(spec.kind, layers))
+    kind = BlockDrafter if spec.kind in ("block", "fairseq") else ChainedStepDrafter if gpu else StepDrafter
+    return kind(model, spec, gpu.limits.max_block_size + 1 if gpu else None)
+
+
+def _model(
+    bundle: Bundle, backend: Backend, role: Role, signatures: Iterable[contract.Signature]
+) -> CachedModel[Any]:
+    encoder, decoder = engines = backend.engines[role]
+    for part, engine, signature in zip(("encoder", "decoder"), engines, signatures, strict=True):
+        if mismatch := signature.mismatch(engine.inputs, engine.outputs):
+            raise BundleError(
+                f"{bundle.folder} does not keep to bundle format {bundle.manifest.format_version}: "
+                f"the {role}'s {part} {mismatch}. Export it again."
+            )
+    if (gpu := backend.gpu) is None:
+        return HostModel(encoder, decoder)
+    return DeviceModel(encoder, decoder, gpu.device, gpu.limits.axes(bundle.manifest, role))

@@ -1,14 +1,20 @@
 """Decoding options, checked when they are made."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any, Protocol
 
-from blockdraft.errors import OptionError
-from blockdraft.runtime.drafting.base import Drafter
+from blockdraft.errors import Message, OptionError
 
 DRAFTERS = ("auto", "none", "copy", "model")
 MAX_BLOCK_SIZE = 256
 MAX_CHARACTERS = 200_000  # of one input; tokenising takes time and memory in proportion
+
+
+class Drafter(Protocol):
+    def draft(self, batch: list[Any], limits: list[int]) -> Iterable[list[int]]:
+        """For each sequence, which has `source_ids` and `tokens`, at most `limit` tokens to follow those."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,35 +41,35 @@ class Options:
     temperature: float = 0.0
 
     def __post_init__(self) -> None:
-        if self.num_beams != 1 or self.do_sample or self.temperature:
-            wish = "beam search" if self.num_beams != 1 else "sampling"
-            raise OptionError(f"Blockdraft's decoding is greedy and cannot do {wish}. Leave that option out.")
+        for name, value in (("num_beams", 1), ("do_sample", False), ("temperature", 0)):
+            if (getattr(self, name) or 0) != value:
+                asked = "beam search" if name == "num_beams" else "sampling"
+                raise OptionError(
+                    f"Blockdraft's decoding is greedy and cannot do {asked}. Leave that option out.", name
+                )
         if self.drafter not in DRAFTERS and not hasattr(self.drafter, "draft"):
-            raise OptionError(f"There is no drafter {self.drafter!r}. Choose from: {', '.join(DRAFTERS)}.")
+            raise OptionError.unknown("drafter", self.drafter, DRAFTERS)
         for name in ("beta", "batch_size", "batch_tokens"):
             require_count(name, getattr(self, name))
-        for name, least in (("block_size", 1), ("max_new_tokens", 1), ("min_new_tokens", 0)):
+        for name, minimum in (("block_size", 1), ("max_new_tokens", 1), ("min_new_tokens", 0)):
             if getattr(self, name) is not None:
-                require_count(name, getattr(self, name), least)
+                require_count(name, getattr(self, name), minimum)
         if (self.block_size or 0) > MAX_BLOCK_SIZE:
-            raise OptionError(f"--block-size is {self.block_size}. Give at most {MAX_BLOCK_SIZE}.")
+            raise OptionError.invalid("block_size", self.block_size, f"Give at most {MAX_BLOCK_SIZE}")
         if not (isinstance(self.tau, Real) and self.tau >= 0):
-            raise OptionError(f"--tau is {self.tau!r}. Give a number of at least 0.")
-        if self.preset is not None and (self.beta, self.tau, self.block_size, self.drafter) != (
-            1,
-            1,
-            None,
-            "auto",
-        ):
-            raise OptionError(
-                "A preset holds only as it was measured. Leave out --beta, --tau, --block-size and --drafter."
+            raise OptionError.invalid("tau", self.tau, "Give a number of at least 0")
+        verification = self.beta, self.tau, self.block_size, self.drafter
+        if self.preset is not None and verification != (1, 1, None, "auto"):
+            reason = (
+                "A preset holds only as it was measured. Leave out {beta}, {tau}, {block_size} and {drafter}."
             )
+            raise OptionError(Message(reason), "preset")
         if self.max_new_tokens is not None and (self.min_new_tokens or 0) > self.max_new_tokens:
-            raise OptionError("--min-new-tokens is above --max-new-tokens. Lower one or raise the other.")
+            raise OptionError(
+                Message("{min_new_tokens} is above {max_new_tokens}. Lower one or raise the other.")
+            )
 
 
-def require_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise OptionError(
-            f"--{name.replace('_', '-')} is {value!r}. Give a whole number of at least {least}."
-        )
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise OptionError.invalid(name, value, f"Give a whole number of at least {minimum}")

@@ -22,9 +22,11 @@ class Timing:
 
     @classmethod
     def of(cls, results: list[Result], seconds: float) -> "Timing":
-        tokens = sum(it.generated_tokens for it in results)
-        median, p95 = np.percentile([it.latency_ms for it in results], [50, 95]).tolist()
-        return cls(median, p95, tokens / seconds, tokens / sum(it.verifier_passes for it in results), seconds)
+        tokens = sum(result.generated_tokens for result in results)
+        median, p95 = np.percentile([result.latency_ms for result in results], [50, 95]).tolist()
+        return cls(
+            median, p95, tokens / seconds, tokens / sum(result.verifier_passes for result in results), seconds
+        )
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def time_drafting(generator: Generator, batches: Iterable[list[str]], options: O
             start = time.perf_counter()
             results[side].extend(generator.generate(batch, sides[side]))
             seconds[side] += time.perf_counter() - start
-    if not any(it.verifier_passes for it in results[0]):
+    if not any(result.verifier_passes for result in results[0]):
         raise InputError("There is no text to time. Give a file with one input a line.")
     same = sum(plain.token_ids == drafted.token_ids for plain, drafted in zip(*results, strict=True))
     plain, drafted = map(Timing.of, results, seconds)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-_BATCHES = 32
-_CHARACTERS = 64_000  # output waits for its window, and a kill loses it, so long texts get short windows
+_MAX_BATCHES = 32
+_MAX_CHARACTERS = 64_000  # output waits for its window, and a kill loses it, so long texts get short windows
 
 Item = TypeVar("Item")
 
@@ -20,7 +20,9 @@ def windows(
     for item in items:
         window.append(item)
         size += size_of(item)
-        is_full = len(window) >= batch_size * _BATCHES or (len(window) >= batch_size and size >= _CHARACTERS)
+        is_full = len(window) >= batch_size * _MAX_BATCHES or (
+            len(window) >= batch_size and size >= _MAX_CHARACTERS
+        )
         if batch_size == 1 or is_full or not more_is_coming():
             yield window
             window, size = [], 0

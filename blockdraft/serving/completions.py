@@ -16,7 +16,7 @@ from blockdraft.errors import OptionError
 from blockdraft.runtime.scheduling.job import Job
 from blockdraft.serving.body import read_body, require_inputs
 from blockdraft.serving.choice import Choice
-from blockdraft.serving.protocol import ApiError, Request, in_api_terms, parse_request, refusal_of
+from blockdraft.serving.protocol import ApiError, Request, as_field, parse_request, to_api_error
 from blockdraft.serving.service import Service
 
 _CLIENT_LEFT = 499
@@ -118,13 +118,13 @@ class _Exchange:
         try:
             options = request.options(self._service.settings.options)
             job = await generator.prepare(
-                request.prompts, options, streamed=bool(request.stream or request.stops)
+                request.prompts, options, streamed=bool(request.stream or request.stops), spelling=as_field
             )
         except OptionError as error:
-            raise refusal_of(error) from error
+            raise to_api_error(error) from error
         for index, answer in enumerate(job.answers):
             if answer.done and (cause := answer.result().error):
-                raise ApiError(400, f"Input {index}: {in_api_terms(cause)}", "prompt")
+                raise ApiError(400, f"Input {index}: {cause}", "prompt")
         tokenizer = generator.tokenizer.variant(pretokenized=options.pretokenized)
         choices = [
             Choice(index, request.stops, tokenizer, with_spans=bool(request.spans))

@@ -36,8 +36,8 @@ class Metrics:
         )
 
     def observe(self, answer: Answer, arrived: float) -> None:
-        if started := [sequence for sequence in answer.sequences if sequence.first_token_at]:
-            self.tokens.inc(tokens := sum(sequence.generated for sequence in started))
-            self._queue.observe(min(sequence.started_at for sequence in started) - arrived)
-            self._first_token.observe(min(sequence.first_token_at for sequence in started) - arrived)
-            self._tokens_per_pass.observe(tokens / sum(sequence.verifier_passes for sequence in started))
+        if started := [request for request in answer.requests if request.first_token_at]:
+            self.tokens.inc(tokens := sum(request.sequence.generated for request in started))
+            self._queue.observe(min(request.started_at for request in started) - arrived)
+            self._first_token.observe(min(request.first_token_at for request in started) - arrived)
+            self._tokens_per_pass.observe(tokens / sum(request.verifier_passes for request in started))

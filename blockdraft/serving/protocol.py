@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from blockdraft.errors import OptionError
+from blockdraft.errors import OptionError, as_flag, worded
 from blockdraft.runtime.options import Options
 
 MAX_REQUESTED_BLOCK = 31  # a wide block slows every row of its batch
@@ -27,9 +27,13 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "logprobs": (),
     "suffix": ("",),
 }
-_RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 _VERIFICATION = ("beta", "tau", "drafter", "block_size")
 _PASSED_ON = (*_VERIFICATION, "preset", "source_lang", "target_lang", "truncate", "split_sentences")
+# The request's field for each option.
+_FIELDS = {name: name for name in _PASSED_ON} | {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+}
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -84,8 +88,9 @@ class Request(Struct, forbid_unknown_fields=True):
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
     def options(self, defaults: Options) -> Options:
-        given = {name: getattr(self, _RENAMED.get(name, name)) for name in (*_PASSED_ON, *_RENAMED)}
-        given = {name: value for name, value in given.items() if value is not None}
+        given = {
+            name: value for name, field in _FIELDS.items() if (value := getattr(self, field)) is not None
+        }
         # A request's verification settings replace the server's, since a preset excludes the other settings.
         if "preset" in given:
             defaults = replace(defaults, **{name: getattr(Options(), name) for name in _VERIFICATION})
@@ -112,17 +117,10 @@ def parse_request(body: bytes) -> Request:
         raise ApiError(400, f"{message}.", named and (named[1] or named[2])) from error
 
 
-def in_api_terms(message: str) -> str:
-    """Replace the command-line flags in a library message with the API's field names."""
-
-    def rename(flag: re.Match[str]) -> str:
-        name = flag[1].replace("-", "_")
-        return f"`{_RENAMED.get(name, name)}`" if name in (*_PASSED_ON, *_RENAMED) else flag[0]
-
-    return re.sub(r"--([a-z-]+)", rename, message)
+def as_field(option: str) -> str:
+    """An option that a request cannot set is the server's flag."""
+    return f"`{_FIELDS[option]}`" if option in _FIELDS else as_flag(option)
 
 
-def refusal_of(error: OptionError) -> ApiError:
-    message = in_api_terms(str(error)[:4000])
-    names = [word for word in re.findall(r"\w+", message) if word in (*_PASSED_ON, *_RENAMED.values())]
-    return ApiError(400, message, next(iter(names), None))
+def to_api_error(error: OptionError) -> ApiError:
+    return ApiError(400, worded(error.message, as_field)[:4000], _FIELDS.get(error.field or ""))

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass, field
 
-from blockdraft.errors import OptionError
+from blockdraft.errors import Message, OptionError
 from blockdraft.runtime.options import Options, require_count
 
 API_KEY_VARIABLE = "BLOCKDRAFT_API_KEY"
@@ -27,6 +27,8 @@ class Settings:
         for name in ("max_requests", "max_queued_inputs", "max_inputs", "max_body_bytes", "max_tokens"):
             require_count(name, getattr(self, name))
         if self.max_inputs > self.max_queued_inputs:
-            raise OptionError("--max-inputs is above --max-queued-inputs. Lower one or raise the other.")
+            raise OptionError(
+                Message("{max_inputs} is above {max_queued_inputs}. Lower one or raise the other.")
+            )
         if not 0 < self.timeout < math.inf:
-            raise OptionError(f"--timeout is {self.timeout}. Give a positive number of seconds.")
+            raise OptionError.invalid("timeout", self.timeout, "Give a positive number of seconds")

@@ -5,17 +5,15 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from blockdraft.bundle import contract
 from blockdraft.errors import InputError, TrainingError
 from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.model.cached_model import declared, source_inputs
-from blockdraft.runtime.model.encoder_runs import encoder_runs
 from blockdraft.runtime.options import Options
-from blockdraft.runtime.search.sequence import Sequence
+from blockdraft.runtime.scoring import Scorer
 from blockdraft.runtime.text.prompt import Prompt
 from blockdraft.training.corpus import Corpus, Shard
 from blockdraft.training.progress import Ticker
@@ -34,9 +32,9 @@ class _StateKeeper:
     def __init__(self) -> None:
         self.states: dict[tuple[int, ...], NDArray[np.float32]] = {}
 
-    def draft(self, batch: list[Sequence], limits: list[int]) -> list[list[int]]:
+    def draft(self, batch: list[Any], limits: list[int]) -> list[list[int]]:
         for sequence in batch:
-            if not sequence.generated and isinstance(sequence.encoder_states, np.ndarray):
+            if len(sequence.tokens) == 1:
                 self.states[tuple(sequence.source_ids)] = sequence.encoder_states
         return [[] for _ in batch]
 
@@ -127,19 +125,10 @@ class Distiller:
     def _add_states(self, shard: Shard) -> None:
         if shard.has_states:
             return
-        known, encoder = self._keeper.states, self._generator.verifier.model.encoder
+        known = self._keeper.states
         sources = [tuple(example.source.tolist()) for example in shard.read(states=False)]
-        missing = sorted(set(sources) - known.keys(), key=len)
-        width = encoder.outputs[contract.ENCODER_STATES].width
-        for run in encoder_runs(encoder, list(map(len, missing))):
-            batch = missing[run.start : run.stop]
-            states = np.empty((len(batch), max(map(len, batch)), width), np.float32)
-            encoder.bind(
-                declared(encoder, source_inputs(list(map(list, batch)))), {contract.ENCODER_STATES: states}
-            )
-            encoder.run()
-            encoder.unbind()
-            known |= {source: row[: len(source)] for source, row in zip(batch, states, strict=True)}
+        missing = list(set(sources) - known.keys())
+        known |= zip(missing, Scorer(self._generator).encode(list(map(list, missing))), strict=True)
         shard.write_states([known[source] for source in sources])
 
 

@@ -81,7 +81,7 @@ def choose_shortlist(corpus: Corpus, vocabulary: int, recipe: Recipe) -> NDArray
     counts = corpus.token_counts(vocabulary)
     commonest = np.argsort(-counts, kind="stable")
     size = int(np.searchsorted(counts[commonest].cumsum(), recipe.shortlist_coverage * counts.sum())) + 1
-    return commonest[: min(max(size, _MIN_SHORTLIST), recipe.longest_shortlist)]
+    return commonest[: min(max(size, _MIN_SHORTLIST), recipe.max_shortlist)]
 
 
 def _verifier_embedding(bundle: Bundle) -> Weight:

@@ -21,7 +21,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Places:
+class DecoderInputs:
     """The decoder's input, and the token to predict at each position, or PADDING."""
 
     tokens: Tensor  # [batch, length]
@@ -74,44 +74,44 @@ class DrafterNetwork:
             ids, layers.norm(layers.drop(states) + layers.rows(bridge.positions, positions), bridge.norm)
         )
 
-    def log_chances(self, source: Source, places: Places, chosen: Tensor) -> Tensor:
+    def log_probs(self, source: Source, inputs: DecoderInputs, chosen: Tensor) -> Tensor:
         """For the positions where `chosen` holds: [chosen, shortlist + source]."""
         drafter, tensors, layers = self.drafter, self._tensors, self._decoder
-        slots, listed = self._slots[places.tokens], len(drafter.shortlist)
-        is_trained = (slots < listed) | (places.tokens == drafter.mask_token)  # the mask's row follows them
+        slots, listed = self._slots[inputs.tokens], len(drafter.shortlist)
+        is_trained = (slots < listed) | (inputs.tokens == drafter.mask_token)  # the mask's row follows them
         embedded = torch.where(
             is_trained[..., None],
             functional.embedding(slots, tensors[self._rows]),
-            tensors[drafter.decoder.embedding][places.tokens],
+            tensors[drafter.decoder.embedding][inputs.tokens],
         )
         inside = (source.ids != PADDING)[:, None]
-        states = layers.run(layers.drop(embedded), places.positions, places.visible, (source.memory, inside))
+        states = layers.run(layers.drop(embedded), inputs.positions, inputs.visible, (source.memory, inside))
         states = states * drafter.decoder.width**-0.5
         before = torch.cat([source.ids[:, :1], source.ids[:, :-1]], 1)
-        bonus = (before[:, None] == places.tokens[..., None]) * tensors[drafter.follow_bonus]
+        bonus = (before[:, None] == inputs.tokens[..., None]) * tensors[drafter.follow_bonus]
         pointed = states @ layers.linear(source.memory, drafter.pointer).mT + bonus + mask(inside)
         bias = tensors[drafter.bias][tensors[drafter.shortlist]]
         logits = functional.linear(states[chosen], tensors[self._rows][:listed], bias)
         return torch.cat([logits, pointed[chosen]], 1).log_softmax(1)
 
-    def losses(self, source: Source, places: Places) -> Tensor:
+    def losses(self, source: Source, inputs: DecoderInputs) -> Tensor:
         """Cross-entropy at each position; 0 where there is no label, or none that could be drafted."""
         listed = len(self.drafter.shortlist)
-        slots = self._slots[places.labels]
-        copies = source.ids[:, None] == places.labels[..., None]
-        chosen = (places.labels != PADDING) & ((slots < listed) | copies.any(2))
+        slots = self._slots[inputs.labels]
+        copies = source.ids[:, None] == inputs.labels[..., None]
+        chosen = (inputs.labels != PADDING) & ((slots < listed) | copies.any(2))
         slots, copies = slots[chosen, None], copies[chosen]
         sources = torch.arange(listed, listed + copies.shape[1], device=self.device).expand_as(copies)
-        log_probs = self.log_chances(source, places, chosen).gather(1, torch.cat([slots, sources], 1))
+        log_probs = self.log_probs(source, inputs, chosen).gather(1, torch.cat([slots, sources], 1))
         losses = -(log_probs + mask(torch.cat([slots < listed, copies], 1))).logsumexp(1)
         return torch.zeros(chosen.shape, device=self.device).masked_scatter(chosen, losses)
 
     @torch.no_grad()
-    def hits(self, source: Source, places: Places, chosen: Tensor) -> Tensor:
+    def hits(self, source: Source, inputs: DecoderInputs, chosen: Tensor) -> Tensor:
         """Where, among the `chosen` positions, the drafter's best token is the label."""
         shortlist = self._tensors[self.drafter.shortlist]
         ids = source.ids[chosen.nonzero()[:, 0]]
-        listed, pointed = self.log_chances(source, places, chosen).tensor_split([len(shortlist)], 1)
+        listed, pointed = self.log_probs(source, inputs, chosen).tensor_split([len(shortlist)], 1)
         slots = self._slots[ids.clamp(0, len(self._slots) - 1)]
         shared = listed.gather(1, slots.clamp(max=len(shortlist) - 1)).exp() * (slots < len(shortlist))
         word, pointer = listed.max(1), (pointed.exp() + shared).max(1)
@@ -120,4 +120,4 @@ class DrafterNetwork:
             ids.gather(1, pointer.indices[:, None])[:, 0],
             shortlist[word.indices],
         )
-        return torch.zeros_like(chosen).masked_scatter(chosen, best == places.labels[chosen])
+        return torch.zeros_like(chosen).masked_scatter(chosen, best == inputs.labels[chosen])

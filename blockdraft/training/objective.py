@@ -8,24 +8,24 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from blockdraft.training.corpus import Example
-from blockdraft.training.network import PADDING, DrafterNetwork, Places, Source
+from blockdraft.training.network import PADDING, DecoderInputs, DrafterNetwork, Source
 from blockdraft.training.recipe import Recipe
 
 
 def loss(network: DrafterNetwork, batch: list[Example], recipe: Recipe, progress: float) -> Tensor:
     source, targets = _encode(network, batch)
     if network.drafter.kind == "step" or network.drafter.block_size == 1:
-        places = _with_blocks(network, targets, targets[:, :0])
-        return network.losses(source, places).sum() / (places.labels != PADDING).sum()
+        inputs = _with_blocks(network, targets, targets[:, :0])
+        return network.losses(source, inputs).sum() / (inputs.labels != PADDING).sum()
     # Several random cuts share one pass over the prefix, which is causal and never sees a mask.
     odds = pad(targets[:, 2:] != PADDING, (0, 1)) + 1e-9  # a later cut leaves no mask with a label
     cuts = odds.multinomial(min(recipe.blocks_per_example, odds.shape[1]))
     first, last = recipe.glancing
     ratio = first + (last - first) * progress
-    places = _glance(network, source, _with_blocks(network, targets, cuts), cuts, ratio)
-    decay = recipe.place_decay ** torch.arange(1, network.drafter.block_size, device=network.device)
+    inputs = _glance(network, source, _with_blocks(network, targets, cuts), cuts, ratio)
+    decay = recipe.position_decay ** torch.arange(1, network.drafter.block_size, device=network.device)
     weights = torch.cat([decay.new_ones(targets.shape[1] - 1), decay.repeat(cuts.shape[1])])
-    return (network.losses(source, places) * weights).sum() / ((places.labels != PADDING) * weights).sum()
+    return (network.losses(source, inputs) * weights).sum() / ((inputs.labels != PADDING) * weights).sum()
 
 
 @torch.no_grad()
@@ -36,8 +36,8 @@ def tokens_per_pass(network: DrafterNetwork, batches: list[list[Example]]) -> fl
         source, targets = _encode(network, batch)
         length = targets.shape[1] - 1
         if network.drafter.kind == "step":
-            places = _with_blocks(network, targets, targets[:, :0])
-            hits = pad(network.hits(source, places, places.labels != PADDING), (0, size))
+            inputs = _with_blocks(network, targets, targets[:, :0])
+            hits = pad(network.hits(source, inputs, inputs.labels != PADDING), (0, size))
             drafts = hits.unfold(1, size, 1)
         else:
             every = torch.arange(length, device=network.device).expand(len(batch), -1)
@@ -54,8 +54,8 @@ def tokens_per_pass(network: DrafterNetwork, batches: list[list[Example]]) -> fl
 
 def _block_hits(network: DrafterNetwork, source: Source, targets: Tensor, cuts: Tensor) -> Tensor:
     """[batch, cuts, block]."""
-    places, length = _with_blocks(network, targets, cuts), targets.shape[1] - 1
-    hits = network.hits(source, places, places.labels != PADDING)
+    inputs, length = _with_blocks(network, targets, cuts), targets.shape[1] - 1
+    hits = network.hits(source, inputs, inputs.labels != PADDING)
     masks = hits[:, length:].reshape(*cuts.shape, network.drafter.block_size - 1)
     return torch.cat([hits.gather(1, cuts)[..., None], masks], 2)
 
@@ -69,12 +69,12 @@ def _encode(network: DrafterNetwork, batch: list[Example]) -> tuple[Source, Tens
     return network.encode(stacked("source", PADDING).long(), states), stacked("target", PADDING).long()
 
 
-def _with_blocks(network: DrafterNetwork, targets: Tensor, cuts: Tensor) -> Places:
+def _with_blocks(network: DrafterNetwork, targets: Tensor, cuts: Tensor) -> DecoderInputs:
     """The targets, then masks after each of `cuts`, [batch, blocks]. Labels are the next tokens."""
     masks, length = network.drafter.block_size - 1, targets.shape[1] - 1
     prefix = torch.arange(length, device=network.device)[None]
     if not cuts.shape[1] or not masks:
-        return Places(
+        return DecoderInputs(
             targets[:, :-1].clamp(min=0), targets[:, 1:], prefix, prefix[:, None] <= prefix[..., None]
         )
     prefix = prefix.expand(len(targets), -1)
@@ -87,25 +87,27 @@ def _with_blocks(network: DrafterNetwork, targets: Tensor, cuts: Tensor) -> Plac
     visible = torch.where(blocks < 0, positions[:, None] <= horizons[..., None], blocks == blocks[:, None])
     tokens = pad(targets[:, :-1].clamp(min=0), (0, cuts.shape[1] * masks), value=network.drafter.mask_token)
     labels = pad(targets, (0, masks + 1), value=PADDING).gather(1, positions + 1)
-    return Places(tokens, labels, positions, visible)
+    return DecoderInputs(tokens, labels, positions, visible)
 
 
 @torch.no_grad()
-def _glance(network: DrafterNetwork, source: Source, places: Places, cuts: Tensor, ratio: float) -> Places:
+def _glance(
+    network: DrafterNetwork, source: Source, inputs: DecoderInputs, cuts: Tensor, ratio: float
+) -> DecoderInputs:
     """Reveal some of each block, more where the drafter is more wrong, and leave that out of the loss."""
     if not ratio:
-        return places
+        return inputs
     shape = (*cuts.shape, network.drafter.block_size - 1)
-    labelled = (places.labels != PADDING) & (places.tokens == network.drafter.mask_token)
+    labelled = (inputs.labels != PADDING) & (inputs.tokens == network.drafter.mask_token)
 
     def blocks(values: Tensor) -> Tensor:
         return values[:, -shape[1] * shape[2] :].view(shape)
 
-    wrong = blocks(labelled & ~network.hits(source, places, labelled)).sum(2, keepdim=True)
+    wrong = blocks(labelled & ~network.hits(source, inputs, labelled)).sum(2, keepdim=True)
     eligible = blocks(labelled).clone()
     eligible[..., -1] = False  # a label is revealed as the input of the next position, and the last has none
     ranks = torch.rand(shape, device=network.device).masked_fill(~eligible, 2).argsort().argsort()
     revealed = torch.zeros_like(labelled)
     blocks(revealed).copy_(eligible & (ranks < (wrong * ratio).floor()))
-    tokens = torch.where(revealed.roll(1, 1), places.labels.roll(1, 1), places.tokens)
-    return replace(places, tokens=tokens, labels=places.labels.masked_fill(revealed, PADDING))
+    tokens = torch.where(revealed.roll(1, 1), inputs.labels.roll(1, 1), inputs.tokens)
+    return replace(inputs, tokens=tokens, labels=inputs.labels.masked_fill(revealed, PADDING))

@@ -31,14 +31,14 @@ class TrainingOptions:
 
     def __post_init__(self) -> None:
         if self.kind not in (None, *get_args(Kind)):
-            raise OptionError(f"There is no --kind {self.kind!r}. Choose from: {', '.join(get_args(Kind))}.")
+            raise OptionError.unknown("kind", self.kind, get_args(Kind))
         for name in ("minutes", "epochs"):
             if not 0 < getattr(self, name) < float("inf"):
-                raise OptionError(f"--{name} is {getattr(self, name)}. Give a number above 0.")
+                raise OptionError.invalid(name, getattr(self, name), "Give a number above 0")
         for name in ("width", "layers"):
             require_count(name, getattr(self, name))
         if self.width % HEAD_SIZE:
-            raise OptionError(f"--width is {self.width}. Give a multiple of {HEAD_SIZE}.")
+            raise OptionError.invalid("width", self.width, f"Give a multiple of {HEAD_SIZE}")
         self.decoding()
 
     def design(self) -> str:

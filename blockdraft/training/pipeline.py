@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.staging import staged
 from blockdraft.engines.threads import available_threads
-from blockdraft.errors import OptionError, TrainingError, summarise
+from blockdraft.errors import Message, OptionError, TrainingError, summarise
 from blockdraft.export.checks.parity import load_origin
 from blockdraft.export.spec import Stack
 from blockdraft.export.trained_drafter import TrainedDrafter, VerifierIdentity
@@ -94,11 +94,10 @@ def train_drafter(
 
 def _choose_device(name: str) -> torch.device:
     if name not in ("auto", "cpu", "cuda"):
-        raise OptionError(f"There is no --device {name!r}. Choose from: auto, cpu, cuda.")
+        raise OptionError.unknown("device", name, ("auto", "cpu", "cuda"))
     if name == "cuda" and not torch.cuda.is_available():
-        raise OptionError(
-            f"PyTorch {torch.__version__} finds no CUDA device. Install its CUDA build, or use --device cpu."
-        )
+        reason = "PyTorch {version} finds no CUDA device. Install its CUDA build, or use {device} cpu."
+        raise OptionError(Message(reason, version=torch.__version__))
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 

@@ -11,7 +11,7 @@ class Recipe:
     layers: int = 3
     expansion: int = 3  # of the width, in the feed-forward layers
     shortlist_coverage: float = 0.997  # of the target tokens
-    longest_shortlist: int = 8192
+    max_shortlist: int = 8192
 
     batch_tokens: int = 1024
     matrix_rate: float = 0.02  # Muon
@@ -22,5 +22,5 @@ class Recipe:
     warm_up: float = 0.03  # of the run
 
     blocks_per_example: int = 2
-    place_decay: float = 0.9  # of the loss along a block: a token counts only if all before it are right
+    position_decay: float = 0.9  # of the loss along a block: a token counts only if all before it are right
     glancing: tuple[float, float] = (0.5, 0.3)  # the share of wrong masks that is revealed, first and last

@@ -1,6 +1,6 @@
 """Whether a new drafter replaces the attached one. Both are measured as they would be run."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,17 +8,13 @@ from msgspec.structs import replace
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import AttachedDrafter
 from blockdraft.bundle.staging import staged
-from blockdraft.engines.backends import open_graphs
 from blockdraft.export.attach import stage_trained, with_drafter
 from blockdraft.export.trained_drafter import TrainedDrafter
-from blockdraft.runtime.drafting.base import Drafter
-from blockdraft.runtime.drafting.copy import CopyDrafter
-from blockdraft.runtime.drafting.networks import model_drafter
-from blockdraft.runtime.model.host import HostModel
-from blockdraft.runtime.text.loading import load_tokenizer
-from blockdraft.training.corpus import Example
+from blockdraft.runtime.replay import replay
+from blockdraft.training.corpus import Example, by_length
 from blockdraft.training.options import TrainingOptions
-from blockdraft.training.replay import replay
+
+_BATCH_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -37,21 +33,16 @@ def attach_if_better(
 ) -> Outcome:
     with staged(folder) as staging:
         current = Bundle.open(folder)  # as it is now, and under the lock
-        manifest, threads = current.manifest, options.threads or 1
+        manifest = current.manifest
+        batches = [list(map(astuple, batch)) for batch in by_length(held_out, _BATCH_TOKENS)]
 
-        def load(bundle: Bundle, spec: AttachedDrafter) -> Drafter:
-            return model_drafter(
-                HostModel(*open_graphs(bundle, spec.precisions[manifest.highest_precision], threads)), spec
-            )
-
-        def measure(drafter: Drafter) -> float:
-            return replay(drafter, held_out, manifest, options.decoding())
+        def measure(home: Path, drafter: AttachedDrafter | None) -> float:
+            bundle = Bundle(home, with_drafter(manifest, drafter))
+            return replay(bundle, batches, options.decoding(), options.threads or 1)
 
         new = stage_trained(TrainedDrafter.load(weights), manifest, staging)
-        ours = measure(load(Bundle(staging.folder, manifest), new))
-        old = manifest.drafter
-        previous = None if old is None else measure(load(current, old))
-        copying = measure(CopyDrafter(load_tokenizer(current)))
+        ours, copying = measure(staging.folder, new), measure(folder, None)
+        previous = None if manifest.drafter is None else measure(folder, manifest.drafter)
         if attach := options.replace or previous is None or ours >= previous:
             staging.publish(with_drafter(manifest, replace(new, held_out_tokens_per_pass=round(ours, 2))))
     return Outcome(ours, previous, copying, attach, weights)

@@ -35,7 +35,7 @@ def calibrated(model, trained, sources, tmp_path_factory):
     bundle = export_bundle(model.checkpoint, folder / "bundle", drafter=trained("step")[0]).folder
     options = CalibrationOptions(precision="fp32,fp16,int8", minutes=0.1, max_quality_loss=100, threads=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(search, "PAYS", 0)
+        patch.setattr(search, "MIN_SPEED_UP", 0)
         return bundle, calibrate_bundle(bundle, sources, options=options)
 
 
@@ -89,7 +89,7 @@ def test_a_setting_that_fails_on_other_samples_is_not_chosen(model, monkeypatch)
     """Higher tau is faster here. Tau 3 harms every sample, and tau 2 only the held-out ones."""
     samples = [Sample(f"{index}", "the same good words") for index in range(40)]
 
-    def fake_run_in_turn(generator, part, settings, seconds, least):
+    def fake_run_in_turn(generator, part, settings, seconds, min_items):
         def output(sample, tau):
             return "junk" if tau == 3 or (tau == 2 and int(sample.source) % 2) else sample.reference
 
@@ -100,7 +100,7 @@ def test_a_setting_that_fails_on_other_samples_is_not_chosen(model, monkeypatch)
             for beta, tau in settings
         }
 
-    monkeypatch.setattr(search, "run_in_turn", fake_run_in_turn)
+    monkeypatch.setattr(search, "run_interleaved", fake_run_in_turn)
     found = search.search_relaxation(
         model.generator, samples, "bleu", CalibrationOptions(max_quality_loss=1), 1
     )

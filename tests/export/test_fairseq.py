@@ -81,7 +81,7 @@ def test_streamed_text_is_never_taken_back(translator, data, pretokenized):
     tokens = st.integers(0, translator.bundle.manifest.model.target_vocabulary - 1) | st.sampled_from(marks)
     ids = data.draw(st.lists(tokens, max_size=16))
     assert all(
-        tokenizer.decode(ids).startswith(tokenizer.decode_settled(ids[:end])) for end in range(len(ids))
+        tokenizer.decode(ids).startswith(tokenizer.decode_stable(ids[:end])) for end in range(len(ids))
     )
 
 

@@ -141,7 +141,7 @@ def test_text_matches_the_tokenizer_and_settled_text_never_changes(tiny, family,
     ids = data.draw(st.lists(st.integers(0, size - 1) | awkward, max_size=20))
     text = tokenizer.decode(ids)
     assert text == model.tokenizer.decode(ids, skip_special_tokens=True).strip()
-    assert all(text.startswith(tokenizer.decode_settled(ids[:end])) for end in range(len(ids) + 1))
+    assert all(text.startswith(tokenizer.decode_stable(ids[:end])) for end in range(len(ids) + 1))
 
 
 @every_family

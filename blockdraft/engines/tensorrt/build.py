@@ -57,7 +57,9 @@ def build_engines(
     opened = Bundle.open(bundle)
     backend = backend or next((name for name, module in MODULES.items() if find_spec(module)), "tensorrt")
     if backend not in MODULES:
-        raise OptionError(f"The backend {backend!r} has no engines. Choose from: {', '.join(MODULES)}.")
+        raise OptionError(
+            f"The backend {backend!r} has no engines. Choose from: {', '.join(MODULES)}.", "backend"
+        )
     precision = choose_precision(opened, precision, backend)
     wanted = Limits.of(opened.manifest, **limits)
     store = open_store(opened, backend, precision, None if engine_dir is None else Path(engine_dir))

@@ -34,6 +34,14 @@ def compile_graph(job: Job) -> Signature:
         for axis in value.type.tensor_type.shape.dim:
             if axis.dim_param and len(set(job.profile[axis.dim_param])) == 1:
                 axis.dim_value = job.profile[axis.dim_param][0]
+    # TopK's K is such a size. As a constant it cannot give the engine a data-dependent output shape.
+    sizes_of = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
+    for node in model.graph.node:
+        if node.op_type == "Shape" and node.attribute and node.input[0] in sizes_of:  # `Graph.last_axis`
+            size = onnx.helper.make_tensor(
+                "", onnx.TensorProto.INT64, [1], [sizes_of[node.input[0]][-1].dim_value]
+            )
+            node.CopyFrom(onnx.helper.make_node("Constant", [], node.output, value=size))
     logger = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))

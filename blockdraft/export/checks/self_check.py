@@ -11,7 +11,7 @@ from blockdraft.export.checks.parity import SAMPLES, compare, sample_options
 from blockdraft.export.readers.checkpoint import Checkpoint
 from blockdraft.runtime.generator import Generator
 from blockdraft.runtime.options import Options
-from blockdraft.runtime.search.rules import RuleLists
+from blockdraft.runtime.scoring import Scorer
 
 _OUTPUT_TOKENS = 12
 _TOLERANCE = 1e-3  # relative to the largest logit; rounding is a hundred times smaller
@@ -36,13 +36,11 @@ def _logit_error(generator: Generator, checkpoint: Checkpoint, source_ids: list[
     """Greedy tokens can agree by luck, so the scores of one forced block are compared as well."""
     model = generator.bundle.manifest.model
     tokens = [model.target_vocabulary * step // 9 for step in range(2, 8)][: model.decoder_positions]
-    generator.verifier.add([source_ids])
-    ids, scores = generator.verifier.score([tokens], [0], [RuleLists([], [])])
-    generator.verifier.remove(0)
+    scores = Scorer(generator).score(source_ids, tokens).best_scores
     logits = checkpoint.model(
         input_ids=torch.tensor([source_ids]), decoder_input_ids=torch.tensor([tokens])
     ).logits
-    expected = logits.topk(ids.shape[-1]).values.numpy()
+    expected = logits.topk(scores.shape[-1]).values.numpy()
     return float(np.abs(scores - expected).max() / np.abs(expected).max())
 
 

@@ -1,4 +1,4 @@
-"""The graphs of drafters. Each decoder returns the best tokens, with their chances, at the places `reads`."""
+"""The graphs of drafters. Each decoder returns the best tokens and their probabilities at `reads`."""
 
 from functools import partial
 
@@ -9,6 +9,7 @@ from blockdraft.export.graphs.graph import Graph, Shape, WeightFile
 from blockdraft.export.graphs.layers import MASKED, Layers
 from blockdraft.export.graphs.network import (
     as_memory,
+    chain_attention,
     cross_cache,
     source_mask,
     write_cached_decoder,
@@ -27,7 +28,7 @@ def trained_encoder_graph(drafter: TrainedDrafter, weights: WeightFile) -> Graph
     if drafter.encoder is not None:
         layers, states = write_encoder(graph, drafter.encoder)
     else:
-        layers = Layers(graph, decoder, graph.input(contract.SOURCE_IDS, ["batch", "source"]))
+        layers = Layers(graph, decoder, graph.input(contract.SOURCE_IDS))
         states = graph.input(
             contract.VERIFIER_STATES, ["batch", "source", len(bridge.mean)], TensorProto.FLOAT
         )
@@ -46,46 +47,46 @@ def trained_encoder_graph(drafter: TrainedDrafter, weights: WeightFile) -> Graph
 
 def trained_decoder_graph(drafter: TrainedDrafter, source_vocabulary: int, weights: WeightFile) -> Graph:
     graph, stack = Graph("decoder", weights), drafter.decoder
-    reads = graph.input(contract.READS, ["batch", "draft"])
-    source = graph.input(contract.SOURCE_IDS, ["batch", "source"])
+    reads = graph.input(contract.READS)
+    source = graph.input(contract.SOURCE_IDS)
     keys = graph.input(contract.POINTER_KEYS, cross_cache(stack, 0)[0][1], graph.cache_type)
 
     def horizon(positions: str) -> str:
         """Masks see each other. Accepted tokens do not see them, and so can be cached."""
-        end = graph.op("Add", graph.unsqueeze(contract.POSITIONS, 1), _last_read(graph))
+        end = graph.op("Add", graph.unsqueeze(contract.CACHE_POSITIONS, 1), _last_read(graph))
         is_mask = graph.op("Equal", contract.TOKENS, graph.ints(drafter.mask_token))
         return graph.op("Where", is_mask, end, positions)
 
-    layers, states = write_cached_decoder(graph, stack, horizon)
+    layers, states = write_cached_decoder(graph, stack, partial(chain_attention, horizon=horizon))
     states = layers.scale(_read(graph, layers, states), stack.width**-0.5)  # [batch, draft, width]
     projection = Linear(stack.embedding[drafter.shortlist], drafter.bias[drafter.shortlist])
     listed = _project(graph, layers, states, projection)
 
-    places = graph.arange(source, 1)
+    indices = graph.arange(source, 1)
     before = graph.op(
-        "Gather", source, graph.op("Max", graph.op("Sub", places, graph.ints(1)), graph.ints(0)), axis=1
+        "Gather", source, graph.op("Max", graph.op("Sub", indices, graph.ints(1)), graph.ints(0)), axis=1
     )
     current = graph.op("GatherElements", contract.TOKENS, reads, axis=1)
     follows = graph.op("Equal", graph.unsqueeze(before, 1), graph.unsqueeze(current, 2))
     bonus = graph.op("Where", follows, graph.weight(drafter.follow_bonus), graph.real(0))
-    inside = graph.op("Less", places, graph.unsqueeze(contract.SOURCE_LENGTHS, 1, 2))
+    inside = graph.op("Less", indices, graph.unsqueeze(contract.SOURCE_LENGTHS, 1, 2))
     pointed = graph.op("MatMul", states, graph.op("Reshape", keys, graph.ints([0, stack.width, -1])))
     pointed = graph.op("Add", pointed, graph.op("Where", inside, bonus, graph.real(MASKED)))
 
-    # A place of the source also gets its token's chance in the shortlist; an unlisted token reads a zero.
-    chances = graph.op("Softmax", graph.op("Concat", listed, pointed, axis=2), axis=-1)
+    # A source position also gets its token's probability in the shortlist, or 0 if it is not listed.
+    probs = graph.op("Softmax", graph.op("Concat", listed, pointed, axis=2), axis=-1)
     split, axis = graph.ints([len(drafter.shortlist)]), graph.ints([2])
-    listed = graph.op("Slice", chances, graph.ints([0]), split, axis)
-    pointed = graph.op("Slice", chances, split, graph.ints([2**31 - 1]), axis)
+    listed = graph.op("Slice", probs, graph.ints([0]), split, axis)
+    pointed = graph.op("Slice", probs, split, graph.ints([2**31 - 1]), axis)
     source = graph.op("Expand", graph.unsqueeze(source, 1), graph.op("Shape", pointed))
     slots = graph.op("Gather", graph.constant(drafter.slots(source_vocabulary)), source)
     shared = graph.op(
         "GatherElements", graph.op("Pad", listed, graph.ints([0, 0, 0, 0, 0, 1])), slots, axis=2
     )
-    chances = graph.op("Concat", listed, graph.op("Add", pointed, shared), axis=2)
+    probs = graph.op("Concat", listed, graph.op("Add", pointed, shared), axis=2)
     tokens = graph.op("Expand", graph.constant(drafter.shortlist), graph.op("Shape", listed))
     source = graph.op("Min", source, graph.ints(drafter.mask_token - 1))  # the two vocabularies may differ
-    _select_best(graph, chances, graph.op("Concat", tokens, source, axis=2))
+    _select_best(graph, probs, graph.op("Concat", tokens, source, axis=2))
     return graph
 
 
@@ -97,8 +98,8 @@ def checkpoint_encoder_graph(network: Network, weights: WeightFile) -> Graph:
 
 def sibling_decoder_graph(network: Network, weights: WeightFile) -> Graph:
     graph = Graph("decoder", weights)
-    graph.input(contract.READS, ["batch", "draft"])
-    layers, states = write_cached_decoder(graph, network.decoder)
+    graph.input(contract.READS)
+    layers, states = write_cached_decoder(graph, network.decoder, chain_attention)
     states = layers.scale(_read(graph, layers, states), network.output_scale)
     _select_best(graph, graph.op("Softmax", _project(graph, layers, states, network.projection), axis=-1))
     return graph
@@ -111,18 +112,18 @@ def fairseq_decoder_graph(
     graph, stack, encoder = Graph("decoder", weights), network.decoder, network.encoder
     assert stack.positions is not None
     assert encoder.positions is not None
-    tokens = graph.input(contract.TOKENS, ["batch", "block"])
-    graph.input(contract.READS, ["batch", "draft"])
-    layers, places = Layers(graph, stack, tokens), graph.arange(tokens, 1)
-    visible = layers.mask(graph.op("LessOrEqual", places, graph.unsqueeze(_last_read(graph), 1, 2)))
-    source_places = graph.arange(contract.cross_cache(0)[1], 2)
-    source = source_mask(graph, layers, source_places)
-    positions = _rows(graph, stack.positions, places)  # [block, width]
+    tokens = graph.input(contract.TOKENS)
+    graph.input(contract.READS)
+    layers, indices = Layers(graph, stack, tokens), graph.arange(tokens, 1)
+    visible = layers.mask(graph.op("LessOrEqual", indices, graph.unsqueeze(_last_read(graph), 1, 2)))
+    source_indices = graph.arange(contract.cross_cache(0)[1], 2)
+    source = source_mask(graph, layers, source_indices)
+    positions = _rows(graph, stack.positions, indices)  # [block, width]
     states = graph.op("Gather", graph.weight(stack.embedding), tokens)
     if copy is not None:  # a mask starts as a mixture of the source's embeddings, chosen by its position
-        source_ids = graph.input(contract.SOURCE_IDS, ["batch", "source"])
+        source_ids = graph.input(contract.SOURCE_IDS)
         embedded = graph.op("Gather", graph.weight(encoder.embedding), source_ids)
-        keys = graph.op("Add", embedded, _rows(graph, encoder.positions, source_places))
+        keys = graph.op("Add", embedded, _rows(graph, encoder.positions, source_indices))
         queries = layers.linear(positions, Linear(copy), "copy")
         scores = graph.op("MatMul", queries, graph.op("Transpose", keys, perm=[0, 2, 1]))
         scores = graph.op("Add", scores, graph.op("Squeeze", source, graph.ints([1])))
@@ -140,9 +141,9 @@ def fairseq_decoder_graph(
     return graph
 
 
-def _rows(graph: Graph, table: Weight, places: str) -> str:
-    """Places past the table share its last row."""
-    return graph.op("Gather", graph.weight(table), graph.op("Min", places, graph.ints(len(table) - 1)))
+def _rows(graph: Graph, table: Weight, indices: str) -> str:
+    """Positions past the table share its last row."""
+    return graph.op("Gather", graph.weight(table), graph.op("Min", indices, graph.ints(len(table) - 1)))
 
 
 def _last_read(graph: Graph) -> str:
@@ -164,12 +165,12 @@ def _project(graph: Graph, layers: Layers, states: str, projection: Linear) -> s
     return graph.op("Reshape", logits, shape, into="logits")
 
 
-def _select_best(graph: Graph, chances: str, tokens: str | None = None) -> None:
+def _select_best(graph: Graph, probs: str, tokens: str | None = None) -> None:
     """`tokens` says which token each column stands for, if not its own index."""
     shape: Shape = ["batch", "draft", CANDIDATES]
-    best = graph.output(contract.BEST_CHANCES, shape)
+    best = graph.output(contract.BEST_PROBS, shape)
     ids = graph.output(contract.BEST_IDS, shape, TensorProto.INT64)
     columns = ids if tokens is None else "best_columns"
-    graph.multi_op("TopK", [chances, graph.ints([CANDIDATES])], [best, columns], axis=2)
+    graph.multi_op("TopK", [probs, graph.ints([CANDIDATES])], [best, columns], axis=2)
     if tokens is not None:
         graph.op("GatherElements", tokens, columns, axis=2, into=ids)

@@ -11,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
+from blockdraft.bundle.contract import INPUT_AXES
 from blockdraft.bundle.manifest import GPU_INT8, Tuning
 from blockdraft.errors import CheckpointError
 
@@ -73,7 +74,8 @@ class Graph:
         self._uses: Counter[str] = Counter()
         self._initializers: dict[object, str] = {}
 
-    def input(self, name: str, shape: Shape, element: int = TensorProto.INT64) -> str:
+    def input(self, name: str, shape: Shape | None = None, element: int = TensorProto.INT64) -> str:
+        shape = INPUT_AXES[name] if shape is None else shape
         if element == TensorProto.FLOAT16:
             self._halves.add(name)
         self._graph.input.append(helper.make_tensor_value_info(name, element, shape))
@@ -93,7 +95,7 @@ class Graph:
         ):
             self._halves.update(outputs)
         elif kind not in ("Cast", "Shape"):
-            inputs = [self.full(it) for it in inputs]
+            inputs = [self.full(value) for value in inputs]
         self._graph.node.append(helper.make_node(kind, inputs, outputs, name=outputs[0], **attributes))
         return outputs
 
@@ -130,6 +132,10 @@ class Graph:
         """0, 1, ... along one axis of `value`."""
         size = self.op("Gather", self.op("Shape", value), self.ints(axis))
         return self.op("Range", self.ints(0), size, self.ints(1))
+
+    def last_axis(self, value: str) -> str:
+        """Its size, [1]."""
+        return self.op("Shape", value, start=-1)
 
     def ints(self, value: int | list[int]) -> str:
         return self.constant(np.array(value, np.int64))
@@ -168,7 +174,7 @@ class Graph:
         domains = {"": OPSET} | {node.domain: 1 for node in self._graph.node if node.domain}
         model = helper.make_model(
             self._graph,
-            opset_imports=[helper.make_opsetid(*it) for it in domains.items()],
+            opset_imports=[helper.make_opsetid(*domain) for domain in domains.items()],
             ir_version=_IR_VERSION,
             producer_name="blockdraft",
         )

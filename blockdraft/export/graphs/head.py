@@ -1,61 +1,86 @@
-"""The end of the verifier's graph: from states to the best tokens, so that logits never leave it."""
+"""The end of the verifier's graph. Logits never leave it, and input shapes say how much to compute."""
 
 from onnx import TensorProto
 
 from blockdraft.bundle import contract
-from blockdraft.export.graphs.graph import Graph, Shape
+from blockdraft.export.graphs.graph import Graph
 from blockdraft.export.graphs.layers import MASKED, Layers
-from blockdraft.export.spec import Linear
+from blockdraft.export.spec import Linear, Network
 
 
-def write_head(
-    graph: Graph, layers: Layers, states: str, projection: Linear, candidates: int, penalty: float
-) -> None:
-    """All of it works on flat states, [tokens, n]."""
+def write_head(graph: Graph, layers: Layers, hidden: str, network: Network, penalty: float) -> None:
+    """All of it works on flat tensors, [tokens, n]."""
+
+    def flat_input(name: str) -> str:
+        return layers.pack(graph.op("Flatten", graph.input(name), axis=2))
+
+    def output(name: str, value: str, size: int | str, element: int = TensorProto.FLOAT) -> None:
+        layers.unflatten_like(value, into=graph.output(name, ["batch", "block", size], element))
+
+    states, projection = layers.scale(hidden, network.output_scale), network.projection
     logits = layers.linear(states, projection, contract.LOGITS)
     if graph.probe:
-        layers.unflatten(logits, len(projection.weight), into=contract.LOGITS)
-    count = graph.ints([candidates])
-    scores, ids = graph.multi_op(
-        "TopK", [_ruled(graph, layers, logits, penalty), count], ["scores", "ids"], axis=1
-    )
-    if graph.is_int8:  # most of INT8's error arises in the projection, so it only picks the candidates
-        scores = graph.op("Add", scores, _corrections(graph, states, projection, logits, ids))
-        scores, order = graph.multi_op("TopK", [scores, count], ["fine_scores", "fine_order"], axis=1)
-        ids = graph.op("GatherElements", ids, order, axis=1)
-    shape: Shape = ["batch", "block", candidates]
-    layers.unflatten(scores, candidates, into=graph.output(contract.BEST_SCORES, shape))
-    layers.unflatten(ids, candidates, into=graph.output(contract.BEST_IDS, shape, TensorProto.INT64))
+        output(contract.LOGITS, logits, "vocabulary")
 
-
-def _ruled(graph: Graph, layers: Layers, logits: str, penalty: float) -> str:
-    """Apply the host's rule lists."""
-
-    def flat_input(name: str, axis: str) -> str:
-        return layers.pack(graph.op("Flatten", graph.input(name, ["batch", "block", axis]), axis=2))
-
-    # Lists are padded with the id of one spare column: ONNX would read -1 as the last real token.
+    # Rule lists are padded with the id of one spare column: ONNX would read -1 as the last real token.
     scores = graph.op("Pad", logits, graph.ints([0, 0, 0, 1]), graph.real(MASKED))
     if penalty != 1:
-        penalised = flat_input(contract.PENALISED, "history")
-        seen = graph.op("GatherElements", scores, penalised, axis=1)
-        lowered = graph.op(
-            "Where",
-            graph.op("Less", seen, graph.real(0)),
-            graph.op("Mul", seen, graph.real(penalty)),
-            graph.op("Div", seen, graph.real(penalty)),
-        )
+        penalised = flat_input(contract.PENALISED)
+        lowered = _penalise(graph, graph.op("GatherElements", scores, penalised, axis=1), penalty)
         scores = graph.op("ScatterElements", scores, penalised, lowered, axis=1)
-    banned = flat_input(contract.BANNED, "bans")
+    banned = flat_input(contract.BANNED)
     floor = graph.op("Expand", graph.real(MASKED), graph.op("Shape", banned))
-    return graph.op("ScatterElements", scores, banned, floor, axis=1)
+    scores = graph.op("ScatterElements", scores, banned, floor, axis=1)
+    top_k = graph.last_axis(graph.input(contract.TOP_K))
+    scores, ids = graph.multi_op("TopK", [scores, top_k], ["scores", "ids"], axis=1)
+
+    named = flat_input(contract.NAMED_IDS)
+    width = graph.op("Mul", graph.last_axis(contract.NAMED_IDS), graph.ints([len(projection.weight)]))
+    total = _log_sum_exp(graph, graph.op("Slice", logits, graph.ints([0]), width, graph.ints([1])))
+
+    if graph.is_int8:  # most of INT8's error arises in the projection, so it only picks the candidates
+        tokens = graph.op("Min", ids, graph.ints(len(projection.weight) - 1))  # not the spare column
+        coarse = graph.op("GatherElements", logits, tokens, axis=1)
+        fine, named_logits = (_unquantised(graph, states, projection, wanted) for wanted in (tokens, named))
+        # The candidates hold most of the probability, so the sum takes their new logits too.
+        old, new = (graph.op("Exp", graph.op("Sub", side, total)) for side in (coarse, fine))
+        change = graph.op("ReduceSum", graph.op("Sub", new, old), graph.ints([1]))
+        total = graph.op("Add", total, graph.op("Log", graph.op("Add", change, graph.real(1))))
+        if penalty != 1:
+            fine = graph.op("Where", graph.op("Equal", scores, coarse), fine, _penalise(graph, fine, penalty))
+        scores = graph.op("Where", graph.op("Greater", scores, graph.real(MASKED)), fine, scores)
+        scores, order = graph.multi_op("TopK", [scores, top_k], ["fine_scores", "fine_order"], axis=1)
+        ids = graph.op("GatherElements", ids, order, axis=1)
+    else:
+        named_logits = graph.op("GatherElements", logits, named, axis=1)
+
+    output(contract.BEST_SCORES, scores, "candidates")
+    output(contract.BEST_IDS, ids, "candidates", TensorProto.INT64)
+    output(contract.NAMED_LOGITS, graph.full(named_logits), "named")
+    output(contract.LOG_SUM_EXP, total, 1)
+    output(contract.HIDDEN_STATES, graph.full(hidden), network.decoder.width)
 
 
-def _corrections(graph: Graph, states: str, projection: Linear, logits: str, ids: str) -> str:
-    """What the logits of `ids` lack of their value without quantisation."""
-    tokens = graph.op("Min", ids, graph.ints(len(projection.weight) - 1))  # not the spare column
+def _penalise(graph: Graph, logits: str, penalty: float) -> str:
+    return graph.op(
+        "Where",
+        graph.op("Less", logits, graph.real(0)),
+        graph.op("Mul", logits, graph.real(penalty)),
+        graph.op("Div", logits, graph.real(penalty)),
+    )
+
+
+def _log_sum_exp(graph: Graph, logits: str) -> str:
+    """Spelt out, since ONNX Runtime's ReduceLogSumExp takes ten times as long."""
+    peak = graph.op("ReduceMax", logits, graph.ints([1]))
+    total = graph.op("ReduceSum", graph.op("Exp", graph.op("Sub", logits, peak)), graph.ints([1]))
+    return graph.op("Add", graph.op("Log", total), peak)
+
+
+def _unquantised(graph: Graph, states: str, projection: Linear, tokens: str) -> str:
+    """The logits of a few tokens, from FP16 weights."""
     rows = graph.op("Gather", graph.weight(projection.weight, half=True), tokens)
-    fine = graph.op("Squeeze", graph.op("MatMul", rows, graph.unsqueeze(states, 2)), graph.ints([2]))
-    if projection.bias is not None:
-        fine = graph.op("Add", fine, graph.op("Gather", graph.weight(projection.bias), tokens))
-    return graph.op("Sub", fine, graph.op("GatherElements", logits, tokens, axis=1))
+    logits = graph.op("Squeeze", graph.op("MatMul", rows, graph.unsqueeze(states, 2)), graph.ints([2]))
+    if projection.bias is None:
+        return logits
+    return graph.op("Add", logits, graph.op("Gather", graph.weight(projection.bias), tokens))

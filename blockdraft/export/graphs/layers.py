@@ -35,8 +35,8 @@ class Layers:
     def __init__(self, graph: Graph, stack: Stack, tokens: str, *, packed: bool = False) -> None:
         self._graph, self._packed = graph, packed
         if packed:
-            graph.input(contract.PACKED, ["tokens"])
-            graph.input(contract.UNPACKED, ["batch", "block"])
+            graph.input(contract.PACKED)
+            graph.input(contract.UNPACKED)
         self.stack = stack
         self._tokens = tokens
         self._token_shape = graph.op("Shape", tokens)
@@ -72,7 +72,7 @@ class Layers:
         return self._graph.op("Where", visible, self._graph.real(0), self._graph.real(MASKED))
 
     def with_relative_bias(self, mask: str, queries: str, keys: str) -> str:
-        """Add T5's bias for positions `queries`, [batch or 1, queries], and `keys`, [length]."""
+        """Add T5's bias for the positions `queries`, [batch or 1, queries], and `keys`, [..., length]."""
         graph, table = self._graph, self.stack.relative_bias
         if table is None:
             return mask
@@ -131,7 +131,7 @@ class Layers:
         if spec is None:
             return states
         kind = "RMSNormalization" if spec.bias is None else "LayerNormalization"
-        weights = [self._graph.weight(it) for it in (spec.weight, spec.bias) if it is not None]
+        weights = [self._graph.weight(array) for array in (spec.weight, spec.bias) if array is not None]
         return self._graph.op(kind, states, *weights, axis=-1, epsilon=spec.epsilon)
 
     def scale(self, states: str, factor: float) -> str:
@@ -145,6 +145,14 @@ class Layers:
         if sizes not in self._shapes:
             self._shapes[sizes] = graph.op("Concat", self._token_shape, graph.ints(list(sizes)), axis=0)
         return graph.op("Reshape", states, self._shapes[sizes], into=into)
+
+    def unflatten_like(self, values: str, *, into: str) -> str:
+        """Flat values to [batch, length, n], where n is dynamic and may be 0."""
+        graph = self._graph
+        if self._packed:
+            return graph.op("Gather", values, contract.UNPACKED, into=into)
+        shape = graph.op("Concat", self._token_shape, graph.last_axis(values), axis=0)
+        return graph.op("Reshape", values, shape, allowzero=1, into=into)
 
     def to_heads(
         self, states: str, heads: int, size: int, *, length_last: bool = False, into: str | None = None
@@ -164,8 +172,8 @@ class Layers:
         site = f"{graph.scope}.{part}.scores"
         queries = graph.full(queries) if site in graph.tuning.full else graph.cached(queries)
         graph.watch(site, queries, scores := graph.op("MatMul", queries, memory.keys))
-        shares = graph.op("Softmax", graph.op("Add", scores, memory.bias), axis=-1)
-        mixed = graph.op("MatMul", graph.cached(shares), memory.values)
+        probs = graph.op("Softmax", graph.op("Add", scores, memory.bias), axis=-1)
+        mixed = graph.op("MatMul", graph.cached(probs), memory.values)
         mixed = graph.op("Transpose", mixed, perm=[0, 2, 1, 3])
         mixed = graph.op("Reshape", mixed, graph.ints([-1, stack.heads * stack.head_size]))
         return self.linear(self.pack(mixed), spec.output, f"{part}.output")

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+from onnx import TensorProto
+
 from blockdraft.bundle import contract
 from blockdraft.export.graphs.graph import Graph, Shape, WeightFile
 from blockdraft.export.graphs.head import write_head
@@ -19,25 +21,41 @@ def encoder_graph(network: Network, weights: WeightFile, *, fused: bool = False)
     return graph
 
 
-def decoder_graph(network: Network, weights: WeightFile, candidates: int, repetition_penalty: float) -> Graph:
+def decoder_graph(network: Network, weights: WeightFile, repetition_penalty: float) -> Graph:
     graph = Graph("decoder", weights)
-    layers, states = write_cached_decoder(
-        graph, network.decoder, packed=graph.precision == "int8" and not graph.probe
-    )
-    write_head(
-        graph,
-        layers,
-        layers.scale(states, network.output_scale),
-        network.projection,
-        candidates,
-        repetition_penalty,
-    )
+    packed = graph.precision == "int8" and not graph.probe
+    layers, states = write_cached_decoder(graph, network.decoder, _tree_attention, packed=packed)
+    write_head(graph, layers, states, network, repetition_penalty)
     return graph
+
+
+def _tree_attention(graph: Graph, layers: Layers) -> tuple[str, str]:
+    positions = graph.input(contract.POSITION_IDS)
+    visible = graph.input(contract.ATTENTION_MASK, element=TensorProto.BOOL)
+    bias = layers.mask(graph.unsqueeze(visible, 1))
+    if layers.stack.relative_bias is not None:
+        # Ancestors lie in order, so the position held in a visible slot is the count of those before it.
+        counted = graph.op("Cast", visible, to=TensorProto.INT64)
+        slot_positions = graph.op("CumSum", counted, graph.ints(2), exclusive=1)
+        bias = layers.with_relative_bias(bias, positions, slot_positions)
+    return positions, bias
+
+
+def chain_attention(
+    graph: Graph, layers: Layers, horizon: Callable[[str], str] = lambda positions: positions
+) -> tuple[str, str]:
+    """`horizon` gives the last cache slot that each position may see, which is its own by default."""
+    positions = graph.op(
+        "Add", graph.unsqueeze(contract.CACHE_POSITIONS, 1), graph.arange(contract.TOKENS, 1)
+    )
+    slots = graph.arange(contract.self_cache(0)[0], 2)
+    visible = layers.mask(graph.op("LessOrEqual", slots, graph.unsqueeze(horizon(positions), 1, 3)))
+    return positions, layers.with_relative_bias(visible, positions, slots)
 
 
 def write_encoder(graph: Graph, stack: Stack, *, fused: bool = False) -> tuple[Layers, str]:
     """A `fused` one takes no lengths, so its sources must not be padded."""
-    tokens = graph.input(contract.SOURCE_IDS, ["batch", "source"])
+    tokens = graph.input(contract.SOURCE_IDS)
     layers = Layers(graph, stack, tokens)
     positions = graph.arange(tokens, 1)
     attend = layers.fused_attention
@@ -69,22 +87,13 @@ def write_cross_cache(graph: Graph, layers: Layers, states: str, decoder: Stack)
 
 
 def write_cached_decoder(
-    graph: Graph,
-    stack: Stack,
-    horizon: Callable[[str], str] = lambda positions: positions,
-    *,
-    packed: bool = False,
+    graph: Graph, stack: Stack, attention: Callable[[Graph, Layers], tuple[str, str]], *, packed: bool = False
 ) -> tuple[Layers, str]:
-    """`horizon` gives the last cache slot that each position may see, which is its own by default."""
-    tokens = graph.input(contract.TOKENS, ["batch", "block"])
-    starts = graph.input(contract.POSITIONS, ["batch"])
+    """`attention` gives each token's position, [batch, block], and its self-attention bias."""
+    tokens, starts = graph.input(contract.TOKENS), graph.input(contract.CACHE_POSITIONS)
     layers = Layers(graph, stack, tokens, packed=packed)
     cache_shape: Shape = ["batch", stack.heads, "capacity", stack.head_size]
-
-    positions = graph.op("Add", graph.unsqueeze(starts, 1), graph.arange(tokens, 1))  # [batch, block]
-    slots = graph.arange(contract.self_cache(0)[0], 2)
-    visible = layers.mask(graph.op("LessOrEqual", slots, graph.unsqueeze(horizon(positions), 1, 3)))
-    visible = layers.with_relative_bias(visible, positions, slots)
+    positions, bias = attention(graph, layers)
     source = source_mask(graph, layers, graph.arange(contract.cross_cache(0)[1], 2))
 
     def write(name: str, update: str) -> str:
@@ -94,7 +103,7 @@ def write_cached_decoder(
         return graph.op("TensorScatter", cache, update, starts, into=result)
 
     def remember(index: int, keys: str, values: str) -> Memory:
-        return as_memory(graph, visible, *map(write, contract.self_cache(index), (keys, values)))
+        return as_memory(graph, bias, *map(write, contract.self_cache(index), (keys, values)))
 
     states = layers.embed(positions)
     for index in range(len(stack.layers)):
@@ -114,7 +123,7 @@ def write_decoder_layer(
     layer = layers.stack.layers[index]
     assert layer.cross_attention is not None
     graph.scope = f"decoder.{index}"
-    keys, values = (graph.input(*it, graph.cache_type) for it in cross_cache(layers.stack, index))
+    keys, values = (graph.input(*tensor, graph.cache_type) for tensor in cross_cache(layers.stack, index))
     states = layers.self_attention(states, layer.self_attention, remember)
     states = layers.cross_attention(states, layer.cross_attention, Memory(keys, values, source))
     return layers.feed_forward(states, layer.feed_forward)
@@ -130,7 +139,7 @@ def cross_cache(decoder: Stack, layer: int) -> list[tuple[str, Shape]]:
 
 
 def source_mask(graph: Graph, layers: Layers, positions: str) -> str:
-    lengths = graph.input(contract.SOURCE_LENGTHS, ["batch"])
+    lengths = graph.input(contract.SOURCE_LENGTHS)
     return layers.mask(graph.op("Less", positions, graph.unsqueeze(lengths, 1, 2, 3)))
 
 

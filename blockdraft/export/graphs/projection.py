@@ -41,7 +41,7 @@ def project(graph: Graph, site: str, states: str, spec: Linear, *, full: bool, r
 
 
 def _real(graph: Graph, states: str, spec: Linear, *, half: bool = False) -> str:
-    weights = [graph.weight(it, half=half) for it in (spec.weight, spec.bias) if it is not None]
+    weights = [graph.weight(array, half=half) for array in (spec.weight, spec.bias) if array is not None]
     return graph.op("Gemm", graph.half(states) if half else states, *weights, transB=1)
 
 

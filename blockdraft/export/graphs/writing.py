@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from blockdraft.bundle.manifest import GPU_INT8, Graphs, Model, Rules
+from blockdraft.bundle.manifest import GPU_INT8, Graphs, Rules
 from blockdraft.bundle.staging import Staging
 from blockdraft.errors import OptionError
 from blockdraft.export.graphs.graph import Graph, Numerics, WeightFile
@@ -23,16 +23,15 @@ class Writers(NamedTuple):
 
 
 def parse_precisions(listed: str, known: tuple[str, ...] = PRECISIONS) -> list[str]:
-    precisions = list(dict.fromkeys(it.strip() for it in listed.split(",")))
-    if unknown := [it for it in precisions if it not in known]:
-        raise OptionError(f"Cannot write the precision {unknown[0]!r}. Choose from: {', '.join(known)}.")
+    precisions = list(dict.fromkeys(name.strip() for name in listed.split(",")))
+    if unknown := [name for name in precisions if name not in known]:
+        reason = f"Cannot write the precision {unknown[0]!r}. Choose from: {', '.join(known)}."
+        raise OptionError(reason, "precision")
     return precisions
 
 
-def verifier_writers(network: Network, model: Model, rules: Rules) -> Writers:
-    decoder = partial(
-        decoder_graph, network, candidates=model.candidates, repetition_penalty=rules.repetition_penalty
-    )
+def verifier_writers(network: Network, rules: Rules) -> Writers:
+    decoder = partial(decoder_graph, network, repetition_penalty=rules.repetition_penalty)
     fused = partial(encoder_graph, network, fused=True) if network.encoder.relative_bias is None else None
     return Writers(partial(encoder_graph, network), decoder, fused)
 
@@ -45,8 +44,8 @@ def write_graphs(staging: Staging, writers: Writers, numerics: Numerics, prefix:
             graphs["cpu_encoder"] = writers.cpu_encoder(shared)
     weights = staging.adopt(f"{prefix}weights.bin")
     files = {
-        name: staging.write(f"{prefix}{name}.onnx".replace("_", "-"), it.serialise(weights.name))
-        for name, it in graphs.items()
+        name: staging.write(f"{prefix}{name}.onnx".replace("_", "-"), graph.serialise(weights.name))
+        for name, graph in graphs.items()
     }
     return Graphs(weights=weights, **files)
 
@@ -55,6 +54,9 @@ def write_drafter(
     staging: Staging, writers: Writers, precisions: Iterable[str], *, quantise: bool
 ) -> dict[str, Graphs]:
     """Graphs to go with each of the verifier's precisions. A tiny drafter is no faster in INT8."""
-    own = {it: {GPU_INT8: "fp16", "int8": "int8" if quantise else "fp32"}.get(it, it) for it in precisions}
-    written = {it: write_graphs(staging, writers, Numerics(it), _DRAFTER_PREFIX) for it in set(own.values())}
+    substitutes = {GPU_INT8: "fp16", "int8": "int8" if quantise else "fp32"}
+    own = {name: substitutes.get(name, name) for name in precisions}
+    written = {
+        name: write_graphs(staging, writers, Numerics(name), _DRAFTER_PREFIX) for name in {*own.values()}
+    }
     return {theirs: written[ours] for theirs, ours in own.items()}

@@ -17,10 +17,12 @@ from blockdraft.engines.threads import available_threads
 from blockdraft.export.graphs.graph import Numerics, WeightFile
 from blockdraft.export.graphs.writing import Writers
 from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.model.cached_model import block_inputs, source_inputs
+from blockdraft.runtime.model.cached_model import padded
 from blockdraft.runtime.options import Options
 from blockdraft.runtime.results import Result
 from blockdraft.runtime.text.prompt import Prompt
+
+_ID_LISTS = (contract.BANNED, contract.PENALISED, contract.NAMED_IDS)
 
 Example = tuple[list[int], list[int]]  # the inputs of the encoder and of the decoder
 Values = dict[str, NDArray[Any]]
@@ -48,18 +50,25 @@ class Probe:
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        self.switches: list[str] = [
-            arg.name for arg in self._session.get_inputs() if arg.type == "tensor(bool)"
-        ]
+        self.switches: list[str] = [arg.name for arg in self._session.get_inputs() if not arg.shape]
 
     def run(self, examples: list[Example], given: Mapping[str, NDArray[Any]]) -> Values:
         """All of each example in one block, with empty caches and no rules but a ban on token 0."""
         sources, blocks = map(list, zip(*examples, strict=True))
-        values = {**source_inputs(sources), **block_inputs(blocks, [0] * len(blocks)), **given}
-        rows, width = values[contract.TOKENS].shape
-        values |= dict.fromkeys((contract.BANNED, contract.PENALISED), np.zeros((rows, width, 1), np.int64))
+        rows, width = (tokens := padded(blocks)).shape
+        values = {
+            contract.SOURCE_IDS: padded(sources),
+            contract.SOURCE_LENGTHS: np.array(list(map(len, sources))),
+            contract.TOKENS: tokens,
+            contract.CACHE_POSITIONS: np.zeros(rows, np.int64),
+            contract.POSITION_IDS: np.tile(np.arange(width), (rows, 1)),
+            contract.ATTENTION_MASK: np.tile(np.tri(width, dtype=bool), (rows, 1, 1)),
+            contract.TOP_K: np.zeros(1, np.int64),
+            **dict.fromkeys(_ID_LISTS, np.zeros((rows, width, 1), np.int64)),
+            **given,
+        }
         for arg in (inputs := self._session.get_inputs()):
-            if "capacity" in arg.shape:
+            if "capacity" in arg.shape and arg.name not in values:
                 values[arg.name] = np.zeros((rows, arg.shape[1], width, arg.shape[3]), np.float32)
         outputs = self._session.run(None, {arg.name: values[arg.name] for arg in inputs})
         return dict(zip((arg.name for arg in self._session.get_outputs()), outputs, strict=True))
@@ -72,5 +81,4 @@ def open_probes(writers: Writers, numerics: Numerics, scratch: Path) -> Iterator
         with (Path(name) / "weights").open("wb") as stream:
             shared = WeightFile(stream, numerics)
             encoder, decoder = writers.encoder(shared), writers.decoder(shared)
-        decoder.output(contract.LOGITS, ["batch", "block", "vocabulary"])
         yield Probe(encoder.serialise("weights"), Path(name)), Probe(decoder.serialise("weights"), Path(name))

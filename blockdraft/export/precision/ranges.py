@@ -62,7 +62,7 @@ def _probe(path: Path) -> Probe:
             )
             weight.name += "/half"
     for node in graph.node:
-        if node.op_type == "Cast":
+        if node.op_type == "Cast" and node.attribute[0].i == TensorProto.FLOAT16:
             node.attribute[0].i = TensorProto.FLOAT
         nodes.append(node)
         for name in halves.intersection(node.output):

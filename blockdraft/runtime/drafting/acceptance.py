@@ -1,62 +1,61 @@
-"""How far a drafter can be believed, learnt from what the verifier has said of its recent drafts."""
+"""How likely a drafter's tokens are to be accepted, learnt online from its recent drafts."""
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 
-from blockdraft.runtime.drafting.base import Draft
-
-_SETTLED_STEP = 0.12  # of the shift for each token; the first steps are larger
-_SHIFTS = (-5.0, 3.0)  # bounded, so that a long run of luck is soon forgotten
-_MEMORY = 10  # drafts
-_LONGEST_REST = 31  # steps
+_MIN_LEARNING_RATE = 0.12  # of the shift, for each token; it starts higher
+_SHIFT_RANGE = (-5.0, 3.0)  # bounded, so that a long run of luck is soon forgotten
+_WINDOW = 10  # drafts
+_MAX_BACKOFF = 31  # steps
 
 
-class TrackRecord:
-    """Corrects a drafter's confidence by one shift of its log-odds, fitted online."""
+class AcceptanceStats:
+    """Calibrates a drafter's confidence by one shift of its log-odds."""
 
-    def __init__(self, *, settled: bool = False) -> None:
-        self.hit_rate = 0.7  # of the first tokens of recent drafts
+    def __init__(self, *, warmed_up: bool = False) -> None:
+        self.acceptance_rate = 0.7  # of the first tokens of recent drafts
         self._shift, self._odds_factor = 0.0, 1.0
-        self._seen = 100 if settled else 0
-        self._rest = self._rested = 0
+        self._seen = 100 if warmed_up else 0
+        self._backoff = self._skipped = 0
 
-    def chance(self, confidence: float) -> float:
+    def prob(self, confidence: float) -> float:
         odds = confidence * self._odds_factor
         return odds / (odds + 1 - confidence)
 
-    def chances(self, draft: Draft) -> list[float]:
+    def path_probs(self, confidences: list[float]) -> list[float]:
         """For each token, that it and all before it will be accepted."""
-        chances, chance = [], 1.0
-        for confidence in draft.confidences:
-            chances.append(chance := chance * self.chance(confidence))
-        return chances
+        return list(accumulate(map(self.prob, confidences), mul))
 
-    def observe(self, draft: Draft, truth: list[int]) -> None:
+    def observe(self, draft: list[int], confidences: list[float], accepted: list[int]) -> None:
         """A draft need not have been verified: the verifier's own token judges its start for free."""
-        for at, (token, confidence, actual) in enumerate(zip(draft, draft.confidences, truth, strict=False)):
-            if at == 0 and confidence < 1:  # a forced token says nothing of the drafter
-                self.hit_rate += ((token == actual) - self.hit_rate) / _MEMORY
-                self._rest = 0 if token == actual else self._rest
+        for index, (token, confidence, actual) in enumerate(zip(draft, confidences, accepted, strict=False)):
+            is_hit = token == actual
+            if index == 0 and confidence < 1:  # a forced token says nothing of the drafter
+                self.acceptance_rate += (is_hit - self.acceptance_rate) / _WINDOW
+                self._backoff = 0 if is_hit else self._backoff
             self._seen += 1
-            step = max(_SETTLED_STEP, self._seen**-0.5) * ((token == actual) - self.chance(confidence))
-            self._shift = min(max(self._shift + step, _SHIFTS[0]), _SHIFTS[1])
+            step = max(_MIN_LEARNING_RATE, self._seen**-0.5) * (is_hit - self.prob(confidence))
+            self._shift = min(max(self._shift + step, _SHIFT_RANGE[0]), _SHIFT_RANGE[1])
             self._odds_factor = math.exp(self._shift)
-            if token != actual:
+            if not is_hit:
                 break
 
-    def takes_turn(self, break_even: float) -> bool:
-        """A drafter that does not pay rests twice as long after each miss. A hit ends that."""
-        if self.hit_rate < break_even and self._rested < self._rest:
-            self._rested += 1
+    def should_draft(self, break_even: float) -> bool:
+        """Exponential backoff while the acceptance rate is below `break_even`. A hit ends it."""
+        is_losing = self.acceptance_rate < break_even
+        if is_losing and self._skipped < self._backoff:
+            self._skipped += 1
             return False
-        self._rested = 0
-        self._rest = min(2 * self._rest + 1, _LONGEST_REST) if self.hit_rate < break_even else 0
+        self._skipped = 0
+        self._backoff = min(2 * self._backoff + 1, _MAX_BACKOFF) if is_losing else 0
         return True
 
 
 @dataclass(frozen=True, eq=False)
-class Outlook:
-    """Shared by rows that stop drafting together: when the sum of their chances falls below `floor`."""
+class AcceptanceEstimate:
+    """Shared by rows that stop drafting together, once their path probabilities sum to under `threshold`."""
 
-    record: TrackRecord
-    floor: float
+    stats: AcceptanceStats
+    threshold: float

@@ -5,37 +5,37 @@ from collections import defaultdict
 from functools import cache
 from weakref import WeakKeyDictionary
 
-from blockdraft.runtime.drafting.base import Draft
+from blockdraft.runtime.drafting.acceptance import AcceptanceStats
+from blockdraft.runtime.drafting.base import Draft, Proposer
+from blockdraft.runtime.drafting.costs import Prices
 from blockdraft.runtime.search.sequence import Sequence
 from blockdraft.runtime.text.tokenizer import Tokenizer
 
-_LONGEST_MATCH = 16  # a longer one says little more
+_MAX_MATCH = 16  # a longer one says little more
 _CONTEXT = 12  # tokens before a match, on each side, that are searched for shared words
 _CONTEXT_WEIGHT = 0.3  # of each shared word, against 1 for a matched token
 
 
 class _Source:
-    def __init__(self, spellings: list[str]) -> None:
-        self.spellings = spellings
-        self.places: dict[str, list[int]] = defaultdict(list)
-        for place, spelling in enumerate(spellings[:-1]):  # nothing follows the last token
-            self.places[spelling].append(place)
+    def __init__(self, pieces: list[str]) -> None:
+        self.pieces = pieces
+        self.positions: dict[str, list[int]] = defaultdict(list)
+        for position, piece in enumerate(pieces[:-1]):  # nothing follows the last token
+            self.positions[piece].append(position)
 
     def rate(self, end: int, recent: list[str]) -> tuple[float, int]:
         """The score and the length of the match between `recent` and the source up to `end`."""
-        length, longest = 1, min(end + 1, len(recent), _LONGEST_MATCH)
-        while length < longest and self.spellings[end - length] == recent[-1 - length]:
+        length, longest = 1, min(end + 1, len(recent), _MAX_MATCH)
+        while length < longest and self.pieces[end - length] == recent[-1 - length]:
             length += 1
         # A summary that skips a few words is still in the same sentence, which shared context shows.
         start = end + 1 - length
-        shared = set(recent[:-length][-_CONTEXT:]).intersection(
-            self.spellings[max(0, start - _CONTEXT) : start]
-        )
+        shared = set(recent[:-length][-_CONTEXT:]).intersection(self.pieces[max(0, start - _CONTEXT) : start])
         return length + _CONTEXT_WEIGHT * len(shared), length
 
     def confidences(self, end: int, length: int, lead: float, count: int) -> list[float]:
-        """A logistic fit to bart-large-cnn's summaries. `lead` is the match's score over its best rival's."""
-        breaks = [not any(map(str.isalnum, it)) for it in self.spellings[end : end + count + 1]]
+        """A logistic fit to bart-large-cnn's summaries. `lead` is the match's score minus the next best's."""
+        breaks = [not any(map(str.isalnum, piece)) for piece in self.pieces[end : end + count + 1]]
         log_odds = [
             0.45
             + 0.75 * math.log(length + at)
@@ -43,29 +43,32 @@ class _Source:
             + (0 if at else 0.6 * math.log1p(lead) - 1.1)
             for at in range(count)
         ]
-        return [1 / (1 + math.exp(-it)) for it in log_odds]
+        return [1 / (1 + math.exp(-logit)) for logit in log_odds]
 
 
-class CopyDrafter:
+class CopyDrafter(Proposer):
     """Continues the longest match of the output's end in the source, ignoring case and leading spaces."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._spell = cache(lambda token: tokenizer.decode([token]).lower() or f"<{token}>")
+        self._piece = cache(lambda token: tokenizer.decode([token]).lower() or f"<{token}>")
         self._sources: WeakKeyDictionary[Sequence, _Source] = WeakKeyDictionary()
 
-    def draft(self, batch: list[Sequence], limits: list[int]) -> list[list[int]]:
+    def draft(self, batch: list[Sequence], limits: list[int]) -> list[Draft]:
         return [self._draft(sequence, limit) for sequence, limit in zip(batch, limits, strict=True)]
 
-    def _draft(self, sequence: Sequence, limit: int) -> list[int]:
+    def should_draft(self, stats: AcceptanceStats, prices: Prices, throughput: float) -> bool:
+        return True  # it costs nothing
+
+    def _draft(self, sequence: Sequence, limit: int) -> Draft:
         if (forced := sequence.rules.forced(sequence.generated)) is not None:
-            return Draft([forced], [1.0])
+            return Draft([forced][:limit], [1.0][:limit])
         if sequence not in self._sources:
-            self._sources[sequence] = _Source([self._spell(token) for token in sequence.source_ids])
+            self._sources[sequence] = _Source([self._piece(token) for token in sequence.source_ids])
         source = self._sources[sequence]
-        recent = [self._spell(token) for token in sequence.tokens[-_LONGEST_MATCH - _CONTEXT :]]
-        matches = [(*source.rate(end, recent), end) for end in source.places.get(recent[-1], ())]
+        recent = [self._piece(token) for token in sequence.tokens[-_MAX_MATCH - _CONTEXT :]]
+        matches = [(*source.rate(end, recent), end) for end in source.positions.get(recent[-1], ())]
         if not matches:
-            return []
+            return Draft()
         (score, length, end), *others = sorted(matches, key=lambda match: -match[0])  # the earliest of equals
         lead, tokens = score - (others[0][0] if others else 0), sequence.source_ids[end + 1 : end + 1 + limit]
         return Draft(tokens, source.confidences(end, length, lead, len(tokens)))

@@ -9,20 +9,20 @@ from blockdraft.bundle.manifest import Costs, Manifest, Setup
 
 logger = logging.getLogger(__name__)
 
-LONGEST_ADAPTIVE_DRAFT = 15
+MAX_ADAPTIVE_DRAFT_LEN = 15
 
 # As shares of a pass of one token. The GPU's are estimates from its ratio of arithmetic to bandwidth.
-_ONE_MORE_TOKEN = {"cpu": 0.08, "cpu-int8": 0.11, "gpu": 0.005}
-_FEW, _ONE_OF_A_FEW = 4, 0.06  # so few tokens mostly wait for the weights to be read
-_A_DRAFTERS_OVERHEAD = {"cpu": 0.02, "cpu-int8": 0.05, "gpu": 0.2}
+_TOKEN_COST = {"cpu": 0.08, "cpu-int8": 0.11, "gpu": 0.005}
+_NARROW, _NARROW_TOKEN_COST = 4, 0.06  # a pass of so few tokens is bound by memory bandwidth
+_DRAFTER_OVERHEAD = {"cpu": 0.02, "cpu-int8": 0.05, "gpu": 0.2}
 
 
 class Prices(NamedTuple):
     """For one number of rows, in plain passes of that many rows."""
 
-    passes: list[float]  # by the length of the draft
-    drafter: float  # a run of the bundle's
-    token: float  # one more, in a block of usual width
+    passes: list[float]  # by the number of drafted tokens
+    drafter: float  # one run of the bundle's drafter
+    token: float  # one more token, in a block of typical width
 
 
 class CostModel:
@@ -36,7 +36,7 @@ class CostModel:
         if setup in known:
             return cls(known[setup], measured=True)
         if known:
-            other = max(known, key=lambda it: it.precision == setup.precision)
+            other = max(known, key=lambda stored: stored.precision == setup.precision)
             cause = "with another drafter" if str(other) == str(setup) else f"on {other}, and this is {setup}"
             logger.warning(
                 "Drafting by default costs: the bundle's were measured %s. Run `blockdraft calibrate`.", cause
@@ -47,8 +47,8 @@ class CostModel:
     def prices(self, rows: int) -> Prices:
         if rows not in self._prices:
             costs = self.costs
-            measured = [self._for_rows(rows, list(it)) for it in zip(*costs.passes, strict=True)]
-            passes = np.interp(range(1, LONGEST_ADAPTIVE_DRAFT + 2), costs.widths, measured) / measured[0]
+            measured = [self._for_rows(rows, list(times)) for times in zip(*costs.passes, strict=True)]
+            passes = np.interp(range(1, MAX_ADAPTIVE_DRAFT_LEN + 2), costs.widths, measured) / measured[0]
             drafter = self._for_rows(rows, costs.drafter) / measured[0] if costs.drafter else 0.0
             self._prices[rows] = Prices(passes.tolist(), drafter, float(passes[7] - 1) / 7)
         return self._prices[rows]
@@ -62,14 +62,16 @@ class CostModel:
 
 
 def default_costs(manifest: Manifest, kind: str) -> Costs:
-    rows, widths, drafter = [1, _FEW, 2 * _FEW], [1, _FEW, LONGEST_ADAPTIVE_DRAFT + 1], None
-    early, late = min(_ONE_OF_A_FEW, _ONE_MORE_TOKEN[kind]), _ONE_MORE_TOKEN[kind]
+    rows, widths, drafter = [1, _NARROW, 2 * _NARROW], [1, _NARROW, MAX_ADAPTIVE_DRAFT_LEN + 1], None
+    early, late = min(_NARROW_TOKEN_COST, _TOKEN_COST[kind]), _TOKEN_COST[kind]
     extras = [[count * width - 1 for width in widths] for count in rows]
-    passes = [[1 + late * it - (late - early) * min(it, _FEW - 1) for it in row] for row in extras]
+    passes = [
+        [1 + late * extra - (late - early) * min(extra, _NARROW - 1) for extra in row] for row in extras
+    ]
     if (spec := manifest.drafter) is not None:
         # A trained drafter's parameters are mostly embeddings that a run never reads.
         share = 0.01 if spec.trained else spec.parameters / manifest.model.parameters
         width = spec.block_size or 1
         tokens = [count * (width if spec.mask_token is not None else 1) for count in rows]
-        drafter = [_A_DRAFTERS_OVERHEAD[kind] + share * (1 + _ONE_MORE_TOKEN[kind] * it) for it in tokens]
+        drafter = [_DRAFTER_OVERHEAD[kind] + share * (1 + _TOKEN_COST[kind] * count) for count in tokens]
     return Costs(rows, widths, passes, drafter)

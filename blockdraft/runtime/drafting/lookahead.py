@@ -1,14 +1,25 @@
 """The verifier as its own drafter, as in Jacobi decoding. It pays where a second token is almost free."""
 
-from blockdraft.runtime.drafting.base import Draft
+from blockdraft.runtime.drafting.acceptance import AcceptanceStats
+from blockdraft.runtime.drafting.base import Draft, Proposer
+from blockdraft.runtime.drafting.costs import Prices
 from blockdraft.runtime.search.sequence import Sequence
 
-_CONFIDENCE = 0.1  # t5-base's hit rate on news
+_CONFIDENCE = 0.1  # t5-base's acceptance rate on news
+_MAX_ACCEPTANCE_RATE = 0.15
 
 
-class LookaheadDrafter:
+class LookaheadDrafter(Proposer):
     """What the verifier predicted after a rejected token may also follow the right one."""
 
-    def draft(self, batch: list[Sequence], limits: list[int]) -> list[list[int]]:
-        guesses = ([token for token in it.foreseen if token != it.tokens[-1]][:1] for it in batch)
-        return [Draft(it, [_CONFIDENCE] * len(it)) for it in guesses]
+    def draft(self, batch: list[Sequence], limits: list[int]) -> list[Draft]:
+        drafts = []
+        for sequence, limit in zip(batch, limits, strict=True):
+            guess = [token for token in sequence.next_candidates if token != sequence.tokens[-1]][
+                : min(limit, 1)
+            ]
+            drafts.append(Draft(guess, [_CONFIDENCE] * len(guess)))
+        return drafts
+
+    def should_draft(self, stats: AcceptanceStats, prices: Prices, throughput: float) -> bool:
+        return throughput * (prices.passes[1] - 1) < _MAX_ACCEPTANCE_RATE

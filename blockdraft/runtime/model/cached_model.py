@@ -1,7 +1,8 @@
 """An encoder, a decoder, and the KV cache that is bound between them: a verifier, or a drafter."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,23 +14,61 @@ Arrays = Mapping[str, NDArray[Any]]
 States = NDArray[np.float32] | DeviceArray  # an encoder's output for one source: [source, width]
 
 
-class CachedModel(Protocol):
-    """The graphs say which buffers they need, and each is given only the inputs that it declares."""
+class HasSource(Protocol):
+    source_ids: list[int]
 
-    encoder: Engine
-    decoder: Engine
 
+Row = TypeVar("Row", bound=HasSource)
+
+
+class CachedModel(ABC, Generic[Row]):
+    """`rows[i]` owns row i of every buffer, so that the batch is a contiguous slice of each."""
+
+    max_rows: int | None = None  # on a GPU, whose buffers never grow
+
+    def __init__(self, encoder: Engine, decoder: Engine) -> None:
+        self.encoder, self.decoder = encoder, decoder
+        self.rows: list[Row] = []
+
+    @abstractmethod
     def reset(self) -> None:
         """Drop every row, and whatever the buffers held."""
 
-    def add(self, sources: list[list[int]], given: list[States | None] | None = None) -> list[States | None]:
-        """Encode sources into new rows, after the live ones. A drafter is `given` the verifier's states."""
+    @abstractmethod
+    def add(self, rows: list[Row], given: list[States | None] | None = None) -> list[States | None]:
+        """Encode the sources of new rows. A drafter is `given` the states that the verifier returned."""
 
-    def remove(self, row: int, *, failed: bool = False) -> None:
-        """Free a row. The last row takes its place."""
+    def remove(self, row: Row, *, wipe: bool = False) -> None:
+        """The last row takes its place. Masks do not hide NaN or infinity, so `wipe` a row that has any."""
+        index, last = self.rows.index(row), len(self.rows) - 1
+        if index != last:
+            self._copy_row(last, index)
+        self.rows[index] = self.rows[last]
+        self.rows.pop()
+        self._release_row(wipe=wipe)
 
-    def run(self, blocks: list[list[int]], positions: list[int], inputs: Arrays, outputs: Arrays) -> None:
-        """Write each row's block into the cache at its position, and fill `outputs`."""
+    @abstractmethod
+    def reserve(self, slots: int) -> int:
+        """Make room for this many slots in each row, before a run. Returns the capacity."""
+
+    @abstractmethod
+    def run(self, blocks: list[list[int]], starts: list[int], inputs: Arrays, outputs: Arrays) -> None:
+        """Write each row's block into the cache from its start slot on, and fill `outputs`."""
+
+    @abstractmethod
+    def move_slots(self, row: Row, moves: dict[int, int]) -> None:
+        """Copy self-attention entries to lower slots, in ascending order."""
+
+    @abstractmethod
+    def to_host(self, states: States | None) -> NDArray[np.float32]:
+        """What `add` has just returned, as an array."""
+
+    @abstractmethod
+    def _copy_row(self, source: int, target: int) -> None: ...
+
+    @abstractmethod
+    def _release_row(self, *, wipe: bool) -> None:
+        """The buffers' row after the last of `rows` has become free."""
 
 
 def padded(rows: list[list[int]], width: int | None = None) -> NDArray[np.int64]:
@@ -38,23 +77,27 @@ def padded(rows: list[list[int]], width: int | None = None) -> NDArray[np.int64]
     return np.array([row + row[-1:] * (width - len(row)) for row in rows], np.int64)
 
 
-def source_inputs(sources: list[list[int]], width: int | None = None) -> dict[str, NDArray[Any]]:
-    lengths = np.array([len(source) for source in sources], np.int64)
-    return {contract.SOURCE_IDS: padded(sources, width), contract.SOURCE_LENGTHS: lengths}
+def source_inputs(engine: Engine, rows: list[Row], width: int | None = None) -> dict[str, NDArray[Any]]:
+    """Those that the contract gives this graph."""
+    inputs = {}
+    if contract.SOURCE_IDS in engine.inputs:
+        inputs[contract.SOURCE_IDS] = padded([row.source_ids for row in rows], width)
+    if contract.SOURCE_LENGTHS in engine.inputs:
+        inputs[contract.SOURCE_LENGTHS] = np.array([len(row.source_ids) for row in rows], np.int64)
+    return inputs
 
 
-def block_inputs(blocks: list[list[int]], positions: list[int]) -> dict[str, NDArray[Any]]:
-    return {contract.TOKENS: padded(blocks), contract.POSITIONS: np.array(positions, np.int64)}
-
-
-def declared(engine: Engine, inputs: Arrays) -> Arrays:
-    return {name: buffer for name, buffer in inputs.items() if name in engine.inputs}
+def block_inputs(decoder: Engine, blocks: list[list[int]], starts: list[int]) -> dict[str, NDArray[Any]]:
+    inputs = {contract.TOKENS: padded(blocks)}
+    if contract.CACHE_POSITIONS in decoder.inputs:
+        inputs[contract.CACHE_POSITIONS] = np.array(starts, np.int64)
+    return inputs
 
 
 def cache_axes(decoder: Engine, length: str) -> dict[str, int]:
     """The decoder's KV inputs that grow along `length`, `source` or `capacity`, and where that axis is."""
     return {
-        name: it.shape.index(length)
-        for name, it in decoder.inputs.items()
-        if len(it.shape) == 4 and length in it.shape
+        name: tensor.shape.index(length)
+        for name, tensor in decoder.inputs.items()
+        if len(tensor.shape) == 4 and length in tensor.shape
     }

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from itertools import islice, product
 
 import numpy as np
+from numpy.typing import NDArray
 
 from blockdraft.bundle import contract
 from blockdraft.engines.base import DeviceArray, Engine
@@ -12,10 +13,11 @@ from blockdraft.engines.limits import buckets
 from blockdraft.engines.transfers import Transfers
 from blockdraft.runtime.model.cached_model import (
     Arrays,
+    CachedModel,
+    Row,
     States,
     block_inputs,
     cache_axes,
-    declared,
     source_inputs,
 )
 
@@ -44,31 +46,34 @@ class _Graph:
         if (key := (batch, source, block)) not in self._views:
             axes = self._axes | {"batch": batch, "source": source, "block": block}
             self._views[key] = {
-                name: self.buffers[name].view(it.sized(axes)) for name, it in self._tensors.items()
+                name: self.buffers[name].view(tensor.sized(axes)) for name, tensor in self._tensors.items()
             }
         return self._views[key]
 
     def bind(self, batch: int, source: int, block: int = 1) -> Views:
         if (views := self.views(batch, source, block)) is not self._bound:
             self.engine.bind(
-                *({name: views[name] for name in it} for it in (self.engine.inputs, self.engine.outputs))
+                *({name: views[name] for name in side} for side in (self.engine.inputs, self.engine.outputs))
             )
             self._bound = views
         return views
 
 
-class DeviceModel:
+class DeviceModel(CachedModel[Row]):
     """The encoder writes its own buffers, from which rows are copied into the decoder's on the device."""
 
     def __init__(self, encoder: Engine, decoder: Engine, device: Device, axes: dict[str, int]) -> None:
-        self.encoder, self.decoder = encoder, decoder
+        super().__init__(encoder, decoder)
+        self.max_rows = axes["batch"]
         self._device, self._axes = device, axes
         self._encoder, self._decoder = _Graph(encoder, device, axes), _Graph(decoder, device, axes)
         self._cross, self._own = cache_axes(decoder, "source"), cache_axes(decoder, "capacity")
         self._buckets = {axis: buckets(axis, axes[axis]) for axis in ("source", "block")}
-        buffers = [*self._encoder.buffers.values(), *self._decoder.buffers.values()]
-        crossing = sum(it.nbytes for it in buffers if it.dtype == np.int64)  # scores are fewer bytes than ids
-        self._transfers = Transfers(device, 2 * crossing + _CHAIN_BYTES)
+        # Room for a whole pass, for a batch of source ids, and for the encoder states of one source.
+        sent = [*self._decoder.buffers.values(), self._encoder.buffers[contract.SOURCE_IDS]]
+        sent += self._encoder.views(1, axes["source"]).values()
+        size = sum(buffer.nbytes for buffer in sent if len(buffer.shape) < 4)  # no KV cache
+        self._transfers = Transfers(device, size + _CHAIN_BYTES)
         batches, sources = range(1, axes["batch"] + 1), self._buckets["source"]
         for graph, blocks in ((self._encoder, [1]), (self._decoder, self._buckets["block"])):
             for shape in islice(product(batches, sources, blocks), WARM_SHAPES):
@@ -80,72 +85,90 @@ class DeviceModel:
         self._transfers.finish()
         for buffer in {*self._encoder.buffers.values(), *self._decoder.buffers.values()}:
             self._device.zero(buffer)
-        self._sources: list[list[int]] = []
+        self.rows.clear()
         self._width = self._buckets["source"][0]  # of the rows of the cross-attention cache
         self._sources_sent = False
 
-    def add(self, sources: list[list[int]], given: list[States | None] | None = None) -> list[States | None]:
-        live, rows = len(self._sources), len(self._sources) + len(sources)
-        if (width := self._bucket("source", max(map(len, self._sources + sources)))) != self._width:
+    def add(self, rows: list[Row], given: list[States | None] | None = None) -> list[States | None]:
+        live, lengths = len(self.rows), [len(row.source_ids) for row in self.rows + rows]
+        if (width := self._bucket("source", max(lengths))) != self._width:
             self._lay_out(width)
-        self._sources += sources
+        self.rows += rows
         self._sources_sent = False
-        encoded = self._encoder.bind(len(sources), self._bucket("source", max(map(len, sources))))
-        self._send(encoded, declared(self.encoder, source_inputs(sources)))
-        for row, states in enumerate(given or () if contract.VERIFIER_STATES in encoded else ()):
+        encoded = self._encoder.bind(len(rows), self._bucket("source", max(lengths[live:])))
+        self._send(encoded, source_inputs(self.encoder, rows))
+        for index, states in enumerate(given or () if contract.VERIFIER_STATES in encoded else ()):
             assert isinstance(states, DeviceArray)
-            self._device.copy(encoded[contract.VERIFIER_STATES].rows(row, row + 1), states)
+            self._device.copy(encoded[contract.VERIFIER_STATES].rows(index, index + 1), states)
         self.encoder.run()
-        cache = self._decoder.views(rows, width)
+        cache = self._decoder.views(len(lengths), width)
         for name, axis in self._cross.items():
-            self._device.copy(cache[name].rows(live, rows), encoded[name], axis)
+            self._device.copy(cache[name].rows(live, len(lengths)), encoded[name], axis)
         if (output := encoded.get(contract.ENCODER_STATES)) is None:
-            return [None] * len(sources)
-        # Good until the next `add`, and drafters take them in the same step.
-        return [output.rows(row, row + 1).view((len(it), output.shape[-1])) for row, it in enumerate(sources)]
+            return [None] * len(rows)
+        # Valid until the next `add`, and drafters take them in the same step.
+        return [
+            output.rows(index, index + 1).view((length, output.shape[-1]))
+            for index, length in enumerate(lengths[live:])
+        ]
 
-    def remove(self, row: int, *, failed: bool = False) -> None:
-        last = len(self._sources) - 1
-        cache = self._decoder.views(last + 1, self._width)
-        for name in (*self._cross, *self._own) if row != last else ():
-            self._device.copy(cache[name].rows(row, row + 1), cache[name].rows(last, last + 1))
-        self._sources[row] = self._sources[last]
-        self._sources.pop()
-        self._sources_sent = False
-        if failed:  # masks hide any finite value, but a failed row may have left others
-            self._lay_out(self._width, wipe=True)
-            for name in self._own:
-                self._device.zero(self._decoder.buffers[name].rows(last, self._axes["batch"]))
+    def reserve(self, slots: int) -> int:
+        return self._axes["capacity"]
 
-    def run(self, blocks: list[list[int]], positions: list[int], inputs: Arrays, outputs: Arrays) -> None:
-        self.run_chain(blocks, positions, inputs, [outputs])
+    def run(self, blocks: list[list[int]], starts: list[int], inputs: Arrays, outputs: Arrays) -> None:
+        self.run_chain(blocks, starts, inputs, [outputs])
 
     def run_chain(
-        self, blocks: list[list[int]], positions: list[int], inputs: Arrays, steps: list[Arrays]
+        self, blocks: list[list[int]], starts: list[int], inputs: Arrays, steps: list[Arrays]
     ) -> None:
         """As `run`, for a drafter: each further step takes the last one's best token, on the device."""
         rows, width = len(blocks), self._bucket("block", max(map(len, blocks)))
-        ends = np.add(positions, [len(block) for block in blocks])
+        ends = np.add(starts, [len(block) for block in blocks])
         # Backends differ on writes past the cache, and some are silent, so none may happen.
-        reach = max(max(positions) + width, ends.max() + len(steps) - 1)
+        reach = max(max(starts) + width, ends.max() + len(steps) - 1)
         assert reach <= self._axes["capacity"] or not self._own
-        sources = {} if self._sources_sent else source_inputs(self._sources)
-        inputs = {**block_inputs(blocks, positions), **inputs, **sources}
+        sources = {} if self._sources_sent else source_inputs(self.decoder, self.rows)
+        inputs = {**block_inputs(self.decoder, blocks, starts), **inputs, **sources}
         for step, outputs in enumerate(steps):
             views = self._decoder.bind(rows, self._width, 1 if step else width)
             if step:
                 self._device.copy(views[contract.TOKENS], views[contract.BEST_IDS], axis=1)
-                inputs = {contract.POSITIONS: ends + step - 1, contract.READS: np.zeros((rows, 1), np.int64)}
-            self._send(views, declared(self.decoder, inputs))
+                reads = np.zeros((rows, 1), np.int64)
+                inputs = {contract.CACHE_POSITIONS: ends + step - 1, contract.READS: reads}
+            self._send(views, inputs)
             self.decoder.run()
             for name, target in outputs.items():
                 self._transfers.fetch(target, views[name])
         self._sources_sent = True
         self._transfers.finish()
 
+    def move_slots(self, row: Row, moves: dict[int, int]) -> None:
+        index = self.rows.index(row)
+        for name in self._own:
+            for source, target in moves.items():
+                self._device.move(self._decoder.buffers[name].rows(index, index + 1), source, target, axis=2)
+
+    def to_host(self, states: States | None) -> NDArray[np.float32]:
+        assert isinstance(states, DeviceArray)
+        self._transfers.fetch(array := np.empty(states.shape, np.float32), states)
+        self._transfers.finish()
+        return array
+
+    def _copy_row(self, source: int, target: int) -> None:
+        cache = self._decoder.views(len(self.rows), self._width)
+        for name in (*self._cross, *self._own):
+            self._device.copy(cache[name].rows(target, target + 1), cache[name].rows(source, source + 1))
+
+    def _release_row(self, *, wipe: bool) -> None:
+        self._sources_sent = False
+        if wipe:
+            self._lay_out(self._width, wipe=True)
+            for name in self._own:
+                self._device.zero(self._decoder.buffers[name].rows(len(self.rows), self._axes["batch"]))
+
     def _lay_out(self, width: int, *, wipe: bool = False) -> None:
         """Give the live rows another source length, by way of the encoder's buffers."""
-        if live := len(self._sources):
+        if live := len(self.rows):
             before, after = self._decoder.views(live, self._width), self._decoder.views(live, width)
             spare = self._encoder.views(live, self._width)
         for name, axis in self._cross.items():
@@ -158,8 +181,10 @@ class DeviceModel:
         self._width = width
 
     def _send(self, views: Views, inputs: Arrays) -> None:
+        """The head's shapes are fixed here, so inputs that only have a shape need no copy."""
         for name, values in inputs.items():
-            self._transfers.send(views[name], values)
+            if values.size and name != contract.TOP_K:
+                self._transfers.send(views[name], values)
 
     def _bucket(self, axis: str, size: int) -> int:
         return self._buckets[axis][bisect_left(self._buckets[axis], size)]

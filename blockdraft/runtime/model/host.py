@@ -10,69 +10,69 @@ from blockdraft.bundle import contract
 from blockdraft.engines.base import Engine
 from blockdraft.runtime.model.cached_model import (
     Arrays,
+    CachedModel,
+    Row,
     States,
     block_inputs,
     cache_axes,
-    declared,
     source_inputs,
 )
 from blockdraft.runtime.model.encoder_runs import encoder_runs
 from blockdraft.runtime.model.kv_buffers import KVBuffers
 
-FIRST_CAPACITY = 32  # it follows the longest row, since attention costs what the capacity costs
-_PATIENCE = 4  # passes with capacity to spare before it shrinks, which copies the cache
+MIN_CAPACITY = 32  # capacity follows the longest row, since attention reads all of it
+_SHRINK_AFTER = 4  # passes with spare capacity; shrinking copies the cache
 
 
-class HostModel:
+class HostModel(CachedModel[Row]):
     def __init__(self, encoder: Engine, decoder: Engine) -> None:
-        self.encoder, self.decoder = encoder, decoder
+        super().__init__(encoder, decoder)
+        self._bound_outputs: set[str] = set()
         self.reset()
 
     def reset(self) -> None:
         values = self.decoder.inputs[contract.cross_cache(0)[1]]
         self._cross, self._own = (
-            KVBuffers(cache_axes(self.decoder, it), int(values.shape[1]), values.width, values.dtype)
-            for it in ("source", "capacity")
+            KVBuffers(cache_axes(self.decoder, axis), int(values.shape[1]), values.width, values.dtype)
+            for axis in ("source", "capacity")
         )
-        self._sources: list[list[int]] = []
-        self._roomy_passes = 0
+        self.rows.clear()
+        self._oversized_passes = 0
         self._unbind()
 
-    def add(self, sources: list[list[int]], given: list[States | None] | None = None) -> list[States | None]:
-        live = len(self._sources)
-        self._sources += sources
-        rows, longest = len(self._sources), max(map(len, self._sources))
+    def add(self, rows: list[Row], given: list[States | None] | None = None) -> list[States | None]:
+        live = len(self.rows)
+        self.rows += rows
+        lengths = [len(row.source_ids) for row in self.rows]
+        count, longest = len(lengths), max(lengths)
         self._unbind()
         # Resizing copies the live rows, so a little padding is worth keeping.
-        if not live or rows > self._cross.rows or not longest <= self._cross.length <= 1.25 * longest:
-            self._cross.resize(rows, longest, live)
-        if not live or rows > self._own.rows:
-            self._own.resize(rows, self._own.length if live else FIRST_CAPACITY, live)
-        offered = [None] * live + (given or [None] * len(sources))
-        runs = encoder_runs(self.encoder, list(map(len, self._sources)), live)
-        return [it for run in runs for it in self._encode(run, offered[run.start : run.stop])]
+        if not live or count > self._cross.rows or not longest <= self._cross.length <= 1.25 * longest:
+            self._cross.resize(count, longest, live)
+        if not live or count > self._own.rows:
+            self._own.resize(count, self._own.length if live else MIN_CAPACITY, live)
+        given = [None] * live + (given or [None] * len(rows))
+        runs = encoder_runs(self.encoder, lengths, live)
+        return [states for run in runs for states in self._encode(run, given[run.start : run.stop])]
 
-    def remove(self, row: int, *, failed: bool = False) -> None:
-        last = len(self._sources) - 1
-        for buffers in (self._cross, self._own):
-            if row != last:
-                buffers.move(last, row)
-            elif failed:
-                buffers.wipe(row)
-        self._sources[row] = self._sources[last]
-        self._sources.pop()
-        self._unbind()
+    def reserve(self, slots: int) -> int:
+        enough = max(math.ceil(1.25 * slots / 8) * 8, MIN_CAPACITY)
+        self._oversized_passes = self._oversized_passes + 1 if enough <= 0.75 * self._own.length else 0
+        if slots > self._own.length or self._oversized_passes > _SHRINK_AFTER:
+            self._unbind()
+            self._own.resize(self._own.rows, enough, len(self.rows))
+        return self._own.length
 
-    def run(self, blocks: list[list[int]], positions: list[int], inputs: Arrays, outputs: Arrays) -> None:
-        self._reserve(max(positions) + max(map(len, blocks)))
-        if not self._cache_bound:
-            self._bind_cache(len(blocks))
+    def run(self, blocks: list[list[int]], starts: list[int], inputs: Arrays, outputs: Arrays) -> None:
+        if self._bound_outputs != outputs.keys():  # one that is left out would keep its old shape
+            self._bind_cache()
+            self._bound_outputs = set(outputs)
         # Binding costs more than copying, so small tensors keep their buffers while their shapes last.
         bound = self._small
-        for name, values in (*block_inputs(blocks, positions).items(), *inputs.items()):
+        for name, values in (*block_inputs(self.decoder, blocks, starts).items(), *inputs.items()):
             if name in bound and bound[name].shape == values.shape:
                 bound[name][...] = values
-            elif name in self.decoder.inputs:
+            else:
                 bound[name] = values.copy()
                 self.decoder.bind({name: bound[name]}, {})
         for name, target in outputs.items():
@@ -83,48 +83,58 @@ class HostModel:
         for name, target in outputs.items():
             target[...] = bound[name]
 
-    def _encode(self, rows: range, given: list[States | None]) -> list[States | None]:
-        sources = self._sources[rows.start : rows.stop]
-        inputs, longest = source_inputs(sources), max(map(len, sources))
-        window = self._cross.window(rows, longest)
+    def move_slots(self, row: Row, moves: dict[int, int]) -> None:
+        index, sources, targets = self.rows.index(row), np.array([*moves]), np.array([*moves.values()])
+        for array in self._own.arrays.values():
+            array[index][:, targets] = array[index][:, sources]
+
+    def to_host(self, states: States | None) -> NDArray[np.float32]:
+        return np.asarray(states)
+
+    def _copy_row(self, source: int, target: int) -> None:
+        for array in (*self._cross.arrays.values(), *self._own.arrays.values()):
+            array[target] = array[source]
+
+    def _release_row(self, *, wipe: bool) -> None:
+        self._unbind()
+        for array in (*self._cross.arrays.values(), *self._own.arrays.values()) if wipe else ():
+            array[len(self.rows)] = 0
+
+    def _encode(self, run: range, given: list[States | None]) -> list[States | None]:
+        rows = self.rows[run.start : run.stop]
+        inputs, lengths = source_inputs(self.encoder, rows), [len(row.source_ids) for row in rows]
+        shape, window = (len(rows), max(lengths)), self._cross.window(run, max(lengths))
         outputs = {
-            name: it if it.flags.c_contiguous else np.empty(it.shape, it.dtype) for name, it in window.items()
+            name: view if view.flags.c_contiguous else np.empty(view.shape, view.dtype)
+            for name, view in window.items()
         }
         if states := self.encoder.outputs.get(contract.ENCODER_STATES):
-            outputs[contract.ENCODER_STATES] = np.empty((len(rows), longest, states.width), np.float32)
+            outputs[contract.ENCODER_STATES] = np.empty((*shape, states.width), np.float32)
         if wanted := self.encoder.inputs.get(contract.VERIFIER_STATES):
-            inputs[contract.VERIFIER_STATES] = np.zeros((len(rows), longest, wanted.width), np.float32)
-            for target, source, own in zip(inputs[contract.VERIFIER_STATES], sources, given, strict=True):
-                target[: len(source)] = own
-        self.encoder.bind(declared(self.encoder, inputs), outputs)
+            inputs[contract.VERIFIER_STATES] = np.zeros((*shape, wanted.width), np.float32)
+            for target, length, own in zip(inputs[contract.VERIFIER_STATES], lengths, given, strict=True):
+                target[:length] = own
+        self.encoder.bind(inputs, outputs)
         self.encoder.run()
         self.encoder.unbind()
         for name, target in window.items():
             if outputs[name] is not target:
                 target[...] = outputs[name]
         return [
-            outputs[contract.ENCODER_STATES][at, : len(it)] if states else None
-            for at, it in enumerate(sources)
+            outputs[contract.ENCODER_STATES][index, :length] if states else None
+            for index, length in enumerate(lengths)
         ]
 
-    def _reserve(self, length: int) -> None:
-        """Backends differ on writes past the cache, and some are silent, so none may happen."""
-        enough = max(math.ceil(1.25 * length / 8) * 8, FIRST_CAPACITY)
-        self._roomy_passes = self._roomy_passes + 1 if enough <= 0.75 * self._own.length else 0
-        if length > self._own.length or self._roomy_passes > _PATIENCE:
-            self._unbind()
-            self._own.resize(self._own.rows, enough, len(self._sources))
-
-    def _bind_cache(self, rows: int) -> None:
-        own = {name: array[:rows] for name, array in self._own.arrays.items()}
-        cross = {name: array[:rows] for name, array in self._cross.arrays.items()}
-        sources = declared(self.decoder, source_inputs(self._sources, self._cross.length))
-        self.decoder.bind(
-            {**own, **cross, **sources}, {contract.updated(name): it for name, it in own.items()}
+    def _bind_cache(self) -> None:
+        self._unbind()
+        own, cross = (
+            {name: array[: len(self.rows)] for name, array in buffers.arrays.items()}
+            for buffers in (self._own, self._cross)
         )
-        self._cache_bound = True
+        sources = source_inputs(self.decoder, self.rows, self._cross.length)
+        self.decoder.bind(own | cross | sources, {contract.updated(name): own[name] for name in own})
 
     def _unbind(self) -> None:
         self.decoder.unbind()
-        self._cache_bound = False
+        self._bound_outputs = set()
         self._small: dict[str, NDArray[Any]] = {}

@@ -1,4 +1,4 @@
-"""KV buffers. Live rows are always the first ones, so a batch is a contiguous slice of each buffer."""
+"""KV buffers on the host, which are resized as rows come and grow."""
 
 import math
 from typing import Any
@@ -43,17 +43,9 @@ class KVBuffers:
     def window(self, rows: range, length: int) -> dict[str, NDArray[Any]]:
         """Views of the first `length` positions of some rows."""
         return {
-            name: it[rows.start :][_corner(self.shape(name, len(rows), length))]
-            for name, it in self.arrays.items()
+            name: array[rows.start :][_corner(self.shape(name, len(rows), length))]
+            for name, array in self.arrays.items()
         }
-
-    def move(self, source: int, target: int) -> None:
-        for array in self.arrays.values():
-            array[target] = array[source]
-
-    def wipe(self, row: int) -> None:
-        for array in self.arrays.values():
-            array[row] = 0
 
 
 def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:

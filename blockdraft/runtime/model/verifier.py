@@ -1,54 +1,130 @@
-"""The model itself, scoring blocks under its rules."""
+"""The model itself: one pass scores a token tree for each row."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockdraft.bundle import contract
-from blockdraft.runtime.model.cached_model import CachedModel
-from blockdraft.runtime.search.rules import RuleLists
+from blockdraft.bundle.folder import Bundle
+from blockdraft.runtime.model.cached_model import CachedModel, States
+from blockdraft.runtime.model.tree import BatchRow, Tree
+
+
+class Head(NamedTuple):
+    """What a pass returns. On the CPU, the rest is not computed."""
+
+    candidates: int | None = None  # by default, the manifest's
+    logprobs: bool = False  # the log-sum-exp, and the logits of `Tree.named`
+    hidden_states: bool = False
+
+
+class Scores(NamedTuple):
+    """Arrays [nodes, n], about the token that follows each node. `bundle/contract.py` describes them."""
+
+    best_ids: NDArray[np.int64]
+    best_scores: NDArray[np.float32]
+    log_sum_exp: NDArray[np.float32] | None = None
+    named_logits: NDArray[np.float32] | None = None
+    hidden_states: NDArray[np.float32] | None = None
+
+
+DEFAULT_HEAD = Head()
 
 
 class Verifier:
-    def __init__(self, model: CachedModel, vocabulary: int) -> None:
-        self.model, self._spare_token = model, vocabulary
-        self.is_packed = contract.PACKED in model.decoder.inputs  # then padding costs little
-        self.add, self.remove, self.reset = model.add, model.remove, model.reset
+    signatures = staticmethod(contract.verifier_signatures)
 
-    def score(
-        self, blocks: list[list[int]], positions: list[int], rules: list[RuleLists]
-    ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """Write each row's block into the cache at its position; return the best tokens to follow each."""
-        width = max(map(len, blocks))
-        inputs = {}
-        if self.is_packed:
-            # ONNX Runtime multiplies a single query with another kernel, which sums in another order.
-            # Quantising would turn that last bit into a whole step, and a token would depend on its block.
-            padded_width = max(width, 2)
-            inputs = _packing(list(map(len, blocks)), padded_width)
-            blocks = [block + block[-1:] * (padded_width - len(block)) for block in blocks]
-        asked, width = width, max(map(len, blocks))
-        inputs[contract.BANNED] = _pad([it.banned for it in rules], width, self._spare_token)
+    def __init__(self, model: CachedModel[BatchRow], bundle: Bundle) -> None:
+        self.model, self._bundle = model, bundle
+        self.is_packed = contract.PACKED in model.decoder.inputs  # INT8 on the CPU; padding costs little
+
+    @property
+    def exact_on_branches(self) -> bool:
+        """A side branch sums its attention in another order. INT8 would amplify that last bit to a step."""
+        return not self.is_packed
+
+    def add(self, rows: list[BatchRow]) -> list[States | None]:
+        return self.model.add(rows)
+
+    def remove(self, row: BatchRow) -> None:
+        self.model.remove(row, wipe=row.overflowed)
+
+    def score(self, trees: Mapping[BatchRow, Tree], head: Head = DEFAULT_HEAD) -> dict[BatchRow, Scores]:
+        """Takes a tree for every row. Unless `keep` follows, the next pass overwrites it."""
+        rows, spec = self.model.rows, self._bundle.manifest.model
+        batch, starts = [trees[row] for row in rows], [row.length for row in rows]
+        sizes = [len(tree.tokens) for tree in batch]
+        # ONNX Runtime multiplies a single query with another kernel, which also sums in another order.
+        width = max(*sizes, 2 if self.is_packed else 1)
+        capacity = self.model.reserve(max(starts) + width)
+        inputs = self._tree_inputs(batch, width, capacity, head)
+        inputs[contract.BANNED] = _id_lists([tree.banned for tree in batch], width, spec.target_vocabulary)
         if contract.PENALISED in self.model.decoder.inputs:
-            inputs[contract.PENALISED] = _pad([it.penalised for it in rules], width, self._spare_token)
-        ids = np.empty((len(blocks), width, self.model.decoder.outputs[contract.BEST_IDS].width), np.int64)
-        scores = np.empty(ids.shape, np.float32)
-        self.model.run(blocks, positions, inputs, {contract.BEST_IDS: ids, contract.BEST_SCORES: scores})
-        return ids[:, :asked], scores[:, :asked]
+            lists = [tree.penalised for tree in batch]
+            inputs[contract.PENALISED] = _id_lists(lists, width, spec.target_vocabulary)
+        if self.is_packed:
+            is_real = np.arange(width) < np.array(sizes)[:, None]
+            inputs[contract.PACKED] = np.flatnonzero(is_real)
+            inputs[contract.UNPACKED] = is_real.cumsum().reshape(-1, width) - 1
+
+        columns = dict.fromkeys((contract.BEST_IDS, contract.BEST_SCORES), head.candidates or spec.candidates)
+        if head.logprobs:
+            columns |= {contract.LOG_SUM_EXP: 1, contract.NAMED_LOGITS: inputs[contract.NAMED_IDS].shape[-1]}
+        if head.hidden_states:
+            columns[contract.HIDDEN_STATES] = self.model.decoder.outputs[contract.HIDDEN_STATES].width
+        outputs: dict[str, NDArray[Any]] = {
+            name: np.empty((len(rows), width, count), self.model.decoder.outputs[name].dtype)
+            for name, count in columns.items()
+        }
+        blocks = [_repeat_last(tree.tokens, width) for tree in batch]
+        self.model.run(blocks, starts, inputs, outputs)
+        for row, is_finite in zip(rows, np.isfinite(outputs[contract.BEST_SCORES]).all((1, 2)), strict=True):
+            row.overflowed |= not is_finite
+        return {
+            row: Scores(**{name: array[index, : sizes[index]] for name, array in outputs.items()})
+            for index, row in enumerate(rows)
+        }
+
+    def keep(self, row: BatchRow, nodes: list[int]) -> None:
+        """Keep these nodes of the last pass in the cache, with their ancestors, and free the rest."""
+        if moves := row.keep(nodes):
+            self.model.move_slots(row, moves)
+
+    def _tree_inputs(
+        self, batch: list[Tree], width: int, capacity: int, head: Head
+    ) -> dict[str, NDArray[Any]]:
+        rows = zip(self.model.rows, batch, strict=True)
+        paths = [path for row, tree in rows for path in _repeat_last(row.place(tree), width)]
+        named = np.empty((len(batch), width, 0), np.int64)
+        if head.logprobs:
+            named = _id_lists([tree.named for tree in batch], width, 0)
+        return {
+            contract.POSITION_IDS: np.array([path.bit_count() - 1 for path in paths]).reshape(-1, width),
+            contract.ATTENTION_MASK: _bits(paths, capacity).reshape(-1, width, capacity),
+            contract.TOP_K: np.zeros(head.candidates or self._bundle.manifest.model.candidates, np.int64),
+            contract.NAMED_IDS: named,
+        }
 
 
-def _packing(lengths: list[int], width: int) -> dict[str, NDArray[np.int64]]:
-    """Where the real tokens lie among the padded ones, and for each of those, which real one stands there."""
-    is_real = np.arange(width) < np.array(lengths)[:, None]
-    return {
-        contract.PACKED: np.flatnonzero(is_real),
-        contract.UNPACKED: is_real.cumsum().reshape(-1, width) - 1,
-    }
+def _repeat_last(items: list[int], width: int) -> list[int]:
+    return items + items[-1:] * (width - len(items))
 
 
-def _pad(lists: list[list[list[int]]], width: int, filler: int) -> NDArray[np.int64]:
+def _bits(masks: list[int], count: int) -> NDArray[np.bool_]:
+    """[masks, count]"""
+    packed = np.frombuffer(b"".join([mask.to_bytes(-(-count // 8), "little") for mask in masks]), np.uint8)
+    return np.unpackbits(packed.reshape(len(masks), -1), axis=1, count=count, bitorder="little").view(
+        np.bool_
+    )
+
+
+def _id_lists(lists: list[list[list[int]]], width: int, filler: int) -> NDArray[np.int64]:
+    """[batch, width, at least 1]"""
     longest = max((len(ids) for row in lists for ids in row), default=0)
-    padded = np.full((len(lists), width, max(longest, 1)), filler, np.int64)
-    for row, positions in enumerate(lists):
-        for position, ids in enumerate(positions):
-            padded[row, position, : len(ids)] = ids
-    return padded
+    array = np.full((len(lists), width, max(longest, 1)), filler, np.int64)
+    for row, nodes in enumerate(lists if longest else ()):
+        for node, ids in enumerate(nodes):
+            array[row, node, : len(ids)] = ids
+    return array

@@ -1,85 +1,95 @@
 """The answer to one input, while it is being decoded."""
 
-from blockdraft.runtime.results import Chunk, Result
-from blockdraft.runtime.search.sequence import Sequence
+from blockdraft.errors import Message, Spelling, as_flag, worded
+from blockdraft.runtime.results import Chunk, FinishReason, Result
+from blockdraft.runtime.scheduling.request import Request
+from blockdraft.runtime.text.streaming import StreamDecoder
 from blockdraft.runtime.text.tokenizer import Tokenizer
 
 
 class Answer:
-    """A run of parts: sequences, and text that passes through, such as the space between sentences."""
+    """A run of parts: requests, and text that passes through, such as the space between sentences."""
 
     def __init__(
         self,
-        parts: list[Sequence | str],
+        parts: list[Request | str],
         tokenizer: Tokenizer,
-        warnings: list[str] | None = None,
-        error: str | None = None,
+        warnings: list[Message] | None = None,
+        error: str | Message | None = None,
     ) -> None:
         self._parts, self._tokenizer, self._warnings, self._error = parts, tokenizer, warnings or [], error
-        self.sequences = [part for part in parts if isinstance(part, Sequence)]
-        self._sent_text = self._sent_ids = 0
+        self.requests = [part for part in parts if isinstance(part, Request)]
+        self.spelling: Spelling = as_flag  # of the options that its messages name
+        self._finished = 0  # leading requests
+        self._sent_parts = self._sent_text = self._sent_ids = 0
+        self._unsent = Chunk("", [])  # ids wait for their text
+        self._stream = StreamDecoder(tokenizer)  # of the first part that has not been sent in full
 
     @property
     def done(self) -> bool:
-        return all(it.finish_reason for it in self.sequences)
+        finished = self._finished
+        while finished < len(self.requests) and self.requests[finished].finish_reason:
+            self._finished = finished = finished + 1
+        return finished == len(self.requests)
 
     @property
     def source_tokens(self) -> int:
-        return sum(len(it.source_ids) for it in self.sequences)
+        return sum(request.source_length for request in self.requests)
 
     def cancel(self) -> None:
-        for sequence in self.sequences:
-            sequence.finish("error", "Cancelled.")
+        for request in self.requests:
+            request.finish("error", "Cancelled.")
 
     def result(self) -> Result:
         """Once it is done."""
-        sequences = self.sequences
-        for sequence in sequences:
-            if sequence.drafter_fault is not None:
-                raise sequence.drafter_fault
-        error = self._error or next((it.error for it in sequences if it.error), None)
-        text, ids, drafted = ("", [], []) if error else self._so_far()
-        eos_token = sequences[-1].eos_token if sequences and not error else None
-        started = [it for it in sequences if it.started_at]
-        start = min((it.started_at for it in started), default=0)
+        requests, ids, drafted, texts = self.requests, [], [], []
+        for request in requests:
+            if request.sequence.drafter_error is not None:
+                raise request.sequence.drafter_error
+        error = self._error or next((request.error for request in requests if request.error), None)
+        for part in () if error else self._parts:
+            if isinstance(part, Request):
+                ids += (own := part.sequence.output_ids())
+                drafted += part.sequence.drafted[: len(own)]
+            texts.append(part if isinstance(part, str) else self._tokenizer.decode(own))
+        eos_token = requests[-1].sequence.eos_token if requests and not error else None
+        reason: FinishReason = "length" if any(req.finish_reason == "length" for req in requests) else "stop"
+        started = [request for request in requests if request.started_at]
+        start = min((request.started_at for request in started), default=0)
+        warnings = [*(warning for request in requests for warning in request.warnings), *self._warnings]
         return Result(
-            text=text,
+            text="".join(texts),
             token_ids=ids,
-            finish_reason="error"
-            if error
-            else "length"
-            if any(it.finish_reason == "length" for it in sequences)
-            else "stop",
-            verifier_passes=sum(it.verifier_passes for it in sequences),
-            latency_ms=1000 * (max((it.finished_at for it in started), default=0) - start),
-            warnings=list(dict.fromkeys([text for it in sequences for text in it.warnings] + self._warnings)),
-            error=error,
+            finish_reason="error" if error else reason,
+            verifier_passes=sum(request.verifier_passes for request in requests),
+            latency_ms=1000 * (max((request.finished_at for request in started), default=0) - start),
+            warnings=list(dict.fromkeys(worded(warning, self.spelling) for warning in warnings)),
+            error=worded(error, self.spelling) if error else None,
             eos_token=eos_token,
-            drafted=drafted if eos_token is None else drafted + sequences[-1].drafted[-1:],
+            drafted=drafted if eos_token is None else drafted + requests[-1].sequence.drafted[-1:],
         )
 
     def next_chunk(self) -> Chunk | None:
-        """What has settled since the chunk before, if anything has. Another thread may be decoding."""
-        if result := self.result() if self.done else None:
-            text, ids, drafted = result.text, result.token_ids, result.drafted[: len(result.token_ids)]
-        else:
-            text, ids, drafted = self._so_far()
-            if len(text) <= self._sent_text:
-                return None
-        chunk = Chunk(text[self._sent_text :], ids[self._sent_ids :], result, drafted[self._sent_ids :])
-        self._sent_text, self._sent_ids = len(text), len(ids)
-        return chunk
-
-    def _so_far(self) -> tuple[str, list[int], list[bool]]:
-        text, ids, drafted = "", [], []
-        for part in self._parts:
-            if isinstance(part, str):
+        """What is new since the chunk before, if anything is. Another thread may be decoding."""
+        if self.done:
+            result, sent = self.result(), self._sent_ids
+            ids = result.token_ids[sent:]
+            return Chunk(result.text[self._sent_text :], ids, result, result.drafted[sent:][: len(ids)])
+        text, ids, drafted = "", self._unsent.token_ids, self._unsent.drafted
+        while self._sent_parts < len(self._parts):
+            if isinstance(part := self._parts[self._sent_parts], str):
                 text += part
-                continue
-            is_final, own = part.finish_reason in ("stop", "length"), part.output_ids  # read in this order
-            text += self._tokenizer.decode(own) if is_final else self._tokenizer.decode_settled(own)
-            ids += own
-            drafted += part.drafted[: len(own)]
-            if not is_final:
-                break
-        return text, ids, drafted
+            else:
+                is_final, start = part.finish_reason in ("stop", "length"), len(self._stream.ids)
+                ids += (new := part.sequence.output_ids(start))  # read after `finish_reason`
+                drafted += part.sequence.drafted[start : start + len(new)]
+                text += self._stream.add(new, is_final=is_final)
+                if not is_final:
+                    break
+                self._stream = StreamDecoder(self._tokenizer)
+            self._sent_parts += 1
+        if not text:
+            return None
+        self._unsent = Chunk("", [])
+        self._sent_text, self._sent_ids = self._sent_text + len(text), self._sent_ids + len(ids)
+        return Chunk(text, ids, None, drafted)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 from blockdraft.bundle.manifest import Manifest, Setup
 from blockdraft.engines.limits import Limits
-from blockdraft.errors import InputError, OptionError
-from blockdraft.runtime.drafting.base import Drafter
+from blockdraft.errors import InputError, Message, OptionError
+from blockdraft.runtime.drafting.base import CallerDrafter, Proposer
 from blockdraft.runtime.drafting.lookahead import LookaheadDrafter
-from blockdraft.runtime.options import Options
+from blockdraft.runtime.options import Drafter, Options
 from blockdraft.runtime.scheduling.answer import Answer
 from blockdraft.runtime.scheduling.presets import apply_preset
+from blockdraft.runtime.scheduling.request import Request
+from blockdraft.runtime.search.greedy import GreedySearch
 from blockdraft.runtime.search.sequence import Sequence
 from blockdraft.runtime.text.prompt import Prompt, Prompter, language_choice, require_text
 from blockdraft.runtime.text.sentences import (
@@ -25,7 +27,9 @@ from blockdraft.runtime.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _LOOKAHEAD = LookaheadDrafter()
-_PARAGRAPH = "This looks like a paragraph, and translation models may drop sentences. Try --split-sentences."
+_PARAGRAPH = Message(
+    "This looks like a paragraph, and translation models may drop sentences. Try {split_sentences}."
+)
 
 
 @dataclass
@@ -35,14 +39,15 @@ class Intake:
     limits: Limits | None
     tokenizer: Tokenizer
     prompter: Prompter
-    drafters: dict[str, Drafter | None]
+    drafters: dict[str, Proposer | None]
     _named_default_language: bool = field(default=False, init=False)
 
     def drafter(self, choice: str | Drafter) -> Drafter | None:
         if isinstance(choice, str) and choice not in self.drafters:
             raise OptionError(
                 "This bundle has no trained drafter. Make one with `blockdraft train`, "
-                f"or choose from: {', '.join(self.drafters)}."
+                f"or choose from: {', '.join(self.drafters)}.",
+                "drafter",
             )
         return self.drafters[choice] if isinstance(choice, str) else choice
 
@@ -52,9 +57,9 @@ class Intake:
         options = apply_preset(options or Options(), manifest, self.setup)
         self.drafter(options.drafter)
         if options.beta > manifest.model.candidates:
-            raise OptionError(f"--beta is {options.beta}. Give at most {manifest.model.candidates}.")
+            raise OptionError.invalid("beta", options.beta, f"Give at most {manifest.model.candidates}")
         if options.pretokenized and manifest.model.family != "fairseq":
-            raise OptionError("--pretokenized is for fairseq checkpoints alone. Leave it out.")
+            raise OptionError(Message("{pretokenized} is only for fairseq checkpoints. Leave it out."))
         if self.limits is not None:
             self.limits.require_room(manifest, options.block_size, options.max_new_tokens)
         source, _ = language_choice(manifest.text.languages, options)
@@ -71,27 +76,40 @@ class Intake:
         if options.split_sentences:
             instruction, rest = split_instruction(text)
             pieces = split_sentences(rest, language)
-        parts: list[Sequence | str] = [
-            self._sequence(self.prompter.build(instruction + it, options), options) if has_words(it) else it
-            for it in pieces
+        parts: list[Request | str] = [
+            self._request(self.prompter.build(instruction + piece, options), options)
+            if has_words(piece)
+            else piece
+            for piece in pieces
         ]
         if not options.split_sentences and looks_like_paragraph(text, self.manifest, language):
             warnings.append(_PARAGRAPH)
         return Answer(parts, self.tokenizer.variant(pretokenized=options.pretokenized), warnings)
 
     def from_ids(self, source_ids: list[int], options: Options) -> Answer:
-        sequence = self._sequence(self.prompter.from_ids(source_ids, options), options)
-        return Answer([sequence], self.tokenizer.variant(pretokenized=options.pretokenized))
+        request = self._request(self.prompter.from_ids(source_ids, options), options)
+        return Answer([request], self.tokenizer.variant(pretokenized=options.pretokenized))
 
     def or_error(self, prepare: Callable[[], Answer]) -> Answer:
         try:
             return prepare()
         except InputError as error:
-            return Answer([], self.tokenizer, error=str(error))
+            return Answer([], self.tokenizer, error=error.args[0])
 
-    def _sequence(self, prompt: Prompt, options: Options) -> Sequence:
-        drafters = [self.drafter(options.drafter)]
-        if options.drafter == "auto" and options.block_size is None:
-            drafters += [self.drafter("copy")] * ("model" in self.drafters)
-            drafters += [_LOOKAHEAD] * (options.beta == 1)  # its guesses are too poor to be let through
-        return Sequence(prompt, options, [it for it in drafters if it is not None], self.manifest.model)
+    def _request(self, prompt: Prompt, options: Options) -> Request:
+        search = GreedySearch(Sequence(prompt, options, self.manifest.model))
+        return Request(search, self._proposers(options), prompt.warnings)
+
+    def _proposers(self, options: Options) -> list[Proposer]:
+        if (first := self.drafter(options.drafter)) is None:
+            return []
+        if options.drafter != "auto":
+            return [first if isinstance(first, Proposer) else CallerDrafter(first)]
+        # At a fixed block, relaxed verification and the paper's drafter are the paper's algorithm: one chain.
+        is_relaxed, spec = options.beta > 1, self.manifest.drafter
+        alone = options.block_size is not None and (
+            is_relaxed or (spec is not None and spec.kind == "fairseq")
+        )
+        # Lookahead's guesses are too poor to be let through by relaxed verification.
+        drafters = [self.drafters.get("model"), self.drafters["copy"], None if is_relaxed else _LOOKAHEAD]
+        return [drafter for drafter in drafters if drafter is not None][: 1 if alone else None]

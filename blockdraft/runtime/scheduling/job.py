@@ -8,8 +8,8 @@ from typing import Self
 
 from blockdraft.runtime.results import Chunk
 from blockdraft.runtime.scheduling.answer import Answer
+from blockdraft.runtime.scheduling.request import Request, ignore
 from blockdraft.runtime.scheduling.scheduler import Scheduler
-from blockdraft.runtime.search.sequence import Sequence, ignore
 
 
 class Job:
@@ -17,14 +17,16 @@ class Job:
 
     def __init__(self, answers: list[Answer], scheduler: Scheduler, *, streamed: bool) -> None:
         self.answers, self._scheduler, self._streamed = answers, scheduler, streamed
-        self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
+        self._loop, self._wake = asyncio.get_running_loop(), asyncio.Event()
         self._unfinished, self._changed = set(range(len(answers))), set(range(len(answers)))
 
     def __enter__(self) -> Self:
         for index, answer in enumerate(self.answers):
-            for sequence in answer.sequences:
-                sequence.on_progress = partial(self._tell, index, sequence)
-        self._scheduler.submit([it for answer in self.answers for it in answer.sequences], in_background=True)
+            for request in answer.requests:
+                request.on_progress = partial(self._on_progress, index, request)
+        self._scheduler.submit(
+            [req for answer in self.answers for req in answer.requests], in_background=True
+        )
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -34,15 +36,15 @@ class Job:
     def drop(self, index: int) -> None:
         self._unfinished.discard(index)
         self.answers[index].cancel()
-        for sequence in self.answers[index].sequences:
-            sequence.on_progress = ignore  # or a cycle would keep it until the next collection
+        for request in self.answers[index].requests:
+            request.on_progress = ignore  # or a cycle would keep it until the next collection
 
     async def chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
         """With the index of their input. Unless streamed, each input has one chunk, its last."""
         while self._unfinished:
             if not self._changed:
-                self._news.clear()
-                await self._news.wait()
+                self._wake.clear()
+                await self._wake.wait()
             changed, self._changed = self._changed, set()
             for index in sorted(changed & self._unfinished):
                 answer = self.answers[index]
@@ -51,12 +53,12 @@ class Job:
                         self._unfinished.remove(index)
                     yield index, chunk
 
-    def _tell(self, index: int, sequence: Sequence) -> None:
+    def _on_progress(self, index: int, request: Request) -> None:
         """Called by the thread that steps."""
-        if self._streamed or sequence.finish_reason:
+        if self._streamed or request.finish_reason:
             with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._note, index)
+                self._loop.call_soon_threadsafe(self._mark_changed, index)
 
-    def _note(self, index: int) -> None:
+    def _mark_changed(self, index: int) -> None:
         self._changed.add(index)
-        self._news.set()
+        self._wake.set()

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from blockdraft.bundle.manifest import Manifest, Setup
-from blockdraft.errors import OptionError
+from blockdraft.errors import Message, OptionError
 from blockdraft.runtime.options import Options
 
 
@@ -13,13 +13,13 @@ def apply_preset(options: Options, manifest: Manifest, setup: Setup) -> Options:
     presets, remedy = manifest.calibration.presets, "`blockdraft calibrate --max-quality-loss`"
     if name not in presets:
         choices = f"Choose from: {', '.join(presets)}, or make" if presets else "Make"
-        raise OptionError(f"This bundle has no preset {name!r}. {choices} one with {remedy}.")
+        raise OptionError(f"This bundle has no preset {name!r}. {choices} one with {remedy}.", "preset")
     preset = presets[name]
     if preset.setup.precision != setup.precision:
-        raise OptionError(
-            f"The preset {name!r} was confirmed in {preset.setup.precision}, not {setup.precision}. "
-            f"Use that --precision, or make another with {remedy}."
-        )
+        cause = f"The preset {name!r} was confirmed in {preset.setup.precision}, not {setup.precision}"
+        reason = "{cause}. Use that {precision}, or make another with {remedy}."
+        raise OptionError(Message(reason, cause=cause, remedy=remedy), "preset")
     if preset.setup.drafter != setup.drafter:
-        raise OptionError(f"The preset {name!r} was confirmed with another drafter. Renew it with {remedy}.")
+        cause = f"The preset {name!r} was confirmed with another drafter"
+        raise OptionError(f"{cause}. Renew it with {remedy}.", "preset")
     return replace(options, preset=None, beta=preset.beta, tau=preset.tau)

@@ -1,26 +1,21 @@
-"""The checkpoint's generation rules, worked out on the host for every position of a block.
+"""The checkpoint's generation rules, worked out on the host for every node of a tree.
 
 A rule depends only on the tokens before a position, and a draft supplies those in advance.
 """
 
 from collections import defaultdict
-from typing import NamedTuple
 
-from blockdraft.bundle.manifest import Rules
-
-
-class RuleLists(NamedTuple):
-    """Token ids for each position of one row's block."""
-
-    banned: list[list[int]]
-    penalised: list[list[int]]
+from blockdraft.bundle.manifest import Model, Rules
+from blockdraft.runtime.model.tree import Tree
 
 
 class RuleBook:
-    """The rules of one sequence. A `history` is the decoder's start token and all that followed it."""
+    """The rules of one source. A `history` is the decoder's start token and all that followed it."""
 
-    def __init__(self, rules: Rules, source_ids: list[int]) -> None:
-        self._rules = rules
+    def __init__(self, rules: Rules, source_ids: list[int], model: Model) -> None:
+        self._rules, self._vocabulary, self.eos_tokens = rules, model.target_vocabulary, rules.eos_tokens
+        self.max_new_tokens = min(rules.max_new_tokens, model.decoder_positions or rules.max_new_tokens)
+        self.is_cut_short = self.max_new_tokens < rules.max_new_tokens  # by the position table
         # For each length of context, the tokens that may not follow each context.
         self._phrases: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
         size = rules.no_source_ngram
@@ -50,8 +45,27 @@ class RuleBook:
             banned += _repeats(history, rules.no_repeat_ngram)
         return banned
 
-    def penalised(self, history: list[int]) -> list[int]:
-        return [] if self._rules.repetition_penalty == 1 else list(set(history))
+    def allows(self, token: int, generated: int, banned: list[int]) -> bool:
+        if (forced := self.forced(generated)) is not None:
+            return token == forced
+        return 0 <= token < self._vocabulary and token not in banned
+
+    def truncate_to_allowed(self, draft: Tree, history: list[int]) -> Tree:
+        """Without forbidden tokens and their descendants, and with rule lists. `history` ends at the root."""
+        tree = Tree.chain(history[-1:])
+        tree.banned.append(self.banned(history))
+        histories, kept = [history], {0: 0}  # from the draft's nodes to the tree's
+        for node, token in enumerate(draft.tokens[1:], 1):
+            parent = kept.get(draft.parents[node])
+            if parent is not None and self.allows(token, len(histories[parent]) - 1, tree.banned[parent]):
+                kept[node] = len(histories)
+                histories.append([*histories[parent], token])
+                tree.tokens.append(token)
+                tree.parents.append(parent)
+                tree.banned.append(self.banned(histories[-1]))
+        if self._rules.repetition_penalty != 1:
+            tree.penalised = [list(set(tokens)) for tokens in histories]
+        return tree
 
 
 def _repeats(history: list[int], size: int) -> list[int]:

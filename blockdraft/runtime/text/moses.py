@@ -1,6 +1,7 @@
 """fairseq's text: Moses word tokenisation, then subword-nmt BPE, then a dictionary."""
 
 import copy
+import html
 import io
 from itertools import takewhile
 from typing import Self
@@ -14,6 +15,7 @@ from blockdraft.bundle.manifest import WordTables
 from blockdraft.runtime.text.tokenizer import Tokenizer
 
 _UNPRINTED, _UNKNOWN, _FIRST_SYMBOL = (0, 2), 3, 4
+_QUOTES = "'\"`„“”"
 _JOINT = "@@ "
 _CACHED_WORDS = 100_000
 
@@ -23,7 +25,7 @@ class _Language:
         self.ids = {symbol: token for token, symbol in enumerate(symbols) if token >= _FIRST_SYMBOL}
         self._moses = MosesTokenizer(code)
         # The dictionary shows how the training text was tokenised.
-        self._escapes = any(it.startswith(("&quot;", "&apos;", "&amp;")) for it in symbols)
+        self._escapes = any(symbol.startswith(("&quot;", "&apos;", "&amp;")) for symbol in symbols)
         self._splits_dashes = "@-@" in self.ids
 
     def words(self, text: str) -> list[str]:
@@ -56,17 +58,24 @@ class WordTokenizer(Tokenizer):
 
     def unknowns(self, text: str) -> list[str]:
         return [
-            it.removesuffix("@@") for it in self._pieces(text, self._source) if it not in self._source.ids
+            piece.removesuffix("@@")
+            for piece in self._pieces(text, self._source)
+            if piece not in self._source.ids
         ]
 
     def encode_target(self, text: str) -> list[int]:
         return self._encode(text, self._target)
 
-    def decode_settled(self, ids: list[int]) -> str:
+    def decode_stable(self, ids: list[int]) -> str:
         # The last word may be unfinished, and how the one before it is spaced can depend on it.
         words = self._words(ids)
         pairs = zip(self._sentence(words[:-1]), self._sentence(words[:-2]), strict=False)
         return "".join(same for same, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)).strip()
+
+    def is_context_free(self, ids: list[int]) -> bool:
+        """Moses spaces a quote by whether an odd number came before it."""
+        quotes = [word for word in map(html.unescape, self._words(ids)) if word and not word.strip(_QUOTES)]
+        return self._pretokenized or (set(quotes) <= {'"'} and len(quotes) % 2 == 0)
 
     def _encode(self, text: str, language: _Language) -> list[int]:
         return [language.ids.get(piece, _UNKNOWN) for piece in self._pieces(text, language)]
@@ -82,7 +91,9 @@ class WordTokenizer(Tokenizer):
         return self._sentence(self._words(ids))
 
     def _words(self, ids: list[int]) -> list[str]:
-        pieces = [self._symbols[it] for it in ids if it not in _UNPRINTED and it < len(self._symbols)]
+        pieces = [
+            self._symbols[token] for token in ids if token not in _UNPRINTED and token < len(self._symbols)
+        ]
         return " ".join(pieces).replace(_JOINT, "").split(" ")
 
     def _sentence(self, words: list[str]) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from blockdraft.bundle.manifest import Languages, Manifest, Rules
-from blockdraft.errors import InputError, OptionError
+from blockdraft.errors import InputError, Message, OptionError
 from blockdraft.runtime.options import MAX_CHARACTERS, Options
 from blockdraft.runtime.text.tokenizer import Tokenizer
 
@@ -19,7 +19,7 @@ _NAMED = 12  # unknown characters, in a warning
 class Prompt:
     source_ids: list[int]
     rules: Rules  # the checkpoint's, with this request's lengths and language
-    warnings: list[str]
+    warnings: list[str | Message]
 
 
 class Prompter:
@@ -32,7 +32,7 @@ class Prompter:
         require_text(text)
         spec, model = self._manifest.text, self._manifest.model
         source, target = language_choice(spec.languages, options)
-        warnings: list[str] = []
+        warnings: list[str | Message] = []
         body = self._encode(text, options, target, warnings)
         tokenizer = self._tokenizer.variant(pretokenized=options.pretokenized)
         if tokenizer.unknown in body and (lost := list(dict.fromkeys(tokenizer.unknowns(text)))):
@@ -43,10 +43,8 @@ class Prompter:
         if length > limit:
             if not options.truncate:
                 owner = "this model's" if limit == model.max_source_tokens else "these engines'"
-                raise InputError(
-                    f"The source has {length} tokens, over {owner} limit of {limit}. "
-                    "Shorten it, or cut it with --truncate."
-                )
+                cause = f"The source has {length} tokens, over {owner} limit of {limit}"
+                raise InputError(Message("{cause}. Shorten it, or cut it with {truncate}.", cause=cause))
             body = body[: limit - length]
             warnings.append(f"The source was truncated from {length} tokens to the limit of {limit}.")
         if (highest := max(body, default=0)) >= model.source_vocabulary:
@@ -57,6 +55,10 @@ class Prompter:
         return Prompt(before + body + after, self._rules(options, target), warnings)
 
     def from_ids(self, source_ids: list[int], options: Options) -> Prompt:
+        _, target = language_choice(self._manifest.text.languages, options)
+        return Prompt(self.checked_ids(source_ids), self._rules(options, target), [])
+
+    def checked_ids(self, source_ids: list[int]) -> list[int]:
         model, ids = self._manifest.model, [int(token) for token in source_ids]
         if not 0 < len(ids) <= self._limit:
             raise InputError(f"The source has {len(ids)} ids. Give 1 to {self._limit}.")
@@ -64,10 +66,11 @@ class Prompter:
             raise InputError(
                 f"The source has an unknown id. Give ids from 0 to {model.source_vocabulary - 1}."
             )
-        _, target = language_choice(self._manifest.text.languages, options)
-        return Prompt(ids, self._rules(options, target), [])
+        return ids
 
-    def _encode(self, text: str, options: Options, target: str | None, warnings: list[str]) -> list[int]:
+    def _encode(
+        self, text: str, options: Options, target: str | None, warnings: list[str | Message]
+    ) -> list[int]:
         spec = self._manifest.text
         if spec.languages is None or spec.languages.target_slot != "source":
             return self._tokenizer.variant(pretokenized=options.pretokenized).encode(spec.prefix + text)
@@ -76,12 +79,12 @@ class Prompter:
             if written[1] not in tokens:
                 raise InputError(f"This model has no language {written[0]}. {_choices(spec.languages)}")
             if target not in (None, written[1]):
-                raise InputError(
-                    f"The source asks for {written[0]} and --target-lang for {target}. Drop one."
-                )
+                reason = "The source asks for {written} and {target_lang} for {target}. Drop one."
+                raise InputError(Message(reason, written=written[0], target=target))
             text, target = text[written.end() :], written[1]
         if target is None:
-            warnings.append(f"No --target-lang was given, so the model picks one. {_choices(spec.languages)}")
+            warning = "No {target_lang} was given, so the model picks one. {choices}"
+            warnings.append(Message(warning, choices=_choices(spec.languages)))
             return self._tokenizer.encode(text)
         return [tokens[target], *self._tokenizer.encode(text)]
 
@@ -97,7 +100,7 @@ class Prompter:
         languages = self._manifest.text.languages
         if languages and target and languages.target_slot != "source":
             changes[languages.target_slot] = languages.tokens[target]
-        return replace(self._manifest.rules, **{key: it for key, it in changes.items() if it is not None})
+        return replace(self._manifest.rules, **{key: new for key, new in changes.items() if new is not None})
 
 
 def require_text(text: object) -> None:
@@ -120,17 +123,20 @@ def language_choice(languages: Languages | None, options: Options) -> tuple[str 
     source, target = options.source_lang, options.target_lang
     if languages is None:
         if source is not None or target is not None:
-            raise OptionError("This model has no language codes. Leave out --source-lang and --target-lang.")
+            reason = Message("This model has no language codes. Leave out {source_lang} and {target_lang}.")
+            raise OptionError(reason, "target_lang" if source is None else "source_lang")
         return None, None
     if languages.target_slot == "source":
         if source is not None:
-            raise OptionError("This model has no codes for source languages. Leave out --source-lang.")
+            raise OptionError(
+                Message("This model has no codes for source languages. Leave out {source_lang}.")
+            )
         target = target and target.removeprefix(">>").removesuffix("<<")
     elif target is None and languages.default_target is None:
-        raise OptionError(f"This model needs --target-lang. {_choices(languages)}")
-    for flag, code in (("--source-lang", source), ("--target-lang", target)):
+        raise OptionError(Message("This model needs {target_lang}. {choices}", choices=_choices(languages)))
+    for field, code in (("source_lang", source), ("target_lang", target)):
         if code is not None and code not in languages.tokens:
-            raise OptionError(f"This model has no {flag} {code!r}. {_choices(languages)}")
+            raise OptionError.unknown(field, code, sorted(languages.tokens))
     return source or languages.default_source, target or languages.default_target
 
 

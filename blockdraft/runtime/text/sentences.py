@@ -1,10 +1,8 @@
 """Paragraphs, for translators that were trained on single sentences."""
 
 import re
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from blockdraft.bundle.manifest import Manifest
+from blockdraft.bundle.manifest import Manifest
 
 # What an input may start with that each of its sentences needs: Marian's language code, or T5's task.
 _INSTRUCTION = re.compile(r">>\w+<<\s*|translate \w+ to \w+:\s*", re.IGNORECASE)
@@ -28,16 +26,16 @@ def split_sentences(text: str, language: str | None) -> list[str]:
 
     # Lines are split first, so that no break can be lost inside a sentence.
     segments = [
-        it
+        segment
         for line in text.splitlines(keepends=True)
-        for it in sentencex.segment((language or "en")[:2], line)
+        for segment in sentencex.segment((language or "en")[:2], line)
     ]
     if "".join(segments) != text:
         segments = [text]
-    return [part for it in segments for part in it.partition(it.strip() or it) if part]
+    return [part for segment in segments for part in segment.partition(segment.strip() or segment) if part]
 
 
-def looks_like_paragraph(text: str, manifest: "Manifest", language: str | None) -> bool:
+def looks_like_paragraph(text: str, manifest: Manifest, language: str | None) -> bool:
     """Only to a model that translates."""
     prompt = (manifest.text.prefix + text[:20]).lower()
     if not (manifest.model.family in _TRANSLATORS or prompt.startswith("translat")) or not _INNER_STOP.search(

@@ -47,12 +47,16 @@ class Tokenizer(ABC):
     def decode(self, ids: list[int]) -> str:
         return self._cleaned(self._join(ids)).strip()
 
-    def decode_settled(self, ids: list[int]) -> str:
+    def decode_stable(self, ids: list[int]) -> str:
         """The start of `decode(ids)` that no further token can change."""
         text = self._cleaned(self._join(ids)).rstrip("\ufffd")  # some bytes of a character are still to come
         if self._clean_up_spaces:
             text = _UNFINISHED_CLEAN_UP.sub("", text)
         return text.strip()
+
+    def is_context_free(self, ids: list[int]) -> bool:
+        """Whether these ids have no effect on the text of ids that come many tokens later."""
+        return True
 
     def _cleaned(self, text: str) -> str:
         for spaced in _CLEAN_UPS if self._clean_up_spaces else ():
@@ -110,7 +114,9 @@ class PieceTokenizer(Tokenizer):
         self._tables = msgspec.json.decode(files["vocabulary"], type=PieceTables)
         self._target_ids = {piece: token for token, piece in self._tables.target.items()}
         self.unknown = self._tables.unknown
-        self._added = {it: token for it, token in self._tables.added.items() if not STRUCTURAL.fullmatch(it)}
+        self._added = {
+            text: token for text, token in self._tables.added.items() if not STRUCTURAL.fullmatch(text)
+        }
         longest_first = sorted(self._added, key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -121,17 +127,20 @@ class PieceTokenizer(Tokenizer):
                 ids.append(self._added[part])
             else:
                 ids += [
-                    tables.source.get(it, tables.unknown) for it in self._source.encode(part, out_type=str)
+                    tables.source.get(piece, tables.unknown)
+                    for piece in self._source.encode(part, out_type=str)
                 ]
         return ids
 
     def unknowns(self, text: str) -> list[str]:
         pieces = self._source.encode(self._splitter.sub(" ", text), out_type=str)
-        return [it for piece in pieces if piece not in self._tables.source for it in piece.strip("\u2581")]
+        return [
+            char for piece in pieces if piece not in self._tables.source for char in piece.strip("\u2581")
+        ]
 
     def encode_target(self, text: str) -> list[int]:
         pieces = self._target.encode(text, out_type=str)
-        return [self._target_ids.get(it, self._tables.unknown) for it in pieces]
+        return [self._target_ids.get(piece, self._tables.unknown) for piece in pieces]
 
     def _join(self, ids: list[int]) -> str:
         pieces = [self._tables.target[token] for token in ids if token in self._tables.target]

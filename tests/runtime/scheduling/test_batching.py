@@ -185,7 +185,7 @@ def test_a_stream_never_breaks_a_character(tiny):
         drafter=dictate, block_size=len(ids), beta=16, tau=float("inf"), max_new_tokens=len(ids) + 1
     )
     assert "".join(chunk.text for chunk in model.generator.stream(text, options)).startswith(text)
-    settled = [model.generator.tokenizer.decode_settled(ids[:end]) for end in range(len(ids) + 1)]
+    settled = [model.generator.tokenizer.decode_stable(ids[:end]) for end in range(len(ids) + 1)]
     assert sorted(set(settled)) == ["", "n", "né", "né 🙂", "né 🙂 漢", text]
 
 

@@ -10,7 +10,7 @@ _READ_AHEAD = 64
 _WAIT_SECONDS = 0.02
 
 
-class Arrivals:
+class ReadAhead:
     def __init__(self, records: Iterator[Record]) -> None:
         self._queue: queue.Queue[Record | Exception | None] = queue.Queue(_READ_AHEAD)
         self._peeked: list[Record | Exception | None] = []

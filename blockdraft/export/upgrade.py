@@ -1,0 +1,57 @@
+"""Bringing a bundle to the current format. Only the verifier's graphs change; all else is kept."""
+
+import logging
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from blockdraft.bundle.contract import FORMAT_VERSION
+from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import Manifest, Tuning
+from blockdraft.bundle.staging import Staging, staged
+from blockdraft.errors import CheckpointError
+from blockdraft.export.checks.parity import load_origin
+from blockdraft.export.checks.self_check import self_check
+from blockdraft.export.graphs.graph import Numerics
+from blockdraft.export.graphs.writing import Writers, verifier_writers, write_graphs
+from blockdraft.export.readers.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def upgrade_bundle(bundle: str | Path, checkpoint: str | None = None) -> Bundle:
+    """Needs the checkpoint that the bundle was exported from, or `checkpoint` if that has moved."""
+    if (current := Bundle.open(bundle)).manifest.format_version == FORMAT_VERSION:
+        logger.info("%s has bundle format %d already", bundle, FORMAT_VERSION)
+        return current
+    with staged(current.folder) as staging:
+        current = Bundle.open(bundle)  # as it is under the lock
+        loaded = load_origin(current, checkpoint)
+        manifest = upgraded(current.manifest, writers_for(current, loaded), staging)
+        if "fp32" in manifest.precisions:  # only FP32 can be checked exactly
+            self_check(staging.preview(manifest), loaded)
+        staging.publish(manifest)
+    logger.info("Wrote %s. If it has TensorRT engines, run `blockdraft build` again.", bundle)
+    return Bundle(current.folder, manifest)
+
+
+def writers_for(bundle: Bundle, checkpoint: Checkpoint) -> Writers:
+    network = checkpoint.network()
+    if bundle.manifest.model.fingerprint not in ("", network.fingerprint()):
+        raise CheckpointError(
+            f"The checkpoint's weights are not those that {bundle.folder} was exported from. "
+            "Name the right one with --checkpoint, or export again."
+        )
+    return verifier_writers(network, bundle.manifest.rules)
+
+
+def upgraded(manifest: Manifest, writers: Writers, staging: Staging) -> Manifest:
+    """With every precision staged again as it was calibrated, since a bundle never mixes formats."""
+    if manifest.format_version == FORMAT_VERSION:
+        return manifest
+    logger.info("Upgrading from bundle format %d to %d", manifest.format_version, FORMAT_VERSION)
+    graphs = {
+        name: write_graphs(staging, writers, Numerics(name, manifest.calibration.tunings.get(name, Tuning())))
+        for name in manifest.precisions
+    }
+    return replace(manifest, format_version=FORMAT_VERSION, precisions=graphs)

@@ -1,0 +1,151 @@
+"""How many drafted tokens a pass verifies: a fixed number, or as many as pay.
+
+Time is counted in plain passes, and no clock is read. A unit of it is worth `throughput` tokens a row, so
+a drafted token pays if its probability of acceptance is above `throughput` times its price.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate, zip_longest
+
+from blockdraft.runtime.drafting.acceptance import AcceptanceEstimate, AcceptanceStats
+from blockdraft.runtime.drafting.base import Draft, Proposer
+from blockdraft.runtime.drafting.costs import MAX_ADAPTIVE_DRAFT_LEN, Prices
+from blockdraft.runtime.drafting.merging import Candidates, Chain
+from blockdraft.runtime.model.tree import Tree
+from blockdraft.runtime.search.sequence import Sequence
+
+_WINDOW = 30  # steps
+_MAX_DRAFTERS = 16  # a caller may bring a new one with each request
+
+
+class PlannerStats:
+    """Each drafter's acceptance, and the recent speed."""
+
+    def __init__(self, *, warmed_up: bool = False) -> None:
+        self._warmed_up, self._drafters = warmed_up, dict[Proposer, AcceptanceStats]()
+        self._tokens, self._time = 2.5, 1.5
+
+    @property
+    def throughput(self) -> float:
+        return max(self._tokens / self._time, 1)
+
+    def of(self, drafter: Proposer) -> AcceptanceStats:
+        if drafter not in self._drafters:
+            if len(self._drafters) == _MAX_DRAFTERS:
+                del self._drafters[next(iter(self._drafters))]
+            self._drafters[drafter] = AcceptanceStats(warmed_up=self._warmed_up)
+        return self._drafters[drafter]
+
+    def observe_step(self, tokens_per_row: float, time: float) -> None:
+        self._tokens += (tokens_per_row - self._tokens) / _WINDOW
+        self._time += (time - self._time) / _WINDOW
+
+
+@dataclass(eq=False)
+class Budget(ABC):
+    """For one step, of sequences whose drafts are planned together."""
+
+    stats: PlannerStats
+    prices: Prices
+    branching: bool  # if not, only each sequence's likeliest chain is verified
+    drafts: dict[Sequence, dict[Proposer, Draft]] = field(default_factory=dict)
+    _starts: dict[Sequence, int] = field(default_factory=dict)
+
+    def add(self, sequence: Sequence, drafters: list[Proposer]) -> None:
+        self.drafts[sequence] = {drafter: Draft() for drafter in drafters}
+        self._starts[sequence] = len(sequence.tokens)
+
+    @abstractmethod
+    def ask(self, drafter: Proposer, sequence: Sequence) -> tuple[int, AcceptanceEstimate | None]:
+        """The longest draft to ask for, and when the drafter may stop short of it."""
+
+    @abstractmethod
+    def select(self, free_width: int) -> dict[Sequence, Tree]:
+        """The tokens to verify. Other rows have widened the pass to `free_width` drafted tokens already."""
+
+    def learn(self) -> None:
+        """From the tokens that the pass has added."""
+        for sequence, drafts in self.drafts.items():
+            accepted = sequence.tokens[self._starts[sequence] :]
+            for drafter, draft in drafts.items():
+                self.stats.of(drafter).observe(draft, draft.confidences, accepted)
+
+    def _chains(self, sequence: Sequence) -> Iterator[Chain]:
+        for drafter, draft in self.drafts[sequence].items():
+            yield Chain(draft, self.stats.of(drafter).path_probs(draft.confidences) if draft else [])
+
+    def _count_paying(self, probs: list[float]) -> int:
+        threshold = self.stats.throughput * self.prices.token
+        return sum(prob > threshold for prob in probs)
+
+
+class FixedBudget(Budget):
+    """`block_size` tokens of a sequence's first drafter. Others compete for them with tokens that pay."""
+
+    def ask(self, drafter: Proposer, sequence: Sequence) -> tuple[int, AcceptanceEstimate | None]:
+        return sequence.options.block_size or 0, None
+
+    def select(self, free_width: int) -> dict[Sequence, Tree]:
+        trees = {}
+        for sequence, drafts in list(self.drafts.items()):
+            if len(drafts) <= 1:  # there is nothing to choose, and so nothing to learn
+                trees[sequence] = Tree.chain([sequence.tokens[-1], *next(iter(drafts.values()), ())])
+                del self.drafts[sequence]
+                continue
+            chains = list(self._chains(sequence))
+            for index, (tokens, probs) in enumerate(chains[1:], 1):
+                count = self._count_paying(probs)
+                chains[index] = Chain(tokens[:count], probs[:count])
+            candidates = Candidates(sequence, chains, branching=self.branching)
+            trees[sequence] = candidates.best(sequence.options.block_size or 0)
+        return trees
+
+
+@dataclass(eq=False)
+class AdaptiveBudget(Budget):
+    """The tokens that promise the highest throughput."""
+
+    rows: int = 1  # of the pass
+    is_packed: bool = False  # whether the verifier skips padding
+    _estimates: dict[Proposer, AcceptanceEstimate | None] = field(default_factory=dict)
+    _pass_time: float = 0.0
+
+    def ask(self, drafter: Proposer, sequence: Sequence) -> tuple[int, AcceptanceEstimate | None]:
+        if drafter not in self._estimates:
+            stats, prices, throughput = self.stats.of(drafter), self.prices, self.stats.throughput
+            price = prices.token + prices.drafter * drafter.runs(1)  # of one more token
+            threshold = self.rows * throughput * price / max(stats.acceptance_rate, 0.1)
+            is_asked = drafter.should_draft(stats, prices, throughput)
+            self._estimates[drafter] = AcceptanceEstimate(stats, threshold) if is_asked else None
+        estimate = self._estimates[drafter]
+        return MAX_ADAPTIVE_DRAFT_LEN if estimate else 0, estimate
+
+    def select(self, free_width: int) -> dict[Sequence, Tree]:
+        candidates = [
+            Candidates(seq, list(self._chains(seq)), branching=self.branching) for seq in self.drafts
+        ]
+        probs = [row.probs[:MAX_ADAPTIVE_DRAFT_LEN] for row in candidates]
+        if self.is_packed and self.rows > 1:  # each token pays for itself
+            counts = list(map(self._count_paying, probs))
+            self._pass_time = 1 + self.prices.token * sum(counts) / self.rows
+        else:  # all rows are padded to one width
+            passes, free_width = self.prices.passes, min(free_width, MAX_ADAPTIVE_DRAFT_LEN)
+            expected = accumulate(map(sum, zip_longest(*probs, fillvalue=0)), initial=0)  # tokens, by width
+            worth = self.rows * self.stats.throughput
+            profits = [
+                tokens - worth * passes[max(width, free_width)] for width, tokens in enumerate(expected)
+            ]
+            counts = [profits.index(max(profits))] * len(probs)
+            self._pass_time = passes[max(counts[0], free_width)]
+        return dict(zip(self.drafts, map(Candidates.best, candidates, counts), strict=True))
+
+    def learn(self) -> None:
+        super().learn()
+        runs = sum(
+            drafter.runs(max(len(drafts.get(drafter, ())) for drafts in self.drafts.values()))
+            for drafter in self._estimates
+        )
+        tokens = sum(len(sequence.tokens) - start for sequence, start in self._starts.items())
+        self.stats.observe_step(tokens / len(self.drafts), runs * self.prices.drafter + self._pass_time)

@@ -1,0 +1,53 @@
+"""One source on its way from the queue, through the batch, to its end."""
+
+import time
+from collections.abc import Callable
+
+from blockdraft.errors import Message
+from blockdraft.runtime.drafting.base import Proposer
+from blockdraft.runtime.model.tree import BatchRow
+from blockdraft.runtime.results import FinishReason
+from blockdraft.runtime.search.base import Search
+
+
+def ignore() -> None:
+    """For progress that nobody waits for."""
+
+
+class Request:
+    """Its search owns the hypotheses, and its row their place in the cache."""
+
+    def __init__(self, search: Search, drafters: list[Proposer], warnings: list[str | Message]) -> None:
+        self.search, self.drafters, self.warnings = search, drafters, list(warnings)
+        self.sequence, self.options = search.sequence, search.sequence.options
+        self.row = BatchRow(search.sequence.source_ids)
+        self.finish_reason: FinishReason | None = None
+        self.error: str | None = None
+        self.verifier_passes = 0
+        self.on_progress: Callable[[], None] = ignore  # after each of its steps
+        self.started_at = self.first_token_at = self.finished_at = 0.0
+
+    @property
+    def source_length(self) -> int:
+        return len(self.row.source_ids)
+
+    def record_pass(self) -> None:
+        if self.row.overflowed:
+            return self.finish("error", "The model's scores are not finite. Run `blockdraft check` on it.")
+        if self.sequence.drafter_error is not None:
+            return self.finish("error", "Its drafter failed.")
+        self.verifier_passes += 1
+        self.first_token_at = self.first_token_at or time.perf_counter()
+        if reason := self.search.finish_reason:
+            if self.sequence.eos_token is None and self.sequence.rules.is_cut_short:
+                self.warnings.append(
+                    f"The output stopped at this model's last position, {self.sequence.generated}."
+                )
+            self.finish(reason)
+        return None
+
+    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+        """The first call counts. Other threads watch `finish_reason`, so it is set last."""
+        if self.finish_reason is None:
+            self.error, self.finished_at = error, time.perf_counter()
+            self.finish_reason = reason

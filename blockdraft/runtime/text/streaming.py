@@ -1,0 +1,61 @@
+"""Text for a growing list of ids, in time linear in their number."""
+
+from typing import NamedTuple
+
+from blockdraft.runtime.text.tokenizer import Tokenizer
+
+_WINDOW = 24  # ids; past this, the older half is dropped
+_ANCHOR = 6  # characters
+
+
+class StreamDecoder:
+    """Decodes only a window of the latest ids, whose text gives the context that new ids need."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.ids: list[int] = []
+        self.length = 0  # of all the text that has been returned
+        self._start = self._shown = 0  # the window's first id, and the length of its returned text
+
+    def add(self, ids: list[int], *, is_final: bool = False) -> str:
+        """The new text that no further id can change."""
+        tokenizer = self._tokenizer
+        self.ids += ids
+        if is_final:
+            return tokenizer.decode(self.ids)[self.length :]
+        text = tokenizer.decode_stable(window := self.ids[self._start :])
+        new = text[self._shown :]
+        self._shown, self.length = self._shown + len(new), self.length + len(new)
+        if len(window) > _WINDOW and tokenizer.is_context_free(window[: (half := len(window) // 2)]):
+            # Its start may be cut inside a character or a word, but its end must be the same.
+            kept = tokenizer.decode_stable(window[half:])
+            if len(kept) > _ANCHOR and text[: self._shown].endswith(kept[-_ANCHOR:]):
+                self._start, self._shown = self._start + half, len(kept)
+        return new
+
+
+class Span(NamedTuple):
+    text: str
+    drafted: bool  # if not, it is the verifier's own
+
+
+class SpanSplitter:
+    """Splits an output's text by who chose its tokens. A character of several tokens goes with the last."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._decoder = StreamDecoder(tokenizer)
+        self._runs: list[tuple[int, bool]] = []  # where each starts in the text, and whether it was drafted
+
+    def add(self, ids: list[int], drafted: list[bool]) -> None:
+        for token, is_drafted in zip(ids, drafted, strict=False):
+            if not self._runs or self._runs[-1][1] != is_drafted:
+                self._runs.append((self._decoder.length, is_drafted))
+            self._decoder.add([token])
+
+    def spans(self, text: str) -> list[Span]:
+        """They join to `text`, which is that of the ids so far or a prefix of it."""
+        ends = [start for start, _ in self._runs[1:]] + [len(text)]
+        spans = (
+            Span(text[start:end], drafted) for (start, drafted), end in zip(self._runs, ends, strict=False)
+        )
+        return [span for span in spans if span.text]
