@@ -11,13 +11,12 @@ from benchmarks.peers import Blockdraft, Decoder
 from benchmarks.race import device_flag, load_on, precision_flag, race, report
 from benchmarks.workload import read_inputs
 from blockdraft import Options
-from blockdraft.runtime.search.sequence import Sequence
 
 
 class AlwaysWrong:
     """Drafts one rare token over and over."""
 
-    def draft(self, batch: list[Sequence], limits: list[int]) -> list[list[int]]:
+    def draft(self, batch: list[object], limits: list[int]) -> list[list[int]]:
         return [[31_999] * limit for limit in limits]
 
 

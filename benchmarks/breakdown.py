@@ -23,6 +23,7 @@ from benchmarks.race import load_on, precision_flag, report
 from benchmarks.workload import read_inputs
 from blockdraft import Generator, Options
 from blockdraft.engines.onnx_runtime import OnnxRuntimeEngine
+from blockdraft.runtime.model.tree import BatchRow, Tree
 
 ENCODER, VERIFIER, DRAFTER, PYTHON = "Encoder", "Verifier passes", "Drafter", "Python"
 SHORT, LONG = 16, 512  # output tokens
@@ -69,13 +70,18 @@ def profile(
         run(engine)
         seconds[parts.get(engine, DRAFTER)] += time.perf_counter() - start
 
-    def counted(part: str, call: Callable[..., object]) -> Callable[..., object]:
-        return lambda rows, *rest: tokens[part].append(sum(map(len, rows))) or call(rows, *rest)
+    def counted_add(rows: list[BatchRow]) -> object:
+        tokens[ENCODER].append(sum(len(row.source_ids) for row in rows))
+        return add(rows)
+
+    def counted_score(trees: dict[BatchRow, Tree]) -> object:
+        tokens[VERIFIER].append(sum(len(tree.tokens) for tree in trees.values()))
+        return score(trees)
 
     generator.generate(texts[0], options)
     with (
         patch.object(OnnxRuntimeEngine, "run", timed),
-        patch.multiple(verifier, add=counted(ENCODER, add), score=counted(VERIFIER, score)),
+        patch.multiple(verifier, add=counted_add, score=counted_score),
     ):
         start = time.perf_counter()
         generator.generate(texts, options)

@@ -12,6 +12,8 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from blockdraft.cli import main
+from blockdraft.engines.cuda import Cuda
+from blockdraft.errors import EngineError
 from blockdraft.export import export_bundle
 from blockdraft.training import TrainingOptions, train_drafter
 from tests import backends
@@ -19,6 +21,15 @@ from tests.tiny import CORPUS, save_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without a GPU its cases are deselected, so that a skip always means something is missing."""
+    try:
+        Cuda()
+    except EngineError:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
 @dataclass(eq=False)

@@ -7,6 +7,11 @@ def full_ids(result):
     return result.token_ids + ([] if result.eos_token is None else [result.eos_token])
 
 
+def accepted_tokens(results):
+    """Drafted tokens in the outputs. A test of drafting proves nothing unless there are some."""
+    return sum(sum(result.drafted) for result in results)
+
+
 class Scripted:
     """Drafts `script(sequence)`, however long or wrong that is."""
 
@@ -33,6 +38,10 @@ class Recorded:
             for sequence, draft in zip(batch, drafts, strict=True)
         ]
         return drafts
+
+    @property
+    def proposed_tokens(self):
+        return sum(len(draft) for _, _, draft in self.drafts)
 
 
 def oracle(model, texts, answers, right=lambda row, generated: 1000):

@@ -57,7 +57,9 @@ def test_every_peer_reaches_the_same_output(benchmark):
 
 def test_every_row_of_the_drafter_table_is_scored(benchmark, tmp_path):
     bundle = export_bundle(T5, tmp_path / "bundle", task=TASK, drafter=T5).folder
-    assert benchmark("drafters", SOURCES, REFERENCES, bundle).count("| 100.0 |") == 7
+    printed = benchmark("drafters", SOURCES, REFERENCES, bundle)
+    assert printed.count("| 100.0 |") == 7
+    assert float(re.search(r"\| bundle, exact \| ([\d.]+) \|", printed)[1]) > 3  # tokens a pass
 
 
 @pytest.mark.large
@@ -79,7 +81,10 @@ def test_the_breakdown_accounts_for_the_whole_request(benchmark, every_precision
     printed = benchmark("breakdown", every_precision, SOURCES, f"--precision={precision}", "--long")
     shares = dict(re.findall(r"\| ([\w ]+) \| [\d.]+ \| ([\d.]+)% \|", printed))
     assert set(shares) == {"Encoder", "Verifier passes", "Python"}
-    assert sum(map(float, shares.values())) == pytest.approx(100, abs=0.2)
+    # Python is the remainder, so a run that was missed or counted twice would show there.
+    assert 0 < float(shares["Python"]) < float(shares["Verifier passes"])
+    assert float(shares["Encoder"]) > 0
+    assert "A token of 512 takes" in printed
 
 
 @pytest.mark.large
@@ -96,8 +101,8 @@ def test_peak_memory_includes_the_weights_on_both_sides(benchmark, every_precisi
     ("name", "arguments", "agreement", "times"),
     [
         ("adaptive", [SOURCES, "--blocks=4"], r"\| 2 of 2 \|", 4),
-        ("load", [SOURCES], r"\| (\d+) of \1 \|", 4),
-        ("fp16", [SOURCES], r"(\d+) of \1 tokens agree", 1),
+        ("load", [SOURCES], r"\| ([1-9]\d*) of \1 \|", 4),
+        ("fp16", [SOURCES], r"\b([1-9]\d*) of \1 tokens agree", 1),
         ("int8", [SOURCES, REFERENCES], r"BLEU 100\.00|on 2 of 2 lines", 3),
     ],
 )

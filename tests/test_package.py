@@ -46,7 +46,7 @@ def test_with_cpu_alone_the_wheel_is_small_and_decodes_offline_from_a_read_only_
         path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]
     }  # root can write anywhere
     bundle.chmod(0o555)
-    assert run("generate", bundle, CORPUS[0]).stdout == cli("generate", bundle, CORPUS[0]).stdout
+    assert run("generate", bundle, CORPUS[0]).stdout == cli("generate", bundle, CORPUS[0]).stdout != ""
     assert {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]} == before
     bundle.chmod(0o755)
     assert run("--version").stdout.startswith("blockdraft, version ")

@@ -1,5 +1,6 @@
 import json
 import shutil
+from copy import deepcopy
 
 import pytest
 
@@ -7,6 +8,7 @@ from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
 from blockdraft.calibration import CalibrationOptions, calibrate_bundle, search
 from blockdraft.calibration.quality import METRICS
+from blockdraft.calibration.report import render_report
 from blockdraft.calibration.samples import Sample, read_samples
 from blockdraft.calibration.trials import Run
 from blockdraft.engines.tensorrt.build import build_engines
@@ -76,6 +78,7 @@ def test_a_preset_is_opted_into_and_holds_only_as_it_was_confirmed(model, calibr
     assert [(result.token_ids, result.drafted) for result in named] == [
         (result.token_ids, result.drafted) for result in explicit
     ]
+    assert generator.intake.checked(Options(preset="fast")).beta == chosen.beta > 1
     for opened, preset, message in (
         (generator, "slow", "Choose from: fast"),
         (Generator.load(bundle, precision="int8"), "fast", "confirmed in fp32"),
@@ -139,14 +142,17 @@ def test_the_report_shows_text_as_text_and_needs_nothing_else(cli, model, bundle
         assert MARKUP in page.locator(".source").first.inner_text()
         assert (page.locator("#intruder").count(), page.title().startswith("Calibration")) == (0, True)
         spans = findings["drafting"][0]["outputs"][0]["spans"]
+        assert spans
         assert page.locator(".output").first.inner_text() == "".join(text for text, _ in spans)
         assert requests == [report.as_uri()]
 
 
 def test_the_report_says_when_drafting_does_not_pay(calibrated):
-    drafting = calibrated[1].drafting[0]
-    drafting.trials[1].speed_up = 0.99
-    assert "does not pay" in drafting.verdict
+    findings = deepcopy(calibrated[1])
+    for speed_up in (2, 0.99):
+        for drafting in findings.drafting:
+            drafting.trials[1].speed_up = speed_up
+        assert ("does not pay" in render_report(findings)) == (speed_up < 1)
 
 
 def test_an_interrupted_run_leaves_the_bundle_as_it_was(cli, model, bundle_copy, sources, monkeypatch):

@@ -173,7 +173,7 @@ def test_check_asks_for_a_checkpoint_that_has_moved(cli, model, tmp_path):
     assert "--checkpoint" in done.stderr
 
 
-def test_bench_reports_both_sides_and_skips_what_it_cannot_decode(cli, model, source):
+def test_bench_reports_both_sides_and_skips_what_it_cannot_decode(cli, model, trained, source):
     source.write_text("\n".join([*CORPUS, "word " * 600, ""]), encoding="utf-8")
     done = cli("bench", model.bundle, "-i", source, "--json")
     figures = json.loads(done.stdout)
@@ -181,6 +181,8 @@ def test_bench_reports_both_sides_and_skips_what_it_cannot_decode(cli, model, so
     assert (figures["inputs"], figures["identical"], figures["plain"]["tokens_per_pass"]) == (5, 5, 1)
     assert figures["speed_up"] == pytest.approx(figures["plain"]["seconds"] / figures["drafted"]["seconds"])
     assert 0 < figures["drafted"]["median_ms"] <= figures["drafted"]["p95_ms"]
+    drafted = json.loads(cli("bench", trained("step")[0], "-i", source, "--json", "--block-size=4").stdout)
+    assert (drafted["identical"], drafted["drafted"]["tokens_per_pass"] > 1) == (5, True)
     assert "Identical outputs: 5 of 5" in cli("bench", model.bundle, "-i", source).stdout
     source.write_text("word " * 600)
     assert "no text to time" in cli("bench", model.bundle, "-i", source).stderr

@@ -153,7 +153,7 @@ class CudaRuntime:
             )
             for address, pitch in ((dst, dpitch), (src, spitch))
         )
-        require(not np.may_share_memory(target, source), "a copy overlaps itself")
+        require(not np.shares_memory(target, source), "a copy overlaps itself")
         self._machine.submit(stream, lambda: np.copyto(target, source))
 
     def cudaStreamBeginCapture(self, stream, mode):

@@ -15,7 +15,7 @@ from blockdraft.export import attach_drafter, export_bundle
 from tests.backends import simulated
 from tests.doubles.cuda import Machine
 from tests.doubles.onnx_runtime import CudaSession
-from tests.drafters import full_ids
+from tests.drafters import accepted_tokens, full_ids
 from tests.tiny import CORPUS, save_checkpoint
 
 SMALL = {"max_batch_size": 2, "max_source_tokens": 128, "max_block_size": 15}
@@ -61,8 +61,8 @@ def test_100_lengths_allocate_nothing_and_replay_graphs_and_keep_the_cache_on_th
         "cudaStreamSynchronize",
     }
     assert (calls["cudaStreamSynchronize"], calls["cudaGraphLaunch"]) == (passes, passes + 100)
-    # The ids of a source, and for each of four positions its token, bans and 16 candidates.
-    assert bus_bytes <= 100 * (128 + 2) * 8 + passes * (8 + 4 * (8 + 8 + 16 * 12))
+    # The ids of a source, and for each of four nodes its token, position, bans, mask and 64 candidates.
+    assert bus_bytes <= 100 * (128 + 2) * 8 + passes * (8 + 4 * (8 + 8 + 8 + 29 + 64 * 12))
     expected = Generator.load(built, backend="cpu").generate_from_ids(sources, options)
     assert list(map(full_ids, results)) == list(map(full_ids, expected))
 
@@ -183,7 +183,10 @@ def cuda_provider(machine, monkeypatch):
 
 def test_the_cuda_backend_decodes_on_device_buffers(cuda_provider, trained, model):
     with Generator.load(trained("step")[0], backend="cuda") as generator:
-        assert list(map(full_ids, generator.generate(CORPUS))) == [model.greedy(text) for text in CORPUS]
+        results = generator.generate(CORPUS, Options(block_size=4))
+    assert list(map(full_ids, results)) == [model.greedy(text) for text in CORPUS]
+    assert accepted_tokens(results)
+    assert cuda_provider.machine.bus_bytes
 
 
 def test_auto_takes_tensorrt_then_cuda_then_the_cpu_and_says_why(built, cuda_provider, caplog):

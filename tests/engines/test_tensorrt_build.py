@@ -95,7 +95,8 @@ def test_what_the_builder_rejects_becomes_a_message(tiny, tmp_path):
 
 def test_a_crash_becomes_a_message_and_leaves_no_engine(tiny, tmp_path, monkeypatch):
     bundle, crasher = tiny("t5").bundle, tmp_path / "python"
-    crasher.write_text("#!/bin/sh\nkill -SEGV $$\n")
+    partial = tmp_path / "engines/tensorrt-rtx/any-rtx-gpu/verifier-encoder-fp32.partial"
+    crasher.write_text(f"#!/bin/sh\necho half > {partial} && kill -SEGV $$\n")
     crasher.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(crasher))
     with pytest.raises(EngineError, match=r"crashed \(Segmentation fault"):

@@ -238,4 +238,5 @@ def test_the_cpus_encoder_is_fused_and_a_bundle_without_it_gives_the_same(tiny):
         True,
     ]
     ours, theirs = ([result.token_ids for result in side.generate(CORPUS * 2)] for side in (fused, plain))
+    assert all(ours)
     assert ours == theirs

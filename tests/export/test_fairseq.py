@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from blockdraft import Generator, Options
 from blockdraft.export import export_bundle
+from blockdraft.runtime.drafting.networks import BlockDrafter
 from tests.drafters import full_ids
 from tests.tiny import CORPUS
 from tests.tiny_fairseq import fairseq_weights, save, save_bart, save_translator
@@ -85,9 +86,12 @@ def test_streamed_text_is_never_taken_back(translator, data, pretokenized):
     )
 
 
-def test_check_compares_with_transformers_under_the_papers_drafter(cli, translator):
+def test_check_compares_with_transformers_under_the_papers_drafter(cli, translator, monkeypatch):
+    runs, extend = [], BlockDrafter._extend
+    monkeypatch.setattr(BlockDrafter, "_extend", lambda drafter: runs.append(extend(drafter)))
     done = cli("check", translator.bundle.folder, *CORPUS, "--max-new-tokens=20", "--block-size=7")
     assert done.stdout.startswith("5 of 5 inputs match")
+    assert runs
 
 
 def test_generate_takes_the_file_itself(cli, translator, folder):

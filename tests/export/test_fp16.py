@@ -16,11 +16,11 @@ from blockdraft.calibration import CalibrationOptions, calibrate_bundle
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.export import export_bundle
 from blockdraft.export.precision.ranges import highest_peak
-from blockdraft.runtime.search.rules import RuleLists
+from blockdraft.runtime.scoring import Scorer
 from blockdraft.training import TrainingOptions, train_drafter
 from tests.backends import simulated
 from tests.doubles.cuda import Machine
-from tests.drafters import full_ids
+from tests.drafters import Recorded, full_ids
 from tests.tiny import CORPUS, FAMILIES, save_checkpoint
 
 SOURCE, TOKENS = list(range(5, 65)), list(range(60, 20, -1))
@@ -29,9 +29,8 @@ SOURCE, TOKENS = list(range(5, 65)), list(range(60, 20, -1))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_stay_close_and_only_products_and_moves_are_fp16(tiny, family):
     model = tiny(family, "fp32,fp16")
-    verifier = Generator.load(model.bundle, backend="cpu", precision="fp16", threads=1).verifier
-    verifier.add([SOURCE])
-    [ids], [scores] = verifier.score([TOKENS], [0], [RuleLists([], [])])
+    generator = Generator.load(model.bundle, backend="cpu", precision="fp16", threads=1)
+    ids, scores, *_ = Scorer(generator).score(SOURCE, TOKENS)
     logits = model.logits(SOURCE, TOKENS)
     np.testing.assert_allclose(scores, np.take_along_axis(logits, ids, -1), atol=0.03 * abs(logits).max())
     graphs = Bundle.open(model.bundle).manifest.precisions["fp16"]
@@ -119,8 +118,8 @@ def test_the_production_path_from_an_fp16_export(cli, tiny, bundle_copy, sources
         build_engines(bundle, max_batch_size=2, max_source_tokens=128)
         with Generator.load(bundle) as generator:
             assert (generator.backend, generator.precision) == ("tensorrt", "fp16")
-            assert full_ids(generator.generate(CORPUS[0], Options(block_size=4))[0]) == model.greedy(
-                CORPUS[0]
-            )
+            drafter = Recorded(generator.drafter("model"))
+            [result] = generator.generate(CORPUS[0], Options(drafter=drafter, block_size=4))
+            assert (full_ids(result), drafter.proposed_tokens > 0) == (model.greedy(CORPUS[0]), True)
         done = cli("check", bundle, "--backend=tensorrt", "--checkpoint", model.checkpoint)
     assert (done.exit_code, done.stdout.startswith("No overflow")) == (0, True), done.stdout

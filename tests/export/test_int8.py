@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import Costs
 from blockdraft.export import export_bundle
 from blockdraft.export.precision import low_precision, sensitivity
-from blockdraft.runtime.search.rules import RuleLists
+from blockdraft.runtime.model.tree import BatchRow, Tree
+from tests.drafters import Scripted
 from tests.tiny import CORPUS, save_checkpoint
 
 SOURCE, TOKENS = list(range(5, 45)), list(range(60, 20, -1))
@@ -28,16 +30,15 @@ def quantised(request, tiny):
 
 
 def scored(verifier, width, neighbours=()):
-    rows = 1 + len(neighbours)
-    verifier.add([SOURCE, *([7] * length for length in neighbours)])
-    passes = [
-        verifier.score(
-            [TOKENS[at : at + width], *[[9]] * len(neighbours)], [at] * rows, [RuleLists([], [])] * rows
-        )
-        for at in range(0, len(TOKENS), width)
-    ]
-    verifier.reset()
-    return [np.concatenate([output[part][0] for output in passes]) for part in (0, 1)]
+    first, *others = rows = [BatchRow(SOURCE), *(BatchRow([7] * length) for length in neighbours)]
+    verifier.add(rows)
+    passes = []
+    for at in range(0, len(TOKENS), width):
+        tree = Tree.chain(TOKENS[at : at + width])
+        passes.append(verifier.score({first: tree} | dict.fromkeys(others, Tree.chain([9])))[first])
+        verifier.keep(first, [len(tree.tokens) - 1])
+    verifier.model.reset()
+    return [np.concatenate([scores[part] for scores in passes]) for part in (0, 1)]
 
 
 def test_scores_stay_near_the_checkpoints_and_in_order(quantised):
@@ -61,8 +62,29 @@ def test_scores_depend_on_neither_the_block_nor_the_batch(quantised, width, neig
 def test_a_short_line_is_the_same_alone_and_among_long_ones(quantised):
     generator, short = quantised[1], "Total: €7.45"
     [alone] = generator.generate(short, Options(drafter="none"))
-    among = generator.generate([short, *CORPUS * 3], Options(batch_size=16, block_size=4))
+    drafter = Scripted(lambda sequence: alone.token_ids[sequence.generated :])
+    among = generator.generate([short, *CORPUS * 3], Options(drafter=drafter, batch_size=16, block_size=4))
     assert (among[0].token_ids, alone.error) == (alone.token_ids, None)
+    assert among[0].verifier_passes < alone.verifier_passes
+
+
+def test_the_planner_keeps_to_chains_since_a_side_branch_is_not_the_same_to_the_last_bit(quantised):
+    generator, trees = Generator.load(quantised[0].bundle, precision="int8", threads=1), []
+    score = generator.verifier.score
+    generator.verifier.score = lambda rows: trees.extend(rows.values()) or score(rows)
+    generator.use_costs(Costs([1], [1, 16], [[1, 1]], None))
+    generator.generate(CORPUS)
+    assert max(len(tree.tokens) for tree in trees) > 2
+    assert all(tree.parents == Tree.chain(tree.tokens).parents for tree in trees)
+
+
+def test_a_repetition_penalty_acts_on_the_rescored_logit(tiny, monkeypatch):
+    monkeypatch.setattr(sensitivity, "TOLERANCE", 100)
+    verifier = Generator.load(tiny("bart", "int8", repetition_penalty=2.0).bundle, threads=1).verifier
+    verifier.add([row := BatchRow(SOURCE)])
+    free = verifier.score({row: Tree.chain([9])})[row]
+    tree = Tree([9], [-1], penalised=[list(range(320))])
+    np.testing.assert_array_equal(verifier.score({row: tree})[row].best_scores, free.best_scores / 2)
 
 
 def test_the_rules_hold_through_the_second_scoring(tiny):
@@ -85,10 +107,11 @@ def test_a_layer_with_an_outlier_is_found_and_left_unquantised(tmp_path, monkeyp
     layer.wo.weight.data *= 4
     model.save_pretrained(tmp_path)
     monkeypatch.setattr(sensitivity, "TOLERANCE", 0.05)
+    monkeypatch.setattr(sensitivity, "_MIN_HALVINGS", 1)
     bundle = export_bundle(tmp_path, tmp_path / "bundle", precision="int8")
-    assert Bundle.open(bundle.folder).manifest.calibration.tunings["int8"].unquantised == (
-        "decoder.1.ff.down",
-    )
+    found = Bundle.open(bundle.folder).manifest.calibration.tunings["int8"].unquantised
+    assert "decoder.1.ff.down" in found
+    assert (len(found) == 1) == (deadline > 0)  # with no time left, its whole group stays
 
 
 def test_drafters_work_with_int8(tiny, trained, tmp_path):

@@ -74,6 +74,21 @@ def test_a_legacy_encoding_is_read_when_named(saved):
     assert list(iter_texts(saved(content, encoding="cp1252"))) == ["plain", "café €5"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_or_a_latin_start_is_read_when_named_and_never_garbled(saved, encoding):
+    content = "λόγος\nψυχή\n".encode(encoding)
+    with pytest.raises(FileError, match="--encoding, such as utf-16-le"):
+        read(saved(content))
+    assert list(iter_texts(saved(content, encoding=encoding))) == ["λόγος", "ψυχή"]
+
+
+@pytest.mark.parametrize(
+    ("written", "named"), [("utf-8-sig", "cp1252"), ("utf-16-be", "utf-16"), ("utf-16-le", "utf-16")]
+)
+def test_a_mark_overrides_the_named_encoding_and_the_byte_order_need_not_be_named(saved, written, named):
+    assert list(iter_texts(saved("café\nend\n".encode(written), encoding=named))) == ["café", "end"]
+
+
 def test_a_line_past_the_limit_affects_no_other(saved):
     [first, (_, error), last] = read(saved(f"a\n{'x' * 3 * MAX_LINE_CHARACTERS}\nb"))
     assert (first, "1,000,000 characters" in error, last) == (("a", None), True, ("b", None))

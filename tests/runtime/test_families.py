@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from blockdraft import Options
 from blockdraft.errors import OptionError
-from blockdraft.runtime.search.rules import RuleLists
+from blockdraft.runtime.model.tree import BatchRow, Tree
+from blockdraft.runtime.scoring import Scorer
 from blockdraft.runtime.text.tokenizer import STRUCTURAL
 from tests.drafters import Scripted, full_ids, oracle
 from tests.tiny import CORPUS, FAMILIES
@@ -41,15 +42,12 @@ def in_languages(model, family):
 
 @pytest.fixture
 def verifier(tiny, family):
-    yield tiny(family).generator.verifier
-    tiny(family).generator.verifier.reset()
+    with tiny(family).generator.scheduler.exclusive() as verifier:
+        yield verifier
 
 
-def score(verifier, blocks, position):
-    return verifier.score(blocks, [position] * len(blocks), [RuleLists([], [])] * len(blocks))
-
-
-def assert_best_of(logits, ids, scores):
+def assert_best_of(logits, scored):
+    ids, scores = scored.best_ids, scored.best_scores
     np.testing.assert_allclose(scores, np.take_along_axis(logits, ids, -1), atol=2e-4)
     np.testing.assert_allclose(scores, -np.sort(-logits)[:, : ids.shape[-1]], atol=2e-4)
 
@@ -62,32 +60,37 @@ def random_ids(count, seed):
 @pytest.mark.parametrize("lengths", [[1], [7], [200], [7, 200, 1]], ids=str)
 @pytest.mark.parametrize("block", [1, 8])
 def test_logits_match_at_any_shape(tiny, family, verifier, lengths, block):
-    sources = [random_ids(length, seed=length) for length in lengths]
-    blocks = [random_ids(block, seed=row) for row in range(len(sources))]
-    verifier.add(sources)
-    for source, tokens, ids, scores in zip(sources, blocks, *score(verifier, blocks, 0), strict=True):
-        assert_best_of(tiny(family).logits(source, tokens), ids, scores)
+    trees = {
+        BatchRow(random_ids(size, seed=size)): Tree.chain(random_ids(block, seed=size + 1))
+        for size in lengths
+    }
+    verifier.add(list(trees))
+    scores = verifier.score(trees)
+    for row, tree in trees.items():
+        assert_best_of(tiny(family).logits(row.source_ids, tree.tokens), scores[row])
 
 
 @every_family
 def test_one_block_single_steps_and_a_rollback_give_the_same_logits(tiny, family, verifier):
-    source, tokens = random_ids(9, seed=1), random_ids(5, seed=2)
-    logits = tiny(family).logits(source, tokens)
-    verifier.add([source])
-    assert_best_of(logits, *(part[0] for part in score(verifier, [tokens], 0)))
-    for at, token in enumerate(tokens):
-        assert_best_of(logits[at : at + 1], *(part[0] for part in score(verifier, [[token]], at)))
-    score(verifier, [random_ids(40, seed=3)], 2)  # rejected, after it made the cache grow
-    assert_best_of(logits[2:], *(part[0] for part in score(verifier, [tokens[2:]], 2)))
+    def score(tokens):
+        return verifier.score({row: Tree.chain(tokens)})[row]
+
+    row, tokens = BatchRow(random_ids(9, seed=1)), random_ids(5, seed=2)
+    logits = tiny(family).logits(row.source_ids, tokens)
+    verifier.add([row])
+    assert_best_of(logits, score(tokens))
+    for at, token in enumerate(tokens[:2]):
+        assert_best_of(logits[at : at + 1], score([token]))
+        verifier.keep(row, [0])
+    score([tokens[2], *random_ids(40, seed=3)])  # all but one are rejected, after they made the cache grow
+    verifier.keep(row, [0])
+    assert_best_of(logits[3:], score(tokens[3:]))
 
 
 @every_family
-def test_200_forced_tokens_match_past_the_last_relative_bucket(tiny, family, verifier):
+def test_200_forced_tokens_match_past_the_last_relative_bucket(tiny, family):
     source, tokens = random_ids(20, seed=1), random_ids(200, seed=2)
-    logits = tiny(family).logits(source, tokens)
-    verifier.add([source])
-    for at in range(0, 200, 5):
-        assert_best_of(logits[at : at + 5], *(part[0] for part in score(verifier, [tokens[at : at + 5]], at)))
+    assert_best_of(tiny(family).logits(source, tokens), Scorer(tiny(family).generator).score(source, tokens))
 
 
 @every_family

@@ -12,7 +12,7 @@ from benchmarks.workload import find_inputs, read_inputs
 from blockdraft import Options
 from blockdraft.export import export_bundle
 from tests.conftest import Exported
-from tests.drafters import full_ids, oracle
+from tests.drafters import accepted_tokens, full_ids, oracle
 from tests.tiny import CORPUS, save_checkpoint
 
 pytestmark = pytest.mark.real
@@ -52,6 +52,7 @@ def test_t5_translates_as_transformers_does_with_any_drafter(real):
                 texts, Options(drafter=drafter, block_size=5, batch_size=batch_size)
             )
             assert [full_ids(result) for result in results] == answers
+    assert accepted_tokens(results) > len(texts)
     assert results[0].text.startswith("Die Fähre")
     assert "".join(chunk.text for chunk in model.generator.stream(texts[0])) == results[0].text
 
@@ -107,7 +108,7 @@ def test_bart_repeats_no_trigram_of_a_pasted_sentence(real):
     [result] = real(BART).generator.generate(text, Options(drafter="copy", block_size=25))
     ids = result.token_ids
     trigrams = list(zip(ids, ids[1:], ids[2:], strict=False))
-    assert len(trigrams) == len(set(trigrams))
+    assert (len(trigrams), any(result.drafted)) == (len(set(trigrams)), True)
     assert full_ids(result) == real(BART).greedy(text)
 
 

@@ -53,6 +53,7 @@ def test_sigterm_lets_a_stream_finish(tiny):
         settings = {"max_tokens": 300, "stream": True, "extra_body": {"min_tokens": 300}}
         stream = clients(port)[0].completions.create(model="bundle", prompt=CORPUS * 4, **settings)
         next(stream)
+        assert "blockdraft_open_inputs 20" in clients(port)[1].get("/metrics").text
         process.terminate()
         assert Counter(chunk.choices[0].finish_reason for chunk in stream)["length"] == 20
         assert process.wait(60) == 0

@@ -105,6 +105,7 @@ def test_where_a_stop_cuts_does_not_depend_on_the_chunks(model, pieces, stops):
             text += "" if choice.finish_reason else (choice.take(chunk) or {"text": ""})["text"]
         return text
 
+    assert any(stop in "".join(pieces) for stop in stops) or sent(pieces) == "".join(pieces)
     assert sent(pieces) == sent(["".join(pieces)]) == sent("".join(pieces))
     assert not any(stop in sent(pieces) for stop in stops)
 

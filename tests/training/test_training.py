@@ -75,10 +75,12 @@ def test_other_families_train_on_given_targets(tiny, bundle_copy, sources, famil
     bundle = bundle_copy(tiny(family, max_length=12).bundle)
     train_drafter(bundle, sources, sources, replace(QUICK, target_lang=target_lang))
     generator = Generator.load(bundle, threads=1)
+    drafter = Recorded(generator.drafter("model"))
     drafted, plain = (
-        generator.generate(CORPUS, Options(drafter=name, target_lang=target_lang))
-        for name in ("model", "none")
+        generator.generate(CORPUS, Options(drafter=choice, block_size=4, target_lang=target_lang))
+        for choice in (drafter, "none")
     )
+    assert drafter.proposed_tokens > len(drafter.drafts)
     assert list(map(full_ids, drafted)) == list(map(full_ids, plain))
 
 

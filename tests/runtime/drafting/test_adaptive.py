@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from blockdraft import Generator, Options
 from blockdraft.bundle.manifest import Costs
-from blockdraft.runtime.drafting.acceptance import TrackRecord
+from blockdraft.runtime.drafting.acceptance import AcceptanceStats
 from blockdraft.runtime.drafting.base import Draft
-from blockdraft.runtime.drafting.costs import CostModel
 from tests.drafters import Scripted, full_ids, oracle
 from tests.tiny import CORPUS
 
@@ -33,8 +32,8 @@ def watched(bundle):
     """A generator with no history, and the widths of its passes."""
     with Generator.load(bundle, threads=1) as generator:
         widths, score = [], generator.verifier.score
-        generator.verifier.score = lambda blocks, *rest: (
-            widths.append(max(map(len, blocks))) or score(blocks, *rest)
+        generator.verifier.score = lambda trees: (
+            widths.append(max(len(tree.tokens) for tree in trees.values())) or score(trees)
         )
         yield generator, widths
 
@@ -44,7 +43,7 @@ def test_an_always_wrong_drafter_is_backed_off_and_costs_almost_nothing(model, a
     with watched(model.bundle) as (generator, widths):
         results = generator.generate(CORPUS, Options(drafter=wrong, batch_size=1))
     assert list(map(full_ids, results)) == answers
-    assert sum(widths) < 1.15 * len(widths)
+    assert len(widths) < sum(widths) < 1.15 * len(widths)
     assert len(wrong.batches) < 0.1 * len(widths)
 
 
@@ -75,7 +74,7 @@ def test_drafts_shrink_as_the_batch_fills(model, answers):
 
 def test_the_block_follows_the_measured_costs(model, answers):
     with watched(model.bundle) as (generator, widths):
-        generator.planner.costs = CostModel(Costs([1], [1, 4, 5, 16], [[10, 10.1, 90, 200]], None))
+        generator.use_costs(Costs([1], [1, 4, 5, 16], [[10, 10.1, 90, 200]], None))
         generator.generate(CORPUS[0], Options(drafter=oracle(model, CORPUS, answers)))
     assert set(widths) == {4}
 
@@ -96,7 +95,7 @@ def test_auto_takes_the_better_of_copy_and_model_drafts_at_each_step(trained):
         [plain] = generator.generate(CORPUS[0], Options(drafter="none", **options))
 
         def half_right(parity):
-            def draft(batch, limits, outlooks=None):
+            def draft(batch, limits, estimates):
                 start = batch[0].generated
                 knows = start // 10 % 2 == parity
                 return [
@@ -107,7 +106,7 @@ def test_auto_takes_the_better_of_copy_and_model_drafts_at_each_step(trained):
 
             return draft
 
-        generator.drafter("copy").draft, generator.drafter("model").draft = half_right(0), half_right(1)
+        generator.drafter("copy").propose, generator.drafter("model").propose = half_right(0), half_right(1)
         results = {
             name: generator.generate(CORPUS[0], Options(drafter=name, **options))[0]
             for name in ("auto", "copy", "model")
@@ -120,7 +119,7 @@ def test_auto_takes_the_better_of_copy_and_model_drafts_at_each_step(trained):
 def test_auto_looks_ahead_only_where_a_second_token_is_cheap(model, answers):
     def decode(drafter, second_token):
         with watched(model.bundle) as (generator, widths):
-            generator.planner.costs = CostModel(Costs([1], [1, 2, 16], [[1, 1 + second_token, 99]], None))
+            generator.use_costs(Costs([1], [1, 2, 16], [[1, 1 + second_token, 99]], None))
             results = generator.generate(CORPUS, Options(drafter=drafter, batch_size=1))
         assert list(map(full_ids, results)) == answers
         return len(widths), widths.count(2)
@@ -150,8 +149,8 @@ def test_a_relaxed_output_depends_on_neither_its_neighbours_nor_earlier_requests
 
 @given(stated=st.floats(0.2, 0.9), true=st.floats(0.1, 0.9), rng=st.integers(0, 99).map(random.Random))
 def test_acceptance_stats_learn_the_true_probability(stated, true, rng):
-    stats, estimates = TrackRecord(), []
+    stats, estimates = AcceptanceStats(), []
     for _ in range(1500):
-        stats.observe(Draft([1], [stated]), [int(rng.random() < true)])
-        estimates.append(stats.chance(stated))
+        stats.observe([1], [stated], [int(rng.random() < true)])
+        estimates.append(stats.prob(stated))
     assert sum(estimates[500:]) / 1000 == pytest.approx(true, abs=0.07)

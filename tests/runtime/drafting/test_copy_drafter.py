@@ -25,7 +25,7 @@ class Words:
 
 def propose(words, source, output, block_size=None, limit=99, forced_bos=None):
     rules = Rules(start_token=0, eos_tokens=(), max_new_tokens=99, forced_bos=forced_bos)
-    sequence = Sequence(Prompt(words.encode(source), rules, []), Options(block_size=block_size), [], MODEL)
+    sequence = Sequence(Prompt(words.encode(source), rules, []), Options(block_size=block_size), MODEL)
     sequence.tokens += words.encode(output)
     return CopyDrafter(words).draft([sequence], [block_size or limit])[0]
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from blockdraft import Options
 from blockdraft.export import attach_drafter, export_bundle
-from blockdraft.runtime.drafting.acceptance import Outlook, TrackRecord
+from blockdraft.runtime.drafting.acceptance import AcceptanceEstimate, AcceptanceStats
 from tests.backends import load
-from tests.drafters import Recorded, Scripted, full_ids
+from tests.drafters import Recorded, Scripted, accepted_tokens, full_ids
 from tests.tiny import CORPUS, save_checkpoint
 from tests.tiny_fairseq import save_translator
 
@@ -74,6 +74,7 @@ def test_a_row_drafts_in_a_batch_as_it_does_alone(generator, beta, tau):
                 drafter=drafter, block_size=5, beta=beta, tau=tau, batch_size=batch_size, max_new_tokens=40
             ),
         )
+        assert drafter.proposed_tokens
         return sorted(drafter.drafts)
 
     assert drafts(3) == drafts(1)
@@ -86,8 +87,10 @@ def test_requests_with_different_drafters_and_blocks_share_a_batch(generator, an
         for text, request in zip(TEXTS, requests, strict=False)
     ]
     firsts = [next(stream) for stream in streams]
-    for first, stream, answer in zip(firsts, streams, answers, strict=False):
-        assert full_ids([first, *stream][-1].result) == answer
+    assert len(generator.verifier.model.rows) > 1
+    results = [[first, *stream][-1].result for first, stream in zip(firsts, streams, strict=True)]
+    assert list(map(full_ids, results)) == answers[:5]
+    assert (accepted_tokens(results[:1]), accepted_tokens(results[1:]) > 0) == (0, True)
 
 
 def test_a_siblings_drafts_are_its_greedy_continuations_after_every_rollback(sibling):
@@ -118,7 +121,9 @@ def test_a_perfect_sibling_keeps_the_rules_and_fills_every_block(tiny, bundle_co
 def test_a_sibling_with_few_positions_survives_long_text(tiny, bundle_copy, tmp_path):
     short = save_checkpoint(tmp_path / "short", "bart", config={"max_position_embeddings": 8})
     generator = load(attach_drafter(bundle_copy(tiny("bart").bundle), short).folder)
-    [result] = generator.generate(CORPUS[0], Options(block_size=4, max_new_tokens=20))
+    drafter = Recorded(generator.drafter("model"))
+    [result] = generator.generate(CORPUS[0], Options(drafter=drafter, block_size=4, max_new_tokens=20))
+    assert any(draft for _, tokens, draft in drafter.drafts if len(tokens) > 8)
     assert full_ids(result) == tiny("bart").greedy(CORPUS[0], max_new_tokens=20)
 
 
@@ -126,23 +131,32 @@ def test_a_sibling_with_few_positions_survives_long_text(tiny, bundle_copy, tmp_
 def test_the_papers_drafter_changes_nothing(tmp_path, block_size):
     verifier, drafter = save_translator(tmp_path)
     generator = load(export_bundle(verifier, tmp_path / "bundle", drafter=drafter).folder)
+    drafter = Recorded(generator.drafter("model"))
     drafted, plain = (
         generator.generate(
-            TEXTS, Options(drafter=name, block_size=block_size, batch_size=3, max_new_tokens=20)
+            TEXTS, Options(drafter=choice, block_size=block_size, batch_size=3, max_new_tokens=20)
         )
-        for name in ("model", "none")
+        for choice in (drafter, "none")
     )
     assert list(map(full_ids, drafted)) == list(map(full_ids, plain))
+    assert max(len(draft) for _, _, draft in drafter.drafts) == (block_size or 3)  # its own block is 3
 
 
-def test_a_drafter_that_misses_steps_catches_up_or_stays_silent(generator, answers):
-    late = Scripted(
-        lambda sequence: (
-            generator.drafter("model").draft([sequence], [4])[0] if sequence.generated % 9 == 8 else []
-        )
-    )
-    results = generator.generate(TEXTS[:3], Options(drafter=late, block_size=4, max_new_tokens=40))
-    assert list(map(full_ids, results)) == answers[:3]
+def test_a_drafter_that_misses_steps_catches_up_to_the_drafts_of_one_that_does_not(generator, answers):
+    def drafts(period):
+        def script(sequence):
+            return model.draft([sequence], [4])[0] if sequence.generated % period == 0 else []
+
+        drafter = Recorded(Scripted(script))
+        options = Options(drafter=drafter, block_size=4, batch_size=1, max_new_tokens=40)
+        assert list(map(full_ids, generator.generate(TEXTS[:3], options))) == answers[:3]
+        return {(*source, None, *tokens): draft for source, tokens, draft in drafter.drafts if draft}
+
+    model = generator.drafter("model")
+    punctual, late = drafts(1), drafts(9)
+    shared = [key for key in late.keys() & punctual.keys() if key[-2] is not None]  # after the first step
+    assert shared
+    assert [late[key] for key in shared] == [punctual[key] for key in shared]
 
 
 def test_a_step_drafter_stops_when_its_draft_is_unlikely_to_be_accepted(sibling):
@@ -151,7 +165,9 @@ def test_a_step_drafter_stops_when_its_draft_is_unlikely_to_be_accepted(sibling)
         pytest.skip("a chain on a GPU runs to its end")
 
     def script(sequence):
-        [draft] = generator.drafter("model").draft([sequence], [9], [Outlook(TrackRecord(), floor)])
+        [draft] = generator.drafter("model").propose(
+            [sequence], [9], [AcceptanceEstimate(AcceptanceStats(), floor)]
+        )
         assert math.prod(draft.confidences[:-1]) >= floor
         lengths.add(len(draft))
         return []

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from blockdraft import BlockdraftError, Generator, Options
 from blockdraft.errors import InputError
+from blockdraft.runtime.text.streaming import StreamDecoder
 from tests.drafters import Scripted, full_ids, oracle
 from tests.tiny import CORPUS, POSITIONS
 
@@ -48,6 +49,7 @@ def test_any_batching_keeps_results_order_and_budget(model, answers, rows, batch
     options = Options(drafter=drafter, block_size=block, batch_size=batch_size, batch_tokens=batch_tokens)
     results = model.generator.generate([TEXTS[row] for row in rows], options)
     assert [full_ids(result) for result in results] == [answers[row] for row in rows]
+    assert drafter.batches or not rows or block is None
     for lengths in drafter.batches:
         assert len(lengths) <= batch_size
         assert len(lengths) == 1 or len(lengths) * max(lengths) <= batch_tokens
@@ -153,9 +155,10 @@ def test_the_cache_is_updated_in_place_and_used_again(model):
         )
         return []
 
-    options = Options(drafter=Scripted(record_addresses), batch_size=1, min_new_tokens=20, max_new_tokens=20)
+    drafter = Scripted(record_addresses)
+    options = Options(drafter=drafter, block_size=1, batch_size=1, min_new_tokens=20, max_new_tokens=20)
     model.generator.generate([CORPUS[0], CORPUS[0][:20]], options)
-    assert len(addresses) == 1
+    assert (len(addresses), len(drafter.batches)) == (1, 38)
 
 
 def test_streams_join_to_the_result_even_when_interleaved_or_abandoned(model, answers):
@@ -185,8 +188,8 @@ def test_a_stream_never_breaks_a_character(tiny):
         drafter=dictate, block_size=len(ids), beta=16, tau=float("inf"), max_new_tokens=len(ids) + 1
     )
     assert "".join(chunk.text for chunk in model.generator.stream(text, options)).startswith(text)
-    settled = [model.generator.tokenizer.decode_stable(ids[:end]) for end in range(len(ids) + 1)]
-    assert sorted(set(settled)) == ["", "n", "né", "né 🙂", "né 🙂 漢", text]
+    decoder = StreamDecoder(model.generator.tokenizer)
+    assert [new for token in ids if (new := decoder.add([token]))] == ["n", "é", " 🙂", " 漢", "字"]
 
 
 def test_a_stream_refuses_a_bad_input_at_once(model):

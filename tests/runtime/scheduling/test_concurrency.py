@@ -54,18 +54,19 @@ def test_a_short_request_is_not_starved_and_a_cancelled_one_frees_its_rows(model
     async def race(generator):
         with await generator.prepare(CORPUS * 200) as long:
             [short] = await generator.agenerate("The ferry")
-            started = sum(bool(answer.sequences[0].started_at) for answer in long.answers)
+            started = sum(bool(answer.requests[0].started_at) for answer in long.answers)
         await generator.agenerate("The ferry")
-        return short, started, sum(bool(answer.sequences[0].started_at) for answer in long.answers)
+        return short, started, sum(bool(answer.requests[0].started_at) for answer in long.answers)
 
     short, started, in_the_end = asyncio.run(race(model.generator))
     assert short.error is None
-    assert started <= in_the_end < 100
+    assert 0 < started <= in_the_end < 100
 
 
 def test_a_callers_faulty_drafter_harms_no_neighbour(model):
     neighbour = model.generator.stream(CORPUS[0])
     first = next(neighbour)
+    assert first.result is None
     with pytest.raises(ZeroDivisionError):
         model.generator.generate(CORPUS[1], Options(drafter=Scripted(lambda sequence: 1 / 0)))
     assert "".join(chunk.text for chunk in [first, *neighbour]) == model.generator.generate(CORPUS[0])[0].text

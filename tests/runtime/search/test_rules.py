@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from blockdraft import Options
 from blockdraft.export.readers.rules import DEFAULT_MAX_NEW_TOKENS
-from tests.drafters import Scripted, full_ids, oracle
+from tests.drafters import Scripted, accepted_tokens, full_ids, oracle
 from tests.tiny import CORPUS, POSITIONS
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -47,10 +47,13 @@ def test_each_rule_acts_as_in_transformers(tiny, free, name):
     model = tiny("bart", **LENGTH, **rule_sets(free)[name])
     answers = [model.greedy(text) for text in CORPUS]
     assert answers != free, "the rule changes nothing, so this would prove nothing"
+    accepted = 0
     # The last drafter proposes what the model would say without the rule.
     for drafter in ("none", oracle(model, CORPUS, answers), oracle(model, CORPUS, free)):
         results = model.generator.generate(CORPUS, Options(drafter=drafter, block_size=8))
         assert [full_ids(result) for result in results] == answers
+        accepted += accepted_tokens(results)
+    assert accepted
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
@@ -67,6 +70,7 @@ def test_no_ngram_repeats_even_inside_one_block(tiny, size):
     results = model.generator.generate(
         CORPUS, Options(drafter=oracle(model, CORPUS, repeating), block_size=24)
     )
+    assert accepted_tokens(results)
     assert [full_ids(result) for result in results] == answers
 
 
@@ -83,10 +87,9 @@ def test_all_rules_together_hold_for_any_lengths_and_drafts(tiny, text, minimum,
     lengths = {"min_new_tokens": minimum, "max_new_tokens": max(1, minimum + extra)}
     answer = model.greedy(text, **lengths)
     drafter = oracle(model, [text], [answer], lambda row, at: right[at % len(right)])
-    assert (
-        full_ids(model.generator.generate(text, Options(drafter=drafter, block_size=block, **lengths))[0])
-        == answer
-    )
+    [result] = model.generator.generate(text, Options(drafter=drafter, block_size=block, **lengths))
+    assert full_ids(result) == answer
+    assert result.drafted[0] == (right[0] > 0 and lengths["max_new_tokens"] > 1)
 
 
 @pytest.mark.filterwarnings("ignore:Unfeasible length")
@@ -110,7 +113,7 @@ def test_nothing_follows_an_eos_in_any_slot(tiny, slot):
 def test_a_wrong_eos_in_any_slot_is_rejected(tiny, free, slot):
     drafter = Scripted(lambda sequence: [*free[0][sequence.generated :][:slot], EOS, 7, 7])
     [result] = tiny("bart", **LENGTH).generator.generate(CORPUS[0], Options(drafter=drafter, block_size=8))
-    assert full_ids(result) == free[0]
+    assert (full_ids(result), result.drafted[: slot + 1]) == (free[0], [True] * slot + [False])
 
 
 def test_a_block_never_passes_the_limit(tiny, free):
@@ -153,6 +156,7 @@ def test_drafts_stop_at_the_end_of_the_position_table(tiny):
     )
     results = model.generator.generate(texts, Options(drafter=drafter, block_size=49, max_new_tokens=1000))
     assert [result.token_ids for result in results] == answers
+    assert [result.verifier_passes for result in results] == [6, 13]
     assert all(
         result.finish_reason == "length" and f"last position, {POSITIONS}" in result.warnings[0]
         for result in results

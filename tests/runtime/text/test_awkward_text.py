@@ -33,6 +33,10 @@ def test_sentences_join_to_their_paragraph(text):
     assert all(part.isspace() or part == part.strip() for part in parts)
 
 
+def test_two_sentences_are_split():
+    assert split_sentences("The end.  A start.", None) == ["The end.", "  ", "A start."]
+
+
 def test_each_sentence_is_decoded_alone_with_the_inputs_language_code(tiny):
     generator, options = tiny("marian-multi").generator, Options(max_new_tokens=6, split_sentences=True)
     first, second = (

@@ -1,0 +1,33 @@
+"""Run with the released code on the path: writes bundles of format 1, and records what they decode to."""
+
+import json
+import shutil
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from blockdraft import Generator, Options
+from blockdraft.calibration import CalibrationOptions, calibrate_bundle, search
+from blockdraft.export import export_bundle
+from blockdraft.training import TrainingOptions, train_drafter
+
+job = json.loads(sys.argv[1])
+folder = Path(job["folder"])
+export_bundle(job["t5"], folder / "step", precision="fp32,int8")
+shutil.copytree(folder / "step", folder / "block")
+for kind in ("step", "block"):
+    options = TrainingOptions(
+        kind=kind, epochs=3, width=32, threads=1, work_dir=folder / "work", device="cpu"
+    )
+    train_drafter(folder / kind, job["sources"], options=options)
+search.PAYS = 0  # so that a preset is stored however noisy the times are
+options = CalibrationOptions(precision="fp32,fp16,int8", minutes=0.05, max_quality_loss=100, threads=1)
+calibrate_bundle(folder / "step", job["sources"], options=options)
+export_bundle(job["bart"], folder / "sibling", precision="fp32,int8", drafter=job["bart"])
+export_bundle(job["fairseq"][0], folder / "fairseq", drafter=job["fairseq"][1])
+
+recorded = []
+for name, precision, settings in job["cases"]:
+    with Generator.load(folder / name, precision=precision, threads=1) as generator:
+        recorded.append(list(map(asdict, generator.generate(job["texts"], Options(**settings)))))
+(folder / "recorded.json").write_text(json.dumps(recorded))

@@ -1,0 +1,101 @@
+"""Drafters that disagree."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blockdraft import Generator, Options
+from blockdraft.bundle.manifest import Costs
+from blockdraft.runtime.drafting.acceptance import AcceptanceStats
+from blockdraft.runtime.drafting.base import Draft
+from blockdraft.runtime.drafting.merging import Candidates, Chain
+from tests.backends import load
+from tests.drafters import full_ids
+from tests.tiny import CORPUS
+
+LENGTH = {"min_new_tokens": 60, "max_new_tokens": 60}
+FREE, EXPENSIVE = ([[1, 1 + price, 1 + 15 * price]] for price in (0.001, 0.3))
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 3), st.floats(0, 1)), max_size=6), max_size=4),
+    st.integers(0, 9),
+)
+def test_the_best_candidates_form_a_tree_of_drafted_prefixes_without_eos(drafts, count):
+    chains = [
+        Chain([token for token, _ in draft], AcceptanceStats().path_probs([prob for _, prob in draft]))
+        for draft in drafts
+    ]
+    sequence = SimpleNamespace(tokens=[7], rules=SimpleNamespace(eos_tokens=(0,)))
+    tree, paths = Candidates(sequence, chains, branching=True).best(count), [()]
+    for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
+        paths.append((*paths[parent], token))
+    prefixes = {tuple(chain.tokens[:end]) for chain in chains for end in range(len(chain.tokens) + 1)}
+    allowed = {prefix for prefix in prefixes if 0 not in prefix} | {()}
+    assert len(set(paths)) == len(paths) == min(count + 1, len(allowed))
+    assert allowed.issuperset(paths)
+
+
+def decode(generator, answer, patch, passes, **settings):
+    """Both drafters are as confident, and at each position a coin says which of them is right."""
+
+    def drafter(side):
+        def propose(batch, limits, estimates):
+            start = batch[0].generated
+            is_right = random.Random(start).randrange(2) == side
+            tokens = (answer[start:] if is_right else [5 + (answer[start] == 5)] * 3)[: min(3, limits[0])]
+            return [Draft(tokens, [0.5, 0.9, 0.9][: len(tokens)])]
+
+        return propose
+
+    trees, score = [], type(generator.verifier).score
+    patch.setattr(
+        generator.verifier,
+        "score",
+        lambda rows: trees.extend(rows.values()) or score(generator.verifier, rows),
+    )
+    for side, name in enumerate(("model", "copy")):
+        patch.setattr(generator.drafter(name), "propose", drafter(side))
+    patch.setattr(generator.planner, "costs", None)  # so that it is put back afterwards
+    generator.use_costs(Costs([1], [1, 2, 16], passes, [0.001]))
+    [result] = generator.generate(CORPUS[0], Options(**LENGTH, **settings))
+    return result, trees
+
+
+def has_branches(trees):
+    return any(len(set(tree.parents)) < len(tree.parents) for tree in trees)
+
+
+@pytest.fixture(scope="module")
+def answer(tiny):
+    return tiny("t5", calm=True, max_length=14).greedy(CORPUS[0], **LENGTH)
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("block_size", [None, 6, 4])
+def test_both_branches_are_verified_in_one_pass(trained, answer, monkeypatch, block_size):
+    generator = load(trained("step")[0])
+    alone, _ = decode(generator, answer, monkeypatch, FREE, block_size=block_size, drafter="model")
+    result, trees = decode(generator, answer, monkeypatch, FREE, block_size=block_size)
+    assert full_ids(result) == full_ids(alone) == answer
+    assert has_branches(trees)
+    assert max(len(tree.tokens) for tree in trees) <= 1 + (block_size or 15)
+    assert result.verifier_passes < (alone.verifier_passes if block_size == 4 else 16)
+
+
+def test_a_branch_is_left_out_where_it_does_not_pay(trained, answer, monkeypatch):
+    def width(passes):
+        _, trees = decode(Generator.load(trained("step")[0], threads=1), answer, monkeypatch, passes)
+        return sum(len(tree.tokens) - 1 for tree in trees) / len(trees)
+
+    assert width(FREE) > 5 > 3 > width(EXPENSIVE)
+
+
+@pytest.mark.parametrize("settings", [{"beta": 2}, {"beta": 2, "block_size": 6}])
+def test_relaxed_verification_keeps_its_chain(trained, answer, monkeypatch, settings):
+    _, trees = decode(Generator.load(trained("step")[0], threads=1), answer, monkeypatch, FREE, **settings)
+    assert max(len(tree.tokens) for tree in trees) == 4
+    assert not has_branches(trees)
