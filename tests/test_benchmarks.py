@@ -109,3 +109,10 @@ def test_peak_memory_includes_the_weights_on_both_sides(benchmark, every_precisi
 def test_all_sides_agree(benchmark, every_precision, name, arguments, agreement, times):
     printed = benchmark(name, every_precision, *arguments)
     assert len(re.findall(agreement, printed)) == times, printed
+
+
+@pytest.mark.large
+def test_a_revision_runs_its_own_code(benchmark, every_precision):
+    assert benchmark("revision", "HEAD", every_precision, every_precision, SOURCES).count("| 2 of 2 |") == 2
+    with pytest.raises(AssertionError, match="reads up to 1"):
+        benchmark("revision", "db0732e", every_precision, every_precision, SOURCES)

@@ -61,7 +61,7 @@ class Service:
         if name not in self._aliases:
             raise ApiError(
                 404,
-                f"This server has only the model {self.name!r}. Ask for that.",
+                f"This server has the model {self.name!r} alone. Ask for that.",
                 "model",
                 "model_not_found",
             )

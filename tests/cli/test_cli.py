@@ -133,7 +133,7 @@ def test_export_then_info(cli, tiny, tmp_path):
     assert all(
         fact in described for fact in ("m2m_100", "at most 256 tokens", "deu_Latn eng_Latn fra_Latn", "fp32")
     )
-    assert json.loads(cli("info", tmp_path / "bundle", "--json").stdout)["format_version"] == 1
+    assert json.loads(cli("info", tmp_path / "bundle", "--json").stdout)["format_version"] == 2
 
 
 def test_check_passes_on_samples_and_on_the_users_text(cli, tiny, source):

@@ -76,10 +76,10 @@ def test_a_legacy_encoding_is_read_when_named(saved):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf_16_without_a_mark_or_a_latin_start_is_read_when_named_and_never_garbled(saved, encoding):
-    content = "λόγος\nψήφος\n".encode(encoding)
+    content = "λέξη\nζωή\n".encode(encoding)
     with pytest.raises(FileError, match="--encoding, such as utf-16-le"):
         read(saved(content))
-    assert list(iter_texts(saved(content, encoding=encoding))) == ["λόγος", "ψήφος"]
+    assert list(iter_texts(saved(content, encoding=encoding))) == ["λέξη", "ζωή"]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def write_head(graph: Graph, layers: Layers, hidden: str, network: Network, pena
         layers.unflatten_like(value, into=graph.output(name, ["batch", "block", size], element))
 
     states, projection = layers.scale(hidden, network.output_scale), network.projection
-    logits = layers.linear(states, projection, contract.LOGITS)
+    logits = graph.full(layers.linear(states, projection, contract.LOGITS))
     if graph.probe:
         output(contract.LOGITS, logits, "vocabulary")
 
@@ -56,7 +56,7 @@ def write_head(graph: Graph, layers: Layers, hidden: str, network: Network, pena
 
     output(contract.BEST_SCORES, scores, "candidates")
     output(contract.BEST_IDS, ids, "candidates", TensorProto.INT64)
-    output(contract.NAMED_LOGITS, graph.full(named_logits), "named")
+    output(contract.NAMED_LOGITS, named_logits, "named")
     output(contract.LOG_SUM_EXP, total, 1)
     output(contract.HIDDEN_STATES, graph.full(hidden), network.decoder.width)
 
