@@ -93,7 +93,7 @@ class Generator:
         return cls(bundle, backend=backend, precision=precision, threads=threads, engine_dir=engine_dir)
 
     def generate(self, texts: str | Iterable[str], options: Options | None = None) -> list[Result]:
-        """One result for each text, in order. An input that fails has `error` set and harms no other."""
+        """One result for each text, in order. An input that fails has `error` set and affects no other."""
         return list(self.generate_iter(texts, options))
 
     def generate_iter(self, texts: str | Iterable[str], options: Options | None = None) -> Iterator[Result]:

@@ -18,9 +18,8 @@ from blockdraft.runtime.model.verifier import Verifier
 
 def load_verifier(bundle: Bundle, backend: Backend) -> Verifier:
     kind = Format1Verifier if bundle.manifest.format_version == 1 else Verifier
-    return kind(
-        _model(bundle, backend, "verifier", kind.signatures(bundle.manifest, backend.precision)), bundle
-    )
+    signatures = kind.signatures(bundle.manifest, backend.precision)
+    return kind(_model(bundle, backend, "verifier", signatures), bundle)
 
 
 def load_drafter(bundle: Bundle, backend: Backend) -> ModelDrafter:

@@ -34,14 +34,11 @@ def compile_graph(job: Job) -> Signature:
         for axis in value.type.tensor_type.shape.dim:
             if axis.dim_param and len(set(job.profile[axis.dim_param])) == 1:
                 axis.dim_value = job.profile[axis.dim_param][0]
-    # TopK's K is such a size. As a constant it cannot give the engine a data-dependent output shape.
-    sizes_of = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
+    # `Graph.last_axis` reads such a size for TopK. As a constant it cannot make an output data-dependent.
     for node in model.graph.node:
-        if node.op_type == "Shape" and node.attribute and node.input[0] in sizes_of:  # `Graph.last_axis`
-            size = onnx.helper.make_tensor(
-                "", onnx.TensorProto.INT64, [1], [sizes_of[node.input[0]][-1].dim_value]
-            )
-            node.CopyFrom(onnx.helper.make_node("Constant", [], node.output, value=size))
+        if node.op_type == "Shape" and node.attribute and node.input[0] in inputs:
+            size = job.profile[str(inputs[node.input[0]].shape[-1])][:1]
+            node.CopyFrom(onnx.helper.make_node("Constant", [], node.output, value_ints=size))
     logger = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))

@@ -3,7 +3,7 @@
 from itertools import product
 from typing import NamedTuple
 
-from blockdraft.runtime.model.tree import Tree
+from blockdraft.runtime.model.tree import CACHED, Tree
 from blockdraft.runtime.search.sequence import Sequence
 
 
@@ -28,10 +28,8 @@ class Candidates:
         if count >= len(self.probs):
             return self._tree
         nodes = sorted(sorted(range(len(self._probs)), key=lambda node: -self._probs[node])[: count + 1])
-        tokens, parents = self._tree.tokens, self._tree.parents
-        return Tree(
-            [tokens[node] for node in nodes], [parents[0], *(nodes.index(parents[n]) for n in nodes[1:])]
-        )
+        parents = [nodes.index(self._tree.parents[node]) for node in nodes[1:]]
+        return Tree([self._tree.tokens[node] for node in nodes], [CACHED, *parents])
 
     def _add(self, chain: Chain, eos_tokens: tuple[int, ...]) -> None:
         tree, probs, node, discount = self._tree, self._probs, 0, 1.0

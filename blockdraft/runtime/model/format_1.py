@@ -1,12 +1,9 @@
 """The adapter for bundles of format 1, whose verifier scores chains only and returns 16 candidates."""
 
-from typing import Any
-
-from numpy.typing import NDArray
-
 from blockdraft.bundle import contract
 from blockdraft.bundle.manifest import Manifest
 from blockdraft.errors import BundleError
+from blockdraft.runtime.model.cached_model import Arrays
 from blockdraft.runtime.model.tree import Tree
 from blockdraft.runtime.model.verifier import DEFAULT_HEAD, Head, Verifier
 
@@ -22,9 +19,7 @@ class Format1Verifier(Verifier):
         encoder, decoder = contract.verifier_signatures(manifest, precision)
         return encoder, contract.Signature(decoder.inputs - _NEW_INPUTS, decoder.outputs - _NEW_OUTPUTS)
 
-    def _tree_inputs(
-        self, batch: list[Tree], width: int, capacity: int, head: Head
-    ) -> dict[str, NDArray[Any]]:
+    def _tree_inputs(self, batch: list[Tree], width: int, capacity: int, head: Head) -> Arrays:
         if head != DEFAULT_HEAD or any(tree.parents != Tree.chain(tree.tokens).parents for tree in batch):
             raise BundleError(
                 f"{self._bundle.folder} has bundle format 1, without token trees, log-probabilities, hidden "

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from blockdraft.bundle import contract
 from blockdraft.bundle.folder import Bundle
-from blockdraft.runtime.model.cached_model import CachedModel, States
+from blockdraft.runtime.model.cached_model import Arrays, CachedModel, States
 from blockdraft.runtime.model.tree import BatchRow, Tree
 
 
@@ -59,7 +59,7 @@ class Verifier:
         # ONNX Runtime multiplies a single query with another kernel, which also sums in another order.
         width = max(*sizes, 2 if self.is_packed else 1)
         capacity = self.model.reserve(max(starts) + width)
-        inputs = self._tree_inputs(batch, width, capacity, head)
+        inputs = dict(self._tree_inputs(batch, width, capacity, head))
         inputs[contract.BANNED] = _id_lists([tree.banned for tree in batch], width, spec.target_vocabulary)
         if contract.PENALISED in self.model.decoder.inputs:
             lists = [tree.penalised for tree in batch]
@@ -92,9 +92,7 @@ class Verifier:
         if moves := row.keep(nodes):
             self.model.move_slots(row, moves)
 
-    def _tree_inputs(
-        self, batch: list[Tree], width: int, capacity: int, head: Head
-    ) -> dict[str, NDArray[Any]]:
+    def _tree_inputs(self, batch: list[Tree], width: int, capacity: int, head: Head) -> Arrays:
         rows = zip(self.model.rows, batch, strict=True)
         paths = [path for row, tree in rows for path in _repeat_last(row.place(tree), width)]
         named = np.empty((len(batch), width, 0), np.int64)
@@ -115,9 +113,7 @@ def _repeat_last(items: list[int], width: int) -> list[int]:
 def _bits(masks: list[int], count: int) -> NDArray[np.bool_]:
     """[masks, count]"""
     packed = np.frombuffer(b"".join([mask.to_bytes(-(-count // 8), "little") for mask in masks]), np.uint8)
-    return np.unpackbits(packed.reshape(len(masks), -1), axis=1, count=count, bitorder="little").view(
-        np.bool_
-    )
+    return np.unpackbits(packed, bitorder="little").reshape(len(masks), -1)[:, :count].view(np.bool_)
 
 
 def _id_lists(lists: list[list[list[int]]], width: int, filler: int) -> NDArray[np.int64]:

@@ -107,9 +107,7 @@ class Intake:
             return [first if isinstance(first, Proposer) else CallerDrafter(first)]
         # At a fixed block, relaxed verification and the paper's drafter are the paper's algorithm: one chain.
         is_relaxed, spec = options.beta > 1, self.manifest.drafter
-        alone = options.block_size is not None and (
-            is_relaxed or (spec is not None and spec.kind == "fairseq")
-        )
+        alone = options.block_size and (is_relaxed or (spec and spec.kind == "fairseq"))
         # Lookahead's guesses are too poor to be let through by relaxed verification.
         drafters = [self.drafters.get("model"), self.drafters["copy"], None if is_relaxed else _LOOKAHEAD]
         return [drafter for drafter in drafters if drafter is not None][: 1 if alone else None]

@@ -15,7 +15,7 @@ def ignore() -> None:
 
 
 class Request:
-    """Its search owns the hypotheses, and its row their place in the cache."""
+    """Its search owns the hypotheses, and its row their slots in the cache."""
 
     def __init__(self, search: Search, drafters: list[Proposer], warnings: list[str | Message]) -> None:
         self.search, self.drafters, self.warnings = search, drafters, list(warnings)
@@ -40,9 +40,8 @@ class Request:
         self.first_token_at = self.first_token_at or time.perf_counter()
         if reason := self.search.finish_reason:
             if self.sequence.eos_token is None and self.sequence.rules.is_cut_short:
-                self.warnings.append(
-                    f"The output stopped at this model's last position, {self.sequence.generated}."
-                )
+                last = self.sequence.generated
+                self.warnings.append(f"The output stopped at this model's last position, {last}.")
             self.finish(reason)
         return None
 

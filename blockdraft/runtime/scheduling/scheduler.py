@@ -24,7 +24,7 @@ class Scheduler:
         self._verifier, self._run_step = verifier, step
         self._running: list[Request] = []  # only the thread whose turn it is may change it
         self._state = threading.Condition()  # guards the four below
-        self._waiting = deque[deque[Request]]()  # a lane for each request; they take free rows in turn
+        self._waiting = deque[deque[Request]]()  # a lane for each `submit`; they take free rows in turn
         self._stepping = self._closed = self._driven = False
         self.failure: Exception | None = None  # the last that ended a step
         self.on_step: Callable[[int], None] = lambda rows: None
