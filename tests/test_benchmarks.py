@@ -11,7 +11,7 @@ import pytest
 
 from blockdraft.export import export_bundle
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.large]
 
 T5, TASK = "google-t5/t5-small", "translation_en_to_de"
 ENGLISH = ["The house is small and old.", "The house is small and new."]
@@ -62,7 +62,6 @@ def test_every_row_of_the_drafter_table_is_scored(benchmark, tmp_path):
     assert float(re.search(r"\| bundle, exact \| ([\d.]+) \|", printed)[1]) > 3  # tokens a pass
 
 
-@pytest.mark.large
 def test_the_headline_table_keeps_its_runs_and_draws_them(benchmark, every_precision, tmp_path):
     runs, chart = tmp_path / "runs.json", tmp_path / "speed.svg"
     arguments = [*[every_precision] * 3, "--json", runs]
@@ -75,7 +74,6 @@ def test_the_headline_table_keeps_its_runs_and_draws_them(benchmark, every_preci
     assert all(f"{speed:.2f}x" in redrawn and f"{speed:.2f}x" in chart.read_text() for speed in speeds)
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_the_breakdown_accounts_for_the_whole_request(benchmark, every_precision, precision):
     printed = benchmark("breakdown", every_precision, SOURCES, f"--precision={precision}", "--long")
@@ -87,7 +85,6 @@ def test_the_breakdown_accounts_for_the_whole_request(benchmark, every_precision
     assert "A token of 512 takes" in printed
 
 
-@pytest.mark.large
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 def test_peak_memory_includes_the_weights_on_both_sides(benchmark, every_precision):
     printed = benchmark("memory", every_precision, SOURCES, "--precision=fp32")
@@ -96,7 +93,6 @@ def test_peak_memory_includes_the_weights_on_both_sides(benchmark, every_precisi
     assert min(peaks) > 170  # MB of t5-small's layers
 
 
-@pytest.mark.large
 @pytest.mark.parametrize(
     ("name", "arguments", "agreement", "times"),
     [
@@ -111,7 +107,6 @@ def test_all_sides_agree(benchmark, every_precision, name, arguments, agreement,
     assert len(re.findall(agreement, printed)) == times, printed
 
 
-@pytest.mark.large
 def test_a_revision_runs_its_own_code(benchmark, every_precision):
     assert benchmark("revision", "HEAD", every_precision, every_precision, SOURCES).count("| 2 of 2 |") == 2
     with pytest.raises(AssertionError, match="reads up to 1"):
