@@ -1,6 +1,6 @@
 """Whether a new drafter replaces the attached one. Both are measured as they would be run."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -34,7 +34,10 @@ def attach_if_better(
     with staged(folder) as staging:
         current = Bundle.open(folder)  # as it is now, and under the lock
         manifest = current.manifest
-        batches = [list(map(astuple, batch)) for batch in by_length(held_out, _BATCH_TOKENS)]
+        batches = [
+            [(row.source, row.target, row.states) for row in batch]
+            for batch in by_length(held_out, _BATCH_TOKENS)
+        ]
 
         def measure(home: Path, drafter: AttachedDrafter | None) -> float:
             bundle = Bundle(home, with_drafter(manifest, drafter))

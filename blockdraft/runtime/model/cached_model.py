@@ -71,10 +71,14 @@ class CachedModel(ABC, Generic[Row]):
         """The buffers' row after the last of `rows` has become free."""
 
 
+def repeat_last(items: list[int], width: int) -> list[int]:
+    """The last item is always a valid id, index or path, so it serves as padding."""
+    return items + items[-1:] * (width - len(items))
+
+
 def padded(rows: list[list[int]], width: int | None = None) -> NDArray[np.int64]:
-    """Short rows repeat their last item, which is always a valid id or index."""
     width = width or max(map(len, rows))
-    return np.array([row + row[-1:] * (width - len(row)) for row in rows], np.int64)
+    return np.array([repeat_last(row, width) for row in rows], np.int64)
 
 
 def source_inputs(engine: Engine, rows: list[Row], width: int | None = None) -> dict[str, NDArray[Any]]:

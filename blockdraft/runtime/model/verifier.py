@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from blockdraft.bundle import contract
 from blockdraft.bundle.folder import Bundle
-from blockdraft.runtime.model.cached_model import Arrays, CachedModel, States
+from blockdraft.runtime.model.cached_model import Arrays, CachedModel, States, repeat_last
 from blockdraft.runtime.model.tree import BatchRow, Tree
 
 
@@ -78,7 +78,7 @@ class Verifier:
             name: np.empty((len(rows), width, count), self.model.decoder.outputs[name].dtype)
             for name, count in columns.items()
         }
-        blocks = [_repeat_last(tree.tokens, width) for tree in batch]
+        blocks = [repeat_last(tree.tokens, width) for tree in batch]
         self.model.run(blocks, starts, inputs, outputs)
         for row, is_finite in zip(rows, np.isfinite(outputs[contract.BEST_SCORES]).all((1, 2)), strict=True):
             row.overflowed |= not is_finite
@@ -94,7 +94,7 @@ class Verifier:
 
     def _tree_inputs(self, batch: list[Tree], width: int, capacity: int, head: Head) -> Arrays:
         rows = zip(self.model.rows, batch, strict=True)
-        paths = [path for row, tree in rows for path in _repeat_last(row.place(tree), width)]
+        paths = [path for row, tree in rows for path in repeat_last(row.place(tree), width)]
         named = np.empty((len(batch), width, 0), np.int64)
         if head.logprobs:
             named = _id_lists([tree.named for tree in batch], width, 0)
@@ -104,10 +104,6 @@ class Verifier:
             contract.TOP_K: np.zeros(head.candidates or self._bundle.manifest.model.candidates, np.int64),
             contract.NAMED_IDS: named,
         }
-
-
-def _repeat_last(items: list[int], width: int) -> list[int]:
-    return items + items[-1:] * (width - len(items))
 
 
 def _bits(masks: list[int], count: int) -> NDArray[np.bool_]:
