@@ -12,7 +12,7 @@ import msgspec
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.limits import Limits
-from blockdraft.engines.tensorrt.build import Job, profile_for
+from blockdraft.engines.tensorrt.build import BuildJob, profile_for
 from blockdraft.engines.tensorrt.compile import compile_graph
 
 _LAYER = re.compile(
@@ -59,7 +59,7 @@ def decoder_layers(bundle: Bundle, precision: str) -> list[Layer]:
     graph = bundle.folder / bundle.manifest.precisions[precision].decoder.name
     profile = profile_for(Limits.of(bundle.manifest).axes(bundle.manifest, "verifier"))
     with TemporaryDirectory() as folder:
-        job = Job("tensorrt-rtx", str(graph.resolve()), f"{folder}/engine", "", profile)
+        job = BuildJob("tensorrt-rtx", str(graph.resolve()), f"{folder}/engine", "", profile)
         command = [sys.executable, "-m", "benchmarks.engine_log", msgspec.json.encode(job)]
         done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
     if done.returncode:
@@ -78,4 +78,4 @@ def _tensors(listed: str) -> Tensors:
 
 
 if __name__ == "__main__":
-    compile_graph(msgspec.json.decode(sys.argv[1], type=Job), verbose=True)
+    compile_graph(msgspec.json.decode(sys.argv[1], type=BuildJob), verbose=True)

@@ -10,7 +10,7 @@ import click
 from benchmarks.workload import read_inputs
 from blockdraft import Generator, Options
 from blockdraft.calibration.fidelity import forced_choices
-from blockdraft.export.precision.probes import decoded_examples
+from blockdraft.export.precision.instrumented import decoded_examples
 from blockdraft.export.precision.ranges import highest_peak
 
 

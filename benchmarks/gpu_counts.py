@@ -24,7 +24,7 @@ from blockdraft.engines.setup import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import BlockdraftError
-from blockdraft.runtime.text.prompt import with_any_language
+from blockdraft.text.prompt import with_any_language
 from tests.backends import simulated, simulated_provider
 from tests.doubles import tensorrt
 from tests.doubles.cuda import Machine

@@ -28,8 +28,8 @@ from blockdraft.engines.setup import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.engines.tensorrt.store import Store
 from blockdraft.errors import BlockdraftError
-from blockdraft.runtime.text.prompt import with_any_language
-from blockdraft.runtime.timing import time_drafting
+from blockdraft.text.prompt import with_any_language
+from blockdraft.timing import time_drafting
 
 _PACKAGES = ("blockdraft", "tensorrt", "cuda", "onnx", "polygraphy", "ctranslate2", "nvidia")
 _SENTENCES = Path(__file__).parents[1] / "examples/sentences.txt"

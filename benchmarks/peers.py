@@ -9,9 +9,9 @@ import torch
 
 from blockdraft import Generator, Options
 from blockdraft.bundle.manifest import Rules
+from blockdraft.checkpoints import cache_folder
 from blockdraft.export.checks.reference import Reference
 from blockdraft.export.readers.checkpoint import Checkpoint
-from blockdraft.runtime.bundles import cache_folder
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
 

@@ -9,9 +9,9 @@ from collections import Counter
 import click
 
 from blockdraft import Generator, Options
+from blockdraft.files.input_file import InputFile
 from blockdraft.files.reader import read_texts
-from blockdraft.files.source import Source
-from blockdraft.runtime.text.markup import find_marks
+from blockdraft.text.markup import find_marks
 
 
 def spans(text: str) -> Counter[str]:
@@ -42,7 +42,7 @@ async def measure(generator: Generator, texts: list[str]) -> dict[str, int]:
 @click.argument("path")
 def main(bundle: str, path: str) -> None:
     with Generator.load(bundle) as generator:
-        for name, count in asyncio.run(measure(generator, read_texts(Source(path), None))).items():
+        for name, count in asyncio.run(measure(generator, read_texts(InputFile(path), None))).items():
             click.echo(f"{name}: {count}")
 
 

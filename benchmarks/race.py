@@ -9,12 +9,12 @@ import click
 from benchmarks.peers import Decoder, Output
 from blockdraft import Generator
 from blockdraft.bundle.manifest import FUSED
+from blockdraft.checkpoints import find_bundle
 from blockdraft.cli.progress import with_progress
 from blockdraft.engines.names import BACKENDS, CPU_BACKENDS
 from blockdraft.engines.native.engine import instruction_set
 from blockdraft.engines.setup import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
-from blockdraft.runtime.bundles import find_bundle
 
 SETTLE_SECONDS = 0.05  # lets one side's spinning threads go idle before the next is timed
 

@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from blockdraft.errors import BlockdraftError
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.results import Chunk, Result
+from blockdraft.options import Options
+from blockdraft.results import Chunk, Result
 
 if TYPE_CHECKING:
-    from blockdraft.runtime.generator import Generator
+    from blockdraft.generator import Generator
 
 __all__ = ["BlockdraftError", "Chunk", "Generator", "Options", "Result"]
 
@@ -16,6 +16,6 @@ def __getattr__(name: str) -> Any:
     """`Generator` brings numpy with it, which `--help` should not wait for."""
     if name != "Generator":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from blockdraft.runtime.generator import Generator
+    from blockdraft.generator import Generator
 
     return Generator

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from blockdraft.cli import main
-from blockdraft.files.source import Source
+from blockdraft.files.input_file import InputFile
 from blockdraft.training.text_files import TextFiles
 
 ROOT = Path(__file__).parents[1]
@@ -21,7 +21,9 @@ def test_the_readmes_commands_parse_and_their_files_exist():
         main.commands[name].make_context(name, arguments)
     assert files
     assert all((ROOT / file).is_file() for file in files)
-    assert TextFiles.survey(Source(str(ROOT / "examples/sentences.txt")), None).held_out  # enough to train on
+    assert TextFiles.survey(
+        InputFile(str(ROOT / "examples/sentences.txt")), None
+    ).held_out  # enough to train on
 
 
 @pytest.mark.real

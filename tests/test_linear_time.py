@@ -17,11 +17,11 @@ from blockdraft.files.json_rows import extended
 from blockdraft.files.lines import Line
 from blockdraft.files.reader import normalise_nfc
 from blockdraft.files.table import Table
-from blockdraft.runtime.text.markup import segments
-from blockdraft.runtime.text.sentences import split_sentences
-from blockdraft.runtime.text.stand_ins import Masked
 from blockdraft.serving.body import read_body
 from blockdraft.serving.settings import Settings
+from blockdraft.text.markup import segments
+from blockdraft.text.sentences import split_sentences
+from blockdraft.text.stand_ins import Masked
 from tests.tiny_fairseq import save_translator
 
 GROWTH = 16
@@ -68,7 +68,7 @@ def test_from_text_to_requests(intake, unit, split):
             intake.from_text(normalise_nfc(text), Options(split_sentences=split, truncate=True))
 
     with pytest.MonkeyPatch.context() as patch:  # so that this thread does all the work
-        patch.setattr("blockdraft.runtime.text.tokenizer.LONG_TEXT", 10**6)
+        patch.setattr("blockdraft.text.tokenizer.LONG_TEXT", 10**6)
         assert_linear(prepare, lambda size: "translate a to b: Wow!!!" + (unit * size)[:size], 1500)
 
 

@@ -10,10 +10,10 @@ from blockdraft.calibration.findings import Fidelity
 from blockdraft.calibration.quality import METRICS
 from blockdraft.calibration.samples import Sample, for_seconds
 from blockdraft.errors import CalibrationError
-from blockdraft.export.precision.probes import Example, as_example
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.results import Result
+from blockdraft.export.precision.instrumented import Example, as_example
+from blockdraft.generator import Generator
+from blockdraft.options import Options
+from blockdraft.results import Result
 from blockdraft.runtime.scoring import Scorer
 
 _GROUP_CHARACTERS = 2000  # decoded together, between checks of the deadline

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from blockdraft.bundle.manifest import Costs, Setup
-from blockdraft.runtime.text.streaming import Span
+from blockdraft.text.streaming import Span
 
 MIN_SPEED_UP = 1.02  # a smaller speed-up is within the noise
 

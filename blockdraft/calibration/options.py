@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from blockdraft.calibration.quality import METRICS
 from blockdraft.errors import OptionError
-from blockdraft.runtime.options import Options
+from blockdraft.options import Options
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,8 @@ import numpy as np
 
 from blockdraft.bundle.manifest import Costs
 from blockdraft.calibration.samples import Sample, for_seconds
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.options import Options
+from blockdraft.generator import Generator
+from blockdraft.options import Options
 from blockdraft.runtime.scoring import Scorer
 
 _ROWS = (1, 2, 8, 32)

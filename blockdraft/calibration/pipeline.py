@@ -36,8 +36,8 @@ from blockdraft.export.graphs.writing import (
 )
 from blockdraft.export.precision.ranges import highest_peak
 from blockdraft.export.upgrade import upgraded, writers_for
-from blockdraft.files.source import Source
-from blockdraft.runtime.generator import Generator
+from blockdraft.files.input_file import InputFile
+from blockdraft.generator import Generator
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +50,8 @@ _TIMED = {
 
 def calibrate_bundle(
     bundle: str | Path,
-    samples: str | Path | Source,
-    references: str | Path | Source | None = None,
+    samples: str | Path | InputFile,
+    references: str | Path | InputFile | None = None,
     options: CalibrationOptions | None = None,
     *,
     before_publishing: Callable[[Findings], None] = lambda findings: None,
@@ -60,7 +60,7 @@ def calibrate_bundle(
     options = replace(options, decoding=replace(options.decoding, truncate=True))
     folder = Bundle.open(bundle).folder
     require_backend(options.backend)
-    lines = read_samples(Source.of(samples), None if references is None else Source.of(references))
+    lines = read_samples(InputFile.of(samples), None if references is None else InputFile.of(references))
     if options.max_quality_loss is not None and len(lines) < MIN_SAMPLES:
         raise CalibrationError(
             f"{samples} has {len(lines)} different lines, too few to search and then confirm a setting. "

@@ -7,11 +7,11 @@ from itertools import islice, repeat, zip_longest
 from typing import NamedTuple, TypeVar
 
 from blockdraft.errors import CalibrationError, InputError
+from blockdraft.files.input_file import InputFile
 from blockdraft.files.reader import iter_texts
-from blockdraft.files.source import Source
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.text.sentences import has_words
+from blockdraft.generator import Generator
+from blockdraft.options import Options
+from blockdraft.text.sentences import has_words
 
 _MAX_LINES_READ = 200_000
 _MAX_LINES_KEPT = 2000
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     reference: str | None
 
 
-def read_samples(sources: Source, references: Source | None) -> list[Sample]:
+def read_samples(sources: InputFile, references: InputFile | None) -> list[Sample]:
     """Shuffled, so that any prefix of the list is a fair sample."""
     kept: list[Sample] = []
     rng, count = random.Random(0), 0

@@ -8,7 +8,7 @@ from blockdraft.calibration.options import CalibrationOptions
 from blockdraft.calibration.quality import METRICS
 from blockdraft.calibration.samples import Sample
 from blockdraft.calibration.trials import run_interleaved
-from blockdraft.runtime.generator import Generator
+from blockdraft.generator import Generator
 
 MIN_SAMPLES = 20
 

@@ -11,11 +11,11 @@ import numpy as np
 from blockdraft.bundle.manifest import Costs
 from blockdraft.calibration.findings import Drafting, SampleOutput, Trial
 from blockdraft.calibration.samples import Sample, for_seconds
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.results import Result
-from blockdraft.runtime.text.streaming import Span, SpanSplitter
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.generator import Generator
+from blockdraft.options import Options
+from blockdraft.results import Result
+from blockdraft.text.streaming import Span, SpanSplitter
+from blockdraft.text.tokenizer import Tokenizer
 
 _FIXED_BLOCKS = (2, 5, 8, 15)
 _MAX_SAMPLES = 100

@@ -8,7 +8,7 @@ from blockdraft.bundle.staging import Staging
 from blockdraft.calibration.samples import for_seconds
 from blockdraft.export.graphs.graph import CACHE, INPUT_PEAK, OUTPUT_PEAK, Numerics
 from blockdraft.export.graphs.writing import Writers
-from blockdraft.export.precision.probes import Example, open_probes
+from blockdraft.export.precision.instrumented import Example, open_instrumented
 from blockdraft.export.precision.ranges import SAFE_PEAK
 from blockdraft.export.precision.sensitivity import sensitive_sites
 
@@ -48,7 +48,7 @@ def record_peaks(
     """In FP32, the longest sources first."""
     highest: dict[str, float] = {}
     numerics = Numerics("fp16" if precision == "fp16" else "fp32", probe="ranges")  # FP16 rescales some sites
-    with open_probes(writers, numerics, staging.folder) as (encoder, decoder):
+    with open_instrumented(writers, numerics, staging.folder) as (encoder, decoder):
         for example in for_seconds(sorted(examples, key=lambda pair: -len(pair[0])), seconds, min_items=2):
             encoded = encoder.run([example], {})
             for name, value in (encoded | decoder.run([example], encoded)).items():

@@ -9,14 +9,14 @@ from blockdraft.cli.advice import after_bench
 from blockdraft.cli.flags import Loader, decoding_flags, input_flag, prefix_flag, reading_flags, task_flag
 from blockdraft.cli.progress import with_progress
 from blockdraft.errors import InputError
+from blockdraft.files.input_file import InputFile
 from blockdraft.files.reader import read_texts
-from blockdraft.files.source import Source
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.text.sentences import has_words
+from blockdraft.options import Options
+from blockdraft.text.sentences import has_words
 
 if TYPE_CHECKING:
-    from blockdraft.runtime.generator import Generator
-    from blockdraft.runtime.timing import Comparison
+    from blockdraft.generator import Generator
+    from blockdraft.timing import Comparison
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 def bench(
     bundle: str,
     input_path: str,
-    reading: Source,
+    reading: InputFile,
     limit: int | None,
     as_json: bool,
     options: Options,
@@ -44,7 +44,7 @@ def bench(
     \b
     blockdraft bench summariser -i articles.txt --truncate
     """
-    from blockdraft.runtime.timing import time_drafting
+    from blockdraft.timing import time_drafting
 
     lines = read_texts(replace(reading, path=input_path), limit)
     with load(bundle) as generator:

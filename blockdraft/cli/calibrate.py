@@ -9,8 +9,8 @@ import msgspec
 
 from blockdraft.cli.flags import engine_dir_flag, paired_source, reading_flags
 from blockdraft.engines.names import BACKENDS
-from blockdraft.files.source import Source
-from blockdraft.runtime.options import Options
+from blockdraft.files.input_file import InputFile
+from blockdraft.options import Options
 
 if TYPE_CHECKING:
     from blockdraft.calibration import Findings
@@ -54,7 +54,7 @@ def calibrate(
     bundle: str,
     samples: str,
     references: str | None,
-    reading: Source,
+    reading: InputFile,
     reference_field: str | None,
     report: Path | None,
     as_json: bool,

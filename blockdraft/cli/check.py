@@ -6,10 +6,10 @@ import click
 
 from blockdraft.cli.flags import Loader, decoding_flags, input_flag, prefix_flag, reading_flags, task_flag
 from blockdraft.cli.progress import with_progress
+from blockdraft.files.input_file import InputFile
 from blockdraft.files.reader import read_texts
-from blockdraft.files.source import Source
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.text.sentences import has_words
+from blockdraft.options import Options
+from blockdraft.text.sentences import has_words
 
 
 @click.command()
@@ -26,7 +26,7 @@ def check(
     bundle: Path,
     texts: tuple[str, ...],
     input_path: str | None,
-    reading: Source,
+    reading: InputFile,
     limit: int | None,
     checkpoint: str | None,
     options: Options,
@@ -53,7 +53,7 @@ def check(
     lines = [*texts, *(read_texts(replace(reading, path=input_path), limit) if input_path else [])]
     with load(bundle) as generator:
         from blockdraft.export.checks import parity  # imports torch
-        from blockdraft.export.precision import probes, ranges
+        from blockdraft.export.precision import instrumented, ranges
 
         if not lines:
             lines, options = list(parity.SAMPLES), parity.sample_options(generator.bundle.manifest, options)
@@ -75,7 +75,7 @@ def check(
                 text for line, text in enumerate(lines, 1) if has_words(text) and line not in faulty
             ]:
                 peak = ranges.highest_peak(
-                    generator.bundle, probes.decoded_examples(generator, usable, options)
+                    generator.bundle, instrumented.decoded_examples(generator, usable, options)
                 )
                 click.echo(f"{'No overflow' if peak.is_safe else 'Risk of overflow'}: {peak}.")
     failed = {finding.line for finding in findings if not finding.is_tie}

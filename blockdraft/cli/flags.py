@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from blockdraft.engines.names import BACKENDS
-from blockdraft.files.source import FORMATS, UNITS, Source
-from blockdraft.runtime.options import DRAFTERS, Options, without_cutoffs_at_zero
+from blockdraft.files.input_file import FORMATS, UNITS, InputFile
+from blockdraft.options import DRAFTERS, Options, without_cutoffs_at_zero
 
 if TYPE_CHECKING:
-    from blockdraft.runtime.generator import Generator
+    from blockdraft.generator import Generator
 
 Command = Callable[..., None]
 
@@ -24,7 +24,7 @@ class Loader:
     flags: dict[str, Any]
 
     def __call__(self, model: Any) -> "Generator":
-        from blockdraft.runtime.generator import Generator  # too slow to import for `--help`
+        from blockdraft.generator import Generator  # too slow to import for `--help`
 
         return Generator.load(model, **self.flags)
 
@@ -97,7 +97,7 @@ _RUNNING = [
     click.option("--pretokenized", is_flag=True, help="fairseq: text is, and stays, split into words."),
     click.option("--batch-size", type=int, help="The most inputs to decode together."),
     click.option(
-        "--batch-tokens", type=int, help=f"Source tokens a batch.  [default: {_DEFAULTS.batch_tokens}]"
+        "--batch-tokens", type=int, help=f"InputFile tokens a batch.  [default: {_DEFAULTS.batch_tokens}]"
     ),
     click.option("--backend", type=click.Choice(BACKENDS), default="auto", show_default=True),
     click.option(
@@ -132,12 +132,12 @@ def decoding_flags(*, searching: bool = True, **defaults: Any) -> Callable[[Comm
 
 
 def reading_flags(command: Command) -> Command:
-    """Give a command `reading`: a `Source` whose path is still to be set."""
+    """Give a command `reading`: a `InputFile` whose path is still to be set."""
 
     @wraps(command)
     def gather(**flags: Any) -> None:
         given = [flags.pop(name) for name in ("field", "encoding", "layout", "unit")]
-        command(reading=Source("-", *given), **flags)
+        command(reading=InputFile("-", *given), **flags)
 
     return _with_flags(gather, _READING)
 
@@ -152,17 +152,17 @@ def ray_flags(command: Command) -> Command:
     return _with_flags(check, _RAY)
 
 
-def paired_source(reading: Source, path: str | None, field: str | None) -> Source | None:
+def paired_source(reading: InputFile, path: str | None, field: str | None) -> InputFile | None:
     """Targets or references: a file of their own, or another field of the sources' file."""
     if path is None and field is None:
         return None
     if path is None and reading.is_stream:
         raise click.UsageError("Two fields cannot be read from one stream. Save it to a file.")
     if path is None:
-        return Source(reading.path, field, reading.encoding, reading.format, reading.unit)
+        return InputFile(reading.path, field, reading.encoding, reading.format, reading.unit)
     if field is not None:
-        return Source(path, field, reading.encoding)
-    return Source(path, None, reading.encoding, "text" if reading.format == "text" else None, reading.unit)
+        return InputFile(path, field, reading.encoding)
+    return InputFile(path, None, reading.encoding, "text" if reading.format == "text" else None, reading.unit)
 
 
 def _with_flags(command: Command, flags: list[Any]) -> Command:

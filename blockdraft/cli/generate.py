@@ -19,14 +19,14 @@ from blockdraft.cli.flags import (
 from blockdraft.cli.progress import Tally
 from blockdraft.errors import FileError
 from blockdraft.files.decoding import decode_records
+from blockdraft.files.input_file import InputFile
 from blockdraft.files.job_settings import JobSettings
 from blockdraft.files.layout import OUTPUT_FIELD, Layout, PlainText
 from blockdraft.files.lines import Line
 from blockdraft.files.output import Output, check_destination
 from blockdraft.files.reader import open_source
 from blockdraft.files.resuming import Decode, kept_records
-from blockdraft.files.source import Source
-from blockdraft.runtime.options import Options
+from blockdraft.options import Options
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def generate(
     model: str,
     texts: tuple[str, ...],
     input_path: str | None,
-    reading: Source,
+    reading: InputFile,
     output: str,
     output_field: str,
     as_json: bool,
@@ -71,7 +71,7 @@ def generate(
     blockdraft generate en-de -i letter.txt --unit paragraph --split-sentences
     blockdraft generate en-de -i products.csv --field title -o german.csv --resume
     """
-    if texts and (input_path or reading != Source("-")):
+    if texts and (input_path or reading != InputFile("-")):
         raise click.UsageError("Give TEXT arguments or a file with its flags, not both.")
     if resume and output == "-":
         raise click.UsageError("--resume continues a file. Name it with -o.")
@@ -122,7 +122,7 @@ def generate(
         sys.exit(1)
 
 
-def _length(source: Source) -> int | None:
+def _length(source: InputFile) -> int | None:
     if source.is_stream or Path(source.path).stat().st_size > _COUNTED_BYTES:
         return None
     try:

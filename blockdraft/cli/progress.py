@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from blockdraft.files.layout import Record
-from blockdraft.runtime.results import Result
+from blockdraft.results import Result
 
 logger = logging.getLogger(__name__)
 

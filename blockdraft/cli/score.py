@@ -9,11 +9,11 @@ import click
 
 from blockdraft.cli.flags import Loader, decoding_flags, paired_source, prefix_flag, reading_flags, task_flag
 from blockdraft.errors import FileError
+from blockdraft.files.input_file import InputFile
 from blockdraft.files.layout import Record
 from blockdraft.files.reader import open_source, text_of
-from blockdraft.files.source import Source
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.results import Result
+from blockdraft.options import Options
+from blockdraft.results import Result
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def score(
     model: str,
     sources: str,
     targets: str | None,
-    reading: Source,
+    reading: InputFile,
     target_field: str | None,
     options: Options,
     load: Loader,
@@ -65,7 +65,7 @@ def score(
 
 
 def _paired(
-    pair: tuple[Record | None, Record | None], source: Source, target: Source
+    pair: tuple[Record | None, Record | None], source: InputFile, target: InputFile
 ) -> tuple[Record, Record]:
     first, second = pair
     if first is None or second is None:

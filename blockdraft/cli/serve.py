@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from blockdraft.cli.flags import Command, Loader, decoding_flags, prefix_flag, ray_flags, task_flag
-from blockdraft.runtime.options import Options
+from blockdraft.options import Options
 from blockdraft.serving.settings import BATCH_SIZE, Settings
 
 _DEFAULTS = {field.name: field.default for field in fields(Settings)}

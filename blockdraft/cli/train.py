@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from blockdraft.cli.flags import paired_source, reading_flags
-from blockdraft.files.source import Source
+from blockdraft.files.input_file import InputFile
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 @click.option("--threads", type=click.IntRange(min=1), help="[default: the cores available]")
 @click.option("--work-dir", type=click.Path(path_type=Path), help="For the corpus.  [default: in the cache]")
 def train(
-    bundle: str, sources: str, targets: str | None, reading: Source, target_field: str | None, **flags: Any
+    bundle: str, sources: str, targets: str | None, reading: InputFile, target_field: str | None, **flags: Any
 ) -> None:
     """Train a drafter for a bundle, and attach it. After an interruption, the same command resumes.
 

@@ -18,7 +18,7 @@ from blockdraft.export.readers.fairseq.model import UNKNOWN
 from blockdraft.export.readers.fairseq.text import SPECIAL, FairseqText, read_dictionary
 from blockdraft.export.spec import Network, weights_of
 from blockdraft.export.trained_drafter import TrainedDrafter, VerifierIdentity
-from blockdraft.runtime.text.loading import load_tokenizer
+from blockdraft.text.loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from blockdraft.errors import FileError
 from blockdraft.files.layout import Record
 from blockdraft.files.read_ahead import ReadAhead
 from blockdraft.files.reader import text_of
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.results import Result
-from blockdraft.runtime.windows import windows
+from blockdraft.options import Options
+from blockdraft.results import Result
+from blockdraft.windows import windows
 
 if TYPE_CHECKING:
-    from blockdraft.runtime.generator import Generator
+    from blockdraft.generator import Generator
 
 
 def decode_records(

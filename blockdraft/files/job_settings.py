@@ -11,10 +11,10 @@ import xxhash
 
 from blockdraft.bundle.manifest import Manifest, changed_fields
 from blockdraft.errors import as_flag
+from blockdraft.files.input_file import InputFile
 from blockdraft.files.journal import JOURNAL_VERSION
 from blockdraft.files.output import Output
-from blockdraft.files.source import Source
-from blockdraft.runtime.options import Options
+from blockdraft.options import Options
 
 _VERSION_1_OPTIONS = (
     *("drafter", "block_size", "beta", "tau", "preset", "max_new_tokens", "min_new_tokens", "source_lang"),
@@ -30,12 +30,12 @@ class JobSettings:
     precision: str
     loading: dict[str, Any]  # the flags
     options: Options
-    source: Source | None
+    source: InputFile | None
     output: Output
 
     def stored(self) -> dict[str, object]:
         """Keyed as messages name them. Defaults are left out, so that a new option fits an old job."""
-        source = self.source or Source("-")
+        source = self.source or InputFile("-")
         flags = self._changed_options() | {
             "precision": self.precision,
             "field": source.field and source.field.strip().casefold(),

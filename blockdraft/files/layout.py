@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from blockdraft.errors import FileError
 from blockdraft.files.json_rows import dump_object, extended, parse_object
 from blockdraft.files.lines import Line
-from blockdraft.runtime.results import Result
+from blockdraft.results import Result
 
 OUTPUT_FIELD = "output"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from blockdraft.errors import FileError, summarise
-from blockdraft.files.source import Source
+from blockdraft.files.input_file import InputFile
 
 MAX_LINE_CHARACTERS = 1_000_000  # with all of its fields
 
@@ -47,7 +47,7 @@ codecs.register_error("blockdraft", _mark_bytes)
 class Lines:
     """Opened at once, so that a missing file is refused before any work. Reading to the end closes it."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: InputFile) -> None:
         self._source, self._stack = source, ExitStack()
         try:
             stream: Any = self._stack.enter_context(_open(source.path))
@@ -101,7 +101,7 @@ def _open(path: str) -> io.BufferedReader:
         return io.BufferedReader(io.BytesIO(sys.stdin.buffer.read()))
 
 
-def _choose_encoding(source: Source, start: bytes) -> str:
+def _choose_encoding(source: InputFile, start: bytes) -> str:
     if kind := next((label for magic, label in _NOT_TEXT.items() if start.startswith(magic)), None):
         raise FileError(f"{source} is {kind}. Save it as plain text, CSV or JSON Lines, gzipped or not.")
     detected = json.detect_encoding(start)  # by a byte order mark, or by the zeros of a first Latin letter

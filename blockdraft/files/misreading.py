@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
 
+from blockdraft.files.input_file import InputFile
 from blockdraft.files.lines import Line
-from blockdraft.files.source import Source
-from blockdraft.runtime.text.wrapping import STOP, columns, ends_in_stop, is_unfinished, needed_columns
+from blockdraft.text.wrapping import STOP, columns, ends_in_stop, is_unfinished, needed_columns
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ _MIN_WRAPPED_SHARE = 1 / 3  # of the breaks; the others follow a stop or come be
 _MAX_LINES_A_SENTENCE = 10  # lists of titles, names or queries have hardly a stop
 
 
-def with_warnings(lines: Iterator[Line], source: Source) -> Iterator[Line]:
+def with_warnings(lines: Iterator[Line], source: InputFile) -> Iterator[Line]:
     """At most one. The lines are watched as they pass, so that a slow pipe is never kept waiting."""
     if kind := next((kind for kind, names in _SUFFIXES.items() if source.suffix in names.split()), None):
         _warn_of_structure(source, kind)
@@ -50,7 +50,7 @@ def with_warnings(lines: Iterator[Line], source: Source) -> Iterator[Line]:
     return _watched(lines, source)
 
 
-def _watched(lines: Iterator[Line], source: Source) -> Iterator[Line]:
+def _watched(lines: Iterator[Line], source: InputFile) -> Iterator[Line]:
     seen: list[str] = []
     kind = None
     for line in islice(lines, _SNIFFED_LINES):
@@ -72,7 +72,7 @@ def _structure(lines: Iterable[str]) -> str | None:
     return next((kind for kind, sign in _CONTENTS.items() if re.search(sign, start, re.MULTILINE)), None)
 
 
-def _warn_of_structure(source: Source, kind: str) -> None:
+def _warn_of_structure(source: InputFile, kind: str) -> None:
     logger.warning(
         "%s looks like %s but is being read as plain %s, so its keys, code and markup go to the model too. "
         "Put the text in JSON Lines or CSV and name its --field, or keep tags and placeholders with "

@@ -10,11 +10,11 @@ from typing import BinaryIO
 from filelock import lock_descriptor
 
 from blockdraft.errors import FileError
+from blockdraft.files.input_file import InputFile
 from blockdraft.files.journal import Entry, Journal
 from blockdraft.files.json_rows import extended
 from blockdraft.files.layout import Layout, Record
-from blockdraft.files.source import Source
-from blockdraft.runtime.results import Result
+from blockdraft.results import Result
 
 
 class Output:
@@ -93,7 +93,7 @@ class Output:
             ) from error
 
 
-def check_destination(output: str, source: Source | None) -> None:
+def check_destination(output: str, source: InputFile | None) -> None:
     """Refuse a bad output path before any work is done."""
     with suppress(OSError, ValueError):
         theirs = os.fstat(sys.stdout.fileno()) if output == "-" else Path(output).stat()

@@ -6,10 +6,10 @@ from itertools import groupby
 from blockdraft.errors import FileError
 from blockdraft.files.layout import Layout, Record
 from blockdraft.files.lines import Line
-from blockdraft.runtime.options import MAX_CHARACTERS
-from blockdraft.runtime.results import Result
-from blockdraft.runtime.text.sentences import unwrapped
-from blockdraft.runtime.text.wrapping import split_at_hard_breaks
+from blockdraft.options import MAX_CHARACTERS
+from blockdraft.results import Result
+from blockdraft.text.sentences import unwrapped
+from blockdraft.text.wrapping import split_at_hard_breaks
 
 _OVER_LIMIT = f"is over the limit of {MAX_CHARACTERS:,} characters for one input"
 

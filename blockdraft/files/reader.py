@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from blockdraft.errors import FileError
+from blockdraft.files.input_file import InputFile
 from blockdraft.files.layout import JsonLines, Layout, PlainText, Record
 from blockdraft.files.lines import Line, Lines
 from blockdraft.files.misreading import with_warnings
 from blockdraft.files.paragraphs import Paragraphs, WholeFile
-from blockdraft.files.source import Source
 from blockdraft.files.table import DELIMITERS, Table, tsv_delimiters
-from blockdraft.runtime.text.sentences import has_words
+from blockdraft.text.sentences import has_words
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _SNIFF_LINES = 100  # of a JSON file, read to find its fields
 _RUN_OF_MARKS = re.compile(r"([^\w\s]{64})")
 
 
-def open_source(source: Source, *, quiet: bool = False, keep_layout: bool = False) -> Layout:
+def open_source(source: InputFile, *, quiet: bool = False, keep_layout: bool = False) -> Layout:
     """Whatever is wrong with the whole file is raised here. A bad record only has its `error` set.
 
     With `keep_layout`, an input of several lines keeps the breaks around its headings and list items.
@@ -59,7 +59,7 @@ def text_of(record: Record) -> str:
     return "" if record.error else normalise_nfc(record.text)
 
 
-def iter_texts(source: Source, *, quiet: bool = False) -> Iterator[str]:
+def iter_texts(source: InputFile, *, quiet: bool = False) -> Iterator[str]:
     """One for each record. A bad one is logged and left blank, so that aligned files stay aligned."""
     for record in open_source(source, quiet=quiet).records:
         if record.error and not quiet:
@@ -69,7 +69,7 @@ def iter_texts(source: Source, *, quiet: bool = False) -> Iterator[str]:
         yield text_of(record)
 
 
-def read_texts(source: Source, limit: int | None) -> list[str]:
+def read_texts(source: InputFile, limit: int | None) -> list[str]:
     texts = list(islice(iter_texts(source), limit))
     if not any(map(has_words, texts)):
         raise FileError(f"{source} holds no text. Give a file with one input a line.")

@@ -12,8 +12,8 @@ from blockdraft.files.journal import Entry, Journal
 from blockdraft.files.json_rows import parse_object
 from blockdraft.files.layout import JsonLines, Record, whole_lines
 from blockdraft.files.output import Output
-from blockdraft.runtime.results import Result
-from blockdraft.runtime.text.sentences import has_words
+from blockdraft.results import Result
+from blockdraft.text.sentences import has_words
 
 logger = logging.getLogger(__name__)
 

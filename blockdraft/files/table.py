@@ -11,7 +11,7 @@ from blockdraft.errors import FileError
 from blockdraft.files.json_rows import dump_object
 from blockdraft.files.layout import Layout, Record, find_field, no_such_field
 from blockdraft.files.lines import MAX_LINE_CHARACTERS, Line
-from blockdraft.runtime.results import Result
+from blockdraft.results import Result
 
 DELIMITERS = ",;\t|"
 

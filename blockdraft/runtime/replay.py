@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Manifest
 from blockdraft.engines.backends import Backend, open_on_cpu
+from blockdraft.options import Options
 from blockdraft.runtime.drafting.acceptance import FULL_TREE
 from blockdraft.runtime.drafting.base import Proposer
 from blockdraft.runtime.drafting.copy import CopyDrafter
 from blockdraft.runtime.loading import load_drafter
-from blockdraft.runtime.options import Options
 from blockdraft.runtime.search.sequence import Sequence
-from blockdraft.runtime.text.loading import load_tokenizer
-from blockdraft.runtime.text.prompt import Prompt
+from blockdraft.text.loading import load_tokenizer
+from blockdraft.text.prompt import Prompt
 
 Example = tuple[NDArray[np.int32], NDArray[np.int32], NDArray[Any] | None]  # source, target, encoder states
 

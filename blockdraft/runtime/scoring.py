@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from blockdraft.bundle.contract import MAX_CANDIDATES, MAX_NAMED
 from blockdraft.engines.native.engine import NativeEngine
 from blockdraft.errors import InputError, OptionError
-from blockdraft.runtime.generator import Generator
+from blockdraft.generator import Generator
+from blockdraft.options import Options
 from blockdraft.runtime.model.cached_model import States
 from blockdraft.runtime.model.tree import BatchRow, Head, Tree
 from blockdraft.runtime.model.verifier import Scores
-from blockdraft.runtime.options import Options
 from blockdraft.runtime.search.sequence import Sequence
-from blockdraft.runtime.text.prompt import Prompt
+from blockdraft.text.prompt import Prompt
 
 __all__ = ["Scorer", "Scores"]
 

@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
-from blockdraft.runtime.results import Chunk, TokenLogprob
-from blockdraft.runtime.text.streaming import Span
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.results import Chunk, TokenLogprob
 from blockdraft.serving.logprobs import describe
+from blockdraft.text.streaming import Span
+from blockdraft.text.tokenizer import Tokenizer
 
 # Spans repeat all the text so far, so a long text gets them only when it has grown by this factor.
 _ALWAYS_SPANNED, _SPAN_GROWTH = 2000, 1.25

@@ -9,7 +9,7 @@ import msgspec
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import NO_LANGUAGE, WordTables
-from blockdraft.runtime.options import Options
+from blockdraft.options import Options
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.language_codes import Tag, closest, code_for
 

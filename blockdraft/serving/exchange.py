@@ -15,16 +15,16 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from blockdraft.errors import OptionError
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.results import Chunk
+from blockdraft.options import Options
+from blockdraft.results import Chunk
 from blockdraft.runtime.scheduling.job import Job
-from blockdraft.runtime.text.tokenizer import LONG_TEXT
 from blockdraft.serving.body import read_body, require_inputs
 from blockdraft.serving.choice import Choice
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.protocol import as_field, to_api_error
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
 from blockdraft.serving.service import Service
+from blockdraft.text.tokenizer import LONG_TEXT
 
 CLIENT_LEFT = 499
 
@@ -166,6 +166,7 @@ class _Exchange:
                 spelling=partial(as_field, renamed=adapter.renamed),
                 on_source=lambda: self._require_inputs(next(sources)),
                 separated=True,
+                reader=adapter.reader,
             )
         except OptionError as error:
             raise to_api_error(error, adapter.renamed) from error

@@ -9,7 +9,7 @@ from langcodes import Language
 from langcodes.registry_parser import parse_registry
 from msgspec import Meta
 
-from blockdraft.runtime.text.sentences import iso_639_1
+from blockdraft.text.sentences import iso_639_1
 
 Code = Annotated[str, Meta(max_length=40)]  # in a request
 

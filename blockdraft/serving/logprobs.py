@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from blockdraft.runtime.results import TokenLogprob
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.results import TokenLogprob
+from blockdraft.text.tokenizer import Tokenizer
 
 
 def describe(

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from blockdraft.errors import OptionError, as_flag, worded
-from blockdraft.runtime.options import Options, without_cutoffs_at_zero
+from blockdraft.options import Options, without_cutoffs_at_zero
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.fields import Neutral, converted, json_fields, without_neutral
 
@@ -44,7 +44,7 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class Request(Struct, forbid_unknown_fields=True):
+class CompletionRequest(Struct, forbid_unknown_fields=True):
     prompt: str | Annotated[list[str], Meta(min_length=1)]
     model: str | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -152,15 +152,15 @@ def _displaced(given: dict[str, Any]) -> list[str]:
     return names
 
 
-def parse_request(body: bytes) -> Request:
+def parse_request(body: bytes) -> CompletionRequest:
     return to_request(json_fields(body))
 
 
-def to_request(fields: dict[str, Any]) -> Request:
-    return converted(without_neutral(fields, _NEUTRAL), Request)
+def to_request(fields: dict[str, Any]) -> CompletionRequest:
+    return converted(without_neutral(fields, _NEUTRAL), CompletionRequest)
 
 
-def plain_request(prompts: list[str], fields: dict[str, Any]) -> Request:
+def plain_request(prompts: list[str], fields: dict[str, Any]) -> CompletionRequest:
     """For a protocol whose answer holds whole texts alone."""
     return to_request(without_neutral(fields, _NOT_PLAIN) | {"prompt": prompts})
 
@@ -177,6 +177,6 @@ def to_api_error(error: OptionError, renamed: Mapping[str, str] = _SAME) -> ApiE
 
 
 def _field(option: str, renamed: Mapping[str, str]) -> str | None:
-    """`renamed` has another protocol's names for the fields of `Request`."""
+    """`renamed` has another protocol's names for the fields of `CompletionRequest`."""
     field = _FIELDS.get(option)
     return field and renamed.get(field, field)

@@ -12,11 +12,11 @@ from typing import Any
 import ray
 
 from blockdraft.bundle.folder import Bundle
+from blockdraft.checkpoints import find_bundle
 from blockdraft.engines.names import CPU_BACKENDS
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import BlockdraftError, summarise
-from blockdraft.runtime.bundles import find_bundle
-from blockdraft.runtime.generator import Generator
+from blockdraft.generator import Generator
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from ray.data import ActorPoolStrategy, DataContext
 from blockdraft.errors import BlockdraftError
 from blockdraft.files.decoding import decode_records
 from blockdraft.files.layout import Record
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.results import Result
-from blockdraft.runtime.windows import windows
+from blockdraft.generator import Generator
+from blockdraft.options import Options
+from blockdraft.results import Result
 from blockdraft.serving.ray_cluster import Replica
+from blockdraft.windows import windows
 
 
 class _Worker:

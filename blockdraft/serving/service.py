@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.text.prompt import with_any_language
+from blockdraft.generator import Generator
 from blockdraft.serving.directions import Directions
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.metrics import Metrics
 from blockdraft.serving.settings import API_KEY_VARIABLE, Settings
+from blockdraft.text.prompt import with_any_language
 
 _WARM_UP = ("The ferry leaves at noon.", "Tickets are sold on board, and the café opens soon after.")
 

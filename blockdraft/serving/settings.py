@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 
 from blockdraft.errors import Message, OptionError
-from blockdraft.runtime.options import Options, require_count
+from blockdraft.options import Options, require_count
 
 API_KEY_VARIABLE = "BLOCKDRAFT_API_KEY"
 BATCH_SIZE = 32

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockdraft.errors import InputError, TrainingError
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.options import Options
+from blockdraft.generator import Generator
+from blockdraft.options import Options
 from blockdraft.runtime.scoring import Scorer
-from blockdraft.runtime.text.prompt import Prompt
+from blockdraft.text.prompt import Prompt
 from blockdraft.training.corpus import Corpus, Shard
 from blockdraft.training.progress import Ticker
 from blockdraft.training.text_files import Line, TextFiles

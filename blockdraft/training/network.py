@@ -18,7 +18,7 @@ PADDING = -1
 
 
 @dataclass(frozen=True)
-class Source:
+class EncodedSource:
     ids: Tensor  # [batch, source], padded with PADDING
     memory: Tensor  # [batch, source, width]
 
@@ -72,7 +72,7 @@ class DrafterNetwork:
         self.drafter.decoder.embedding[self._trained_tokens] = self._rows
         return self.drafter
 
-    def encode(self, ids: Tensor, verifier_states: Tensor | None) -> Source:
+    def encode(self, ids: Tensor, verifier_states: Tensor | None) -> EncodedSource:
         tensors, layers, bridge = self._tensors, self._decoder, self.drafter.bridge
         positions = torch.arange(ids.shape[1], device=self.device)[None]
         if (encoder := self.drafter.encoder) is not None:
@@ -82,12 +82,12 @@ class DrafterNetwork:
             assert verifier_states is not None
             states = verifier_states
         states = layers.linear((states - tensors[bridge.mean]) * tensors[bridge.scale], bridge.projection)
-        return Source(
+        return EncodedSource(
             ids, layers.norm(layers.drop(states) + layers.rows(bridge.positions, positions), bridge.norm)
         )
 
     def log_probs(
-        self, source: Source, inputs: DecoderInputs, chosen: Tensor, sample: Sample | None = None
+        self, source: EncodedSource, inputs: DecoderInputs, chosen: Tensor, sample: Sample | None = None
     ) -> Tensor:
         """For the positions where `chosen` holds: [chosen, shortlist or its sample + source]."""
         drafter, tensors, layers = self.drafter, self._tensors, self._decoder
@@ -103,7 +103,7 @@ class DrafterNetwork:
             rows, bias = functional.embedding(sample.slots, rows), bias[sample.slots] + sample.log_weights
         return torch.cat([linear(states[chosen], rows, bias), pointed[chosen]], 1).log_softmax(1)
 
-    def losses(self, source: Source, inputs: DecoderInputs) -> Tensor:
+    def losses(self, source: EncodedSource, inputs: DecoderInputs) -> Tensor:
         """Cross-entropy at each position; 0 where there is no label, or none that could be drafted."""
         listed = len(self.drafter.shortlist)
         slots = self._slots[inputs.labels]
@@ -119,7 +119,7 @@ class DrafterNetwork:
         return torch.zeros(chosen.shape, device=self.device).masked_scatter(chosen, losses)
 
     @torch.no_grad()
-    def candidates(self, source: Source, inputs: DecoderInputs, chosen: Tensor) -> Candidates:
+    def candidates(self, source: EncodedSource, inputs: DecoderInputs, chosen: Tensor) -> Candidates:
         """The best tokens at the `chosen` positions."""
         shortlist = self._tensors[self.drafter.shortlist]
         copied = source.ids[chosen.nonzero()[:, 0]].clamp(0, self.drafter.mask_token - 1)

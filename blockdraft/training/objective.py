@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from blockdraft.bundle.contract import RERANKER_CONTEXT
 from blockdraft.training.corpus import Example
-from blockdraft.training.network import PADDING, DecoderInputs, DrafterNetwork, Source
+from blockdraft.training.network import PADDING, DecoderInputs, DrafterNetwork, EncodedSource
 from blockdraft.training.recipe import Recipe
 
 
@@ -62,7 +62,7 @@ def tokens_per_pass(network: DrafterNetwork, batches: list[list[Example]]) -> fl
     return tokens / passes
 
 
-def _block_hits(network: DrafterNetwork, source: Source, targets: Tensor, cuts: Tensor) -> Tensor:
+def _block_hits(network: DrafterNetwork, source: EncodedSource, targets: Tensor, cuts: Tensor) -> Tensor:
     """[batch, cuts, block]."""
     inputs, length = _with_blocks(network, targets, cuts), targets.shape[1] - 1
     hits = _hits(network, source, targets, inputs)
@@ -70,7 +70,7 @@ def _block_hits(network: DrafterNetwork, source: Source, targets: Tensor, cuts: 
     return torch.cat([hits.gather(1, cuts)[..., None], masks], 2)
 
 
-def _hits(network: DrafterNetwork, source: Source, targets: Tensor, inputs: DecoderInputs) -> Tensor:
+def _hits(network: DrafterNetwork, source: EncodedSource, targets: Tensor, inputs: DecoderInputs) -> Tensor:
     """Where the drafted token is the label, given that those before it are."""
     labelled = inputs.labels != PADDING
     candidates = network.candidates(source, inputs, labelled)
@@ -89,7 +89,7 @@ def _context(targets: Tensor, inputs: DecoderInputs, chosen: Tensor) -> Tensor:
     return targets[chosen.nonzero()[:, :1], positions.clamp(min=0)]
 
 
-def _encode(network: DrafterNetwork, batch: list[Example]) -> tuple[Source, Tensor]:
+def _encode(network: DrafterNetwork, batch: list[Example]) -> tuple[EncodedSource, Tensor]:
     def stacked(name: str, padding: int) -> Tensor:
         rows = [torch.from_numpy(getattr(example, name)) for example in batch]
         return pad_sequence(rows, batch_first=True, padding_value=padding).to(network.device)

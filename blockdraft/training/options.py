@@ -6,7 +6,7 @@ from typing import get_args
 
 from blockdraft.errors import OptionError
 from blockdraft.export.trained_drafter import Kind
-from blockdraft.runtime.options import Options, require_count
+from blockdraft.options import Options, require_count
 from blockdraft.training.recipe import HEAD_SIZE, Recipe
 
 

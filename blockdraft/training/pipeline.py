@@ -17,15 +17,15 @@ from safetensors import SafetensorError
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.staging import staged
+from blockdraft.checkpoints import cache_folder
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import BlockdraftError, Message, OptionError, TrainingError, summarise
 from blockdraft.export.checks.parity import load_origin
 from blockdraft.export.spec import Stack
 from blockdraft.export.trained_drafter import TrainedDrafter, VerifierIdentity
-from blockdraft.files.source import Source
-from blockdraft.runtime.bundles import cache_folder
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.text.languages import language_choice
+from blockdraft.files.input_file import InputFile
+from blockdraft.generator import Generator
+from blockdraft.text.languages import language_choice
 from blockdraft.training.distillation import Distiller
 from blockdraft.training.initial import continued, new_drafter
 from blockdraft.training.options import TrainingOptions
@@ -42,8 +42,8 @@ _CLOSING_SHARE, _CLOSING_SECONDS = 0.1, 20  # reserved for export and comparison
 
 def train_drafter(
     bundle: str | Path,
-    sources: str | Path | Source,
-    targets: str | Path | Source | None = None,
+    sources: str | Path | InputFile,
+    targets: str | Path | InputFile | None = None,
     options: TrainingOptions | None = None,
     *,
     started: float | None = None,
@@ -52,7 +52,7 @@ def train_drafter(
     started, options = started or time.monotonic(), options or TrainingOptions()
     opened, device = Bundle.open(bundle), _choose_device(options.device)
     language_choice(opened.manifest.text.languages, options.decoding())
-    text = TextFiles.survey(Source.of(sources), None if targets is None else Source.of(targets))
+    text = TextFiles.survey(InputFile.of(sources), None if targets is None else InputFile.of(targets))
     with staged(opened.folder):
         pass  # refuses a bundle that cannot be written
     kind = options.kind or ("block" if options.own_encoder or device.type == "cuda" else "step")

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import xxhash
 
 from blockdraft.errors import TrainingError
+from blockdraft.files.input_file import InputFile
 from blockdraft.files.reader import iter_texts
-from blockdraft.files.source import Source
-from blockdraft.runtime.text.sentences import has_words
+from blockdraft.text.sentences import has_words
 
 MIN_LINES = 100
 _HELD_OUT_LINES = 300
@@ -26,14 +26,14 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class TextFiles:
-    sources: Source
-    targets: Source | None
+    sources: InputFile
+    targets: InputFile | None
     digest: str
     length: int
     held_out: list[Line]
 
     @classmethod
-    def survey(cls, sources: Source, targets: Source | None) -> "TextFiles":
+    def survey(cls, sources: InputFile, targets: InputFile | None) -> "TextFiles":
         """Hold out the sources with the lowest hashes: they tend to be held out from any other file too."""
         digest, length = xxhash.xxh3_64(), 0
         lowest: list[tuple[int, str, int]] = []  # a heap of distinct sources, by negated hash
@@ -67,7 +67,7 @@ class TextFiles:
                 yield line
 
 
-def _read(sources: Source, targets: Source | None, *, quiet: bool) -> Iterator[Line]:
+def _read(sources: InputFile, targets: InputFile | None, *, quiet: bool) -> Iterator[Line]:
     if targets is None:
         yield from (Line(number, text, None) for number, text in enumerate(_lines(sources, quiet=quiet), 1))
         return
@@ -83,7 +83,7 @@ def _read(sources: Source, targets: Source | None, *, quiet: bool) -> Iterator[L
         yield Line(number, source, target)
 
 
-def _lines(source: Source, *, quiet: bool) -> Iterator[str]:
+def _lines(source: InputFile, *, quiet: bool) -> Iterator[str]:
     if source.is_stream:
         raise TrainingError(f"{source} is a stream, and training reads its text twice. Save it to a file.")
     return (line if has_words(line) else "" for line in iter_texts(source, quiet=quiet))

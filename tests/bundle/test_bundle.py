@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from blockdraft import Generator, Options
+from blockdraft.checkpoints import cache_folder
 from blockdraft.errors import BundleError, CheckpointError
-from blockdraft.runtime.bundles import cache_folder
 from tests.drafters import full_ids
 from tests.tiny import CORPUS, edit_json
 

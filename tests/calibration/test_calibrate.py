@@ -14,9 +14,9 @@ from blockdraft.calibration.trials import Run
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.errors import OptionError
 from blockdraft.export import attach_drafter, export_bundle
-from blockdraft.files.source import Source
-from blockdraft.runtime.results import Result
-from blockdraft.runtime.timing import time_drafting
+from blockdraft.files.input_file import InputFile
+from blockdraft.results import Result
+from blockdraft.timing import time_drafting
 from tests.backends import simulated
 from tests.browser import open_page
 from tests.doubles.cuda import Machine
@@ -211,7 +211,7 @@ def test_refusals(cli, tiny, model, bundle_copy, tmp_path, monkeypatch, lines, f
 
 def test_samples_are_a_bounded_choice_from_all_over_a_long_file(tmp_path):
     (path := tmp_path / "long.txt").write_text("".join(f"{index}\n" for index in range(50_000)))
-    samples = read_samples(Source.of(path), Source.of(path))
+    samples = read_samples(InputFile.of(path), InputFile.of(path))
     assert all(sample.source == sample.reference for sample in samples)
     assert (len(samples), {int(sample.source) // 10_000 for sample in samples[:100]}) == (
         2000,

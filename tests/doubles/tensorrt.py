@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from blockdraft.engines.onnx_runtime import OnnxRuntimeEngine
-from blockdraft.engines.tensorrt.build import Job
+from blockdraft.engines.tensorrt.build import BuildJob
 from blockdraft.engines.tensorrt.compile import signature
 from tests.doubles.cuda import require
 
@@ -43,7 +43,7 @@ class Runtime:
     def deserialize_cuda_engine(self, serialized_engine):
         if _fails(self._machine, "deserialize_cuda_engine"):
             return None
-        return ICudaEngine(self, msgspec.json.decode(serialized_engine, type=Job))
+        return ICudaEngine(self, msgspec.json.decode(serialized_engine, type=BuildJob))
 
 
 class IRuntimeCache:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from blockdraft.engines.cuda import Cuda, Device
-from blockdraft.engines.tensorrt.build import Job
+from blockdraft.engines.tensorrt.build import BuildJob
 from tests.backends import simulated
 from tests.doubles import tensorrt
 from tests.doubles.cuda import CudaRuntime, Machine, Misuse
@@ -70,7 +70,7 @@ class Rig:
         with simulated(Machine()) as self.machine:
             self.device = Device(Cuda())
         self.runtime = type("Runtime", (tensorrt.Runtime,), {"_machine": self.machine})(None)
-        job = Job("tensorrt", str(graph), "", "", {"batch": (1, 1, 2), "source": (1, 4, 8)})
+        job = BuildJob("tensorrt", str(graph), "", "", {"batch": (1, 1, 2), "source": (1, 4, 8)})
         self.engine = self.runtime.deserialize_cuda_engine(msgspec.json.encode(job))
         self.context, self.spare = self.new_context(), self.device.allocate((1024,), np.uint8)
         self.pinned = self.device.allocate_pinned(1024)

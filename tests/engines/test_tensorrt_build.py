@@ -15,7 +15,7 @@ from benchmarks.engine_log import decoder_layers
 from blockdraft.bundle.folder import Bundle
 from blockdraft.calibration import CalibrationOptions, calibrate_bundle
 from blockdraft.engines.limits import Limits
-from blockdraft.engines.tensorrt.build import Job, build_engines, compile_in_child
+from blockdraft.engines.tensorrt.build import BuildJob, build_engines, compile_in_child
 from blockdraft.engines.tensorrt.compile import compile_graph
 from blockdraft.engines.tensorrt.library import import_tensorrt
 from blockdraft.engines.tensorrt.rewrites import accumulate_in_fp32
@@ -139,7 +139,7 @@ def test_what_the_builder_rejects_becomes_a_message(tiny, tmp_path):
     graph = bundle.folder / bundle.manifest.precisions["fp32"].decoder.name
     with pytest.raises(EngineError, match="builder failed on decoder"):
         compile_in_child(
-            Job("tensorrt-rtx", str(graph), str(tmp_path / "engine"), str(tmp_path / "cache"), profile)
+            BuildJob("tensorrt-rtx", str(graph), str(tmp_path / "engine"), str(tmp_path / "cache"), profile)
         )
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from blockdraft.files.source import Source
+from blockdraft.files.input_file import InputFile
 
 
 @pytest.fixture(scope="module")
@@ -9,6 +9,6 @@ def saved(tmp_path_factory):
 
     def save(content, name="input.txt", **settings):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Source(str(folder / name), **settings)
+        return InputFile(str(folder / name), **settings)
 
     return save

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from blockdraft import Result
 from blockdraft.errors import FileError, OptionError
+from blockdraft.files.input_file import InputFile
 from blockdraft.files.reader import iter_texts, open_source
-from blockdraft.files.source import Source
-from blockdraft.runtime.options import MAX_CHARACTERS
+from blockdraft.options import MAX_CHARACTERS
 from tests.tiny import CORPUS
 
 PARAGRAPH = st.lists(st.sampled_from(["a", "The", "ferry", "left.", "7", "-", "café"]), min_size=1).map(
@@ -59,9 +59,9 @@ def test_a_huge_input_is_never_held_in_memory(saved):
     path = saved((b"word " * 200 + b"\n") * 20_000).path
     tracemalloc.start()
     try:
-        [record] = open_source(Source(path, unit="paragraph")).records
+        [record] = open_source(InputFile(path, unit="paragraph")).records
         with pytest.raises(FileError, match=r"200,000 characters.*--unit paragraph"):
-            open_source(Source(path, unit="file"))
+            open_source(InputFile(path, unit="file"))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -71,7 +71,7 @@ def test_a_huge_input_is_never_held_in_memory(saved):
 @pytest.mark.parametrize("settings", [{"path": "a.csv"}, {"field": "text"}, {"format": "jsonl"}])
 def test_a_unit_is_for_plain_text(settings):
     with pytest.raises(OptionError, match="unit paragraph is for plain text"):
-        Source(**{"path": "-", "unit": "paragraph"} | settings)
+        InputFile(**{"path": "-", "unit": "paragraph"} | settings)
 
 
 @given(st.lists(st.sampled_from(["", " ", "a", "a\nb", "a\n\nb\n"]), min_size=1, max_size=5))

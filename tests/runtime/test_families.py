@@ -12,7 +12,7 @@ from blockdraft import Options
 from blockdraft.errors import OptionError
 from blockdraft.runtime.model.tree import BatchRow, Tree
 from blockdraft.runtime.scoring import Scorer
-from blockdraft.runtime.text.tokenizer import STRUCTURAL
+from blockdraft.text.tokenizer import STRUCTURAL
 from tests.drafters import Scripted, full_ids, oracle
 from tests.tiny import CORPUS, FAMILIES
 

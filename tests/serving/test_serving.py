@@ -14,8 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from blockdraft import Chunk, Result
 from blockdraft.errors import EngineError
-from blockdraft.runtime.text.streaming import Span
 from blockdraft.serving.choice import Choice
+from blockdraft.text.streaming import Span
 from tests.servers import eventually, running
 from tests.tiny import CORPUS
 

@@ -13,7 +13,7 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.staging import staged
 from blockdraft.export import attach_drafter
 from blockdraft.export.trained_drafter import TrainedDrafter
-from blockdraft.files.source import Source
+from blockdraft.files.input_file import InputFile
 from blockdraft.training import TrainingOptions, distillation, objective, train_drafter
 from blockdraft.training.corpus import Shard
 from blockdraft.training.network import DrafterNetwork
@@ -46,7 +46,7 @@ def test_acceptance_rises_and_tokens_per_pass_is_what_decoding_gives(
     model, trained, sources, kind, own_encoder, device
 ):
     bundle, outcome = trained(kind, own_encoder, device)
-    texts = [line.source for line in TextFiles.survey(Source.of(sources), None).held_out]
+    texts = [line.source for line in TextFiles.survey(InputFile.of(sources), None).held_out]
     generator = Generator.load(bundle, threads=1)
     trees, chains = (
         generator.generate(texts, Options(drafter=drafter, block_size=4))

@@ -35,7 +35,7 @@ _REPORT_SECONDS = 30
 Signature = tuple[dict[str, Tensor], dict[str, Tensor]]  # a graph's inputs and outputs
 
 
-class Job(msgspec.Struct, frozen=True):
+class BuildJob(msgspec.Struct, frozen=True):
     backend: str
     graph: str
     engine: str
@@ -104,7 +104,7 @@ def _build_if_stale(store: Store, engine: Path, limits: Limits) -> bool:
     bundle.verified(models_of(bundle.manifest, store.precision)[role].weights)
     started, partial = time.monotonic(), engine.with_suffix(".partial")
     try:
-        job = Job(
+        job = BuildJob(
             store.backend,
             str(bundle.verified(graph)),
             str(partial),
@@ -132,7 +132,7 @@ def _build_if_stale(store: Store, engine: Path, limits: Limits) -> bool:
     return True
 
 
-def compile_in_child(job: Job) -> Signature:
+def compile_in_child(job: BuildJob) -> Signature:
     command = [
         sys.executable,
         "-P",

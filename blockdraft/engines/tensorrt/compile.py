@@ -9,7 +9,7 @@ import msgspec
 import onnx
 
 from blockdraft.bundle.contract import Tensor
-from blockdraft.engines.tensorrt.build import Job, Signature
+from blockdraft.engines.tensorrt.build import BuildJob, Signature
 from blockdraft.engines.tensorrt.library import import_tensorrt
 from blockdraft.engines.tensorrt.rewrites import accumulate_in_fp32, pin_axes
 
@@ -27,7 +27,7 @@ def signature(model: onnx.ModelProto) -> Signature:
     return describe(model.graph.input), describe(model.graph.output)
 
 
-def compile_graph(job: Job, *, verbose: bool = False) -> Signature:
+def compile_graph(job: BuildJob, *, verbose: bool = False) -> Signature:
     """If `verbose`, the builder's log lists every layer of the engine."""
     trt, model = import_tensorrt(job.backend), onnx.load(job.graph, load_external_data=False)
     inputs, outputs = signature(model)
@@ -72,4 +72,4 @@ def _attach_timing_cache(config: Any, path: Path) -> Any:
 
 
 if __name__ == "__main__":
-    print(msgspec.json.encode(compile_graph(msgspec.json.decode(sys.argv[1], type=Job))).decode())
+    print(msgspec.json.encode(compile_graph(msgspec.json.decode(sys.argv[1], type=BuildJob))).decode())

@@ -12,12 +12,12 @@ from blockdraft.errors import CheckpointError, InputError
 from blockdraft.export.checks.reference import TIE_MARGINS, Expected, Reference
 from blockdraft.export.readers.adapter import ADAPTER_CONFIG
 from blockdraft.export.readers.checkpoint import Checkpoint
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.results import Result
-from blockdraft.runtime.text.prompt import Prompt, with_any_language
-from blockdraft.runtime.text.sentences import has_words
-from blockdraft.runtime.text.tokenizer import STRUCTURAL
+from blockdraft.generator import Generator
+from blockdraft.options import Options
+from blockdraft.results import Result
+from blockdraft.text.prompt import Prompt, with_any_language
+from blockdraft.text.sentences import has_words
+from blockdraft.text.tokenizer import STRUCTURAL
 
 SAMPLES = (
     "The ferry to the island leaves at 7:45, and the café on board opens ten minutes later.",

@@ -5,9 +5,9 @@ import torch
 from blockdraft.bundle.manifest import Probe
 from blockdraft.export.checks.parity import SAMPLES, sample_options
 from blockdraft.export.readers.checkpoint import Checkpoint
-from blockdraft.runtime.generator import Generator
+from blockdraft.generator import Generator
+from blockdraft.options import Options
 from blockdraft.runtime.model.probes import PROBE_TOKENS
-from blockdraft.runtime.options import Options
 
 _SOURCE_TOKENS = (32, 20, 0)  # the last is the shortest source, which fits any engine
 

@@ -17,10 +17,10 @@ from transformers import (
 
 from blockdraft.bundle.manifest import GPU_INT8, NO_LANGUAGE, Manifest
 from blockdraft.export.readers.checkpoint import Checkpoint
-from blockdraft.runtime.options import Options
+from blockdraft.options import Options
 from blockdraft.runtime.search.sampling import gumbel_noise
-from blockdraft.runtime.text.languages import language_choice
-from blockdraft.runtime.text.prompt import Prompt
+from blockdraft.text.languages import language_choice
+from blockdraft.text.prompt import Prompt
 
 # Closer logits than this are ordered by rounding, in `transformers` too. FP16's spacing at 100 is 0.06.
 TIE_MARGINS = {"fp32": 1e-4, "fp16": 0.25, "int8": 1.0, GPU_INT8: 1.0}

@@ -12,8 +12,8 @@ from blockdraft.errors import CheckpointError
 from blockdraft.export.checks.parity import SAMPLES, compare, sample_options
 from blockdraft.export.checks.probes import record_probes
 from blockdraft.export.readers.checkpoint import Checkpoint
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.options import Options
+from blockdraft.generator import Generator
+from blockdraft.options import Options
 from blockdraft.runtime.scoring import Scorer
 
 _OUTPUT_TOKENS = 12

@@ -11,11 +11,11 @@ from blockdraft.errors import CheckpointError
 from blockdraft.export.checks.parity import SAMPLES, sample_options
 from blockdraft.export.graphs.graph import Numerics
 from blockdraft.export.graphs.writing import Writers, write_graphs
-from blockdraft.export.precision.probes import decoded_examples
+from blockdraft.export.precision.instrumented import decoded_examples
 from blockdraft.export.precision.ranges import highest_peak
 from blockdraft.export.precision.sensitivity import sensitive_sites
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.options import Options
+from blockdraft.generator import Generator
+from blockdraft.options import Options
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.export.precision.probes import Example, Probe
+from blockdraft.export.precision.instrumented import Example, InstrumentedGraph
 
 SAFE_PEAK = float(np.finfo(np.float16).max) / 2
 
@@ -47,7 +47,7 @@ def highest_peak(bundle: Bundle, examples: Iterable[Example]) -> Peak:
     return max(peaks)
 
 
-def _probe(path: Path) -> Probe:
+def _probe(path: Path) -> InstrumentedGraph:
     model = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False))
     graph, halves, nodes = model.graph, set(), []
     for value in [*graph.input, *graph.value_info, *graph.output]:
@@ -70,4 +70,4 @@ def _probe(path: Path) -> Probe:
             nodes.append(helper.make_node("ReduceMax", [f"{name}/size"], [name + _PEAK], keepdims=0))
             graph.output.append(helper.make_tensor_value_info(name + _PEAK, TensorProto.FLOAT, []))
     graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
-    return Probe(model.SerializeToString(), path.parent)
+    return InstrumentedGraph(model.SerializeToString(), path.parent)

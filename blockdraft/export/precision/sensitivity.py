@@ -13,7 +13,7 @@ import torch
 from blockdraft.bundle import contract
 from blockdraft.export.graphs.graph import Numerics
 from blockdraft.export.graphs.writing import Writers
-from blockdraft.export.precision.probes import Example, Probe, open_probes
+from blockdraft.export.precision.instrumented import Example, InstrumentedGraph, open_instrumented
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def sensitive_sites(
     writers: Writers, numerics: Numerics, examples: list[Example], scratch: Path, deadline: float = math.inf
 ) -> tuple[str, ...]:
     """Bisect groups of sites, highest KL divergence first. Groups left at the deadline are judged as one."""
-    with open_probes(writers, replace(numerics, probe="switches"), scratch) as (encoder, decoder):
+    with open_instrumented(writers, replace(numerics, probe="switches"), scratch) as (encoder, decoder):
         divergence, found = _Divergence(encoder, decoder, examples), []
         groups = [(-divergence(sites), sites) for sites in (encoder.switches, decoder.switches)]
         heapq.heapify(groups)
@@ -46,7 +46,9 @@ def sensitive_sites(
 class _Divergence:
     """How far quantising some sites, and no others, moves the next-token distribution."""
 
-    def __init__(self, encoder: Probe, decoder: Probe, examples: list[Example]) -> None:
+    def __init__(
+        self, encoder: InstrumentedGraph, decoder: InstrumentedGraph, examples: list[Example]
+    ) -> None:
         self._encoder, self._decoder, self._examples = encoder, decoder, examples
         self._off = dict.fromkeys(encoder.switches + decoder.switches, np.array(False))
         self._encoded = encoder.run(examples, self._off)

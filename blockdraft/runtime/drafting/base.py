@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 
+from blockdraft.options import Drafter
 from blockdraft.runtime.drafting.acceptance import AcceptanceEstimate, AcceptanceStats
 from blockdraft.runtime.drafting.costs import Prices
 from blockdraft.runtime.drafting.draft import Draft
 from blockdraft.runtime.model.verifier import Verifier
-from blockdraft.runtime.options import Drafter
 from blockdraft.runtime.search.sequence import Sequence
 
 _DEFAULT_CONFIDENCE = 0.8

@@ -11,7 +11,7 @@ from blockdraft.runtime.drafting.costs import Prices
 from blockdraft.runtime.drafting.draft import Draft
 from blockdraft.runtime.search.rules import RuleBook
 from blockdraft.runtime.search.sequence import Sequence
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.text.tokenizer import Tokenizer
 
 _MAX_MATCH = 16  # a longer one says little more
 _CONTEXT = 12  # tokens before a match, on each side, that are searched for shared words

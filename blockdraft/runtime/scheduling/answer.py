@@ -6,12 +6,12 @@ from itertools import chain
 from typing import Any
 
 from blockdraft.errors import Message, Spelling, as_flag, worded
-from blockdraft.runtime.results import Chunk, Result, TokenLogprob
+from blockdraft.results import Chunk, Result, TokenLogprob
 from blockdraft.runtime.scheduling.request import Request
 from blockdraft.runtime.search.sequence import Sequence
-from blockdraft.runtime.text.losses import Output, output_warnings, span_warnings
-from blockdraft.runtime.text.streaming import Span, SpanSplitter, StreamDecoder, cut
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.text.checks import Output, output_warnings, span_warnings
+from blockdraft.text.streaming import Span, SpanSplitter, StreamDecoder, cut
+from blockdraft.text.tokenizer import Tokenizer
 
 
 class Answer:

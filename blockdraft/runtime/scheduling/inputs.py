@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from blockdraft.errors import BlockdraftError, InputError, Message, OptionError
-from blockdraft.runtime.options import Options
+from blockdraft.options import Options
 
 First = TypeVar("First")
 Second = TypeVar("Second")

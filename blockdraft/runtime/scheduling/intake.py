@@ -10,27 +10,26 @@ from blockdraft.bundle.manifest import Manifest, Setup
 from blockdraft.bundle.tasks import for_task, task_view
 from blockdraft.engines.limits import Limits
 from blockdraft.errors import InputError, Message, OptionError
+from blockdraft.options import Drafter, Options
 from blockdraft.runtime.drafting.base import CallerDrafter, Proposer
 from blockdraft.runtime.drafting.lookahead import LookaheadDrafter
-from blockdraft.runtime.options import Drafter, Options
 from blockdraft.runtime.scheduling.answer import Answer
 from blockdraft.runtime.scheduling.presets import apply_preset
 from blockdraft.runtime.scheduling.request import Attempt, Request, ignore
 from blockdraft.runtime.scheduling.searches import search_factory, seeded, with_search_settings
-from blockdraft.runtime.text.languages import language_choice
-from blockdraft.runtime.text.losses import SEVERAL_SENTENCES, SPLIT_SUMMARY, is_summariser, is_translator
-from blockdraft.runtime.text.markup import find_marks, segments, without_marks
-from blockdraft.runtime.text.prompt import Prompt, Prompter, require_text
-from blockdraft.runtime.text.protection import attempts
-from blockdraft.runtime.text.sentences import (
+from blockdraft.text.checks import SEVERAL_SENTENCES, SPLIT_SUMMARY, is_summariser, is_translator
+from blockdraft.text.documents import Reader, Segment, read_document
+from blockdraft.text.languages import language_choice
+from blockdraft.text.prompt import Prompt, Prompter, require_text
+from blockdraft.text.protection import attempts
+from blockdraft.text.sentences import (
     has_words,
-    is_sentence,
     split_instruction,
     split_sentences,
     stated_language,
     unwrapped,
 )
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -82,31 +81,38 @@ class Intake:
             logger.warning("Taking the source language to be %s; set it with --source-lang.", source)
         return options
 
-    def from_text(self, text: str, options: Options, on_source: Callable[[], None] = ignore) -> Answer:
+    def from_text(
+        self,
+        text: str,
+        options: Options,
+        on_source: Callable[[], None] = ignore,
+        reader: Reader | None = None,
+    ) -> Answer:
         """`on_source` is called before a source is tokenised, once for each of its beams or samples."""
         require_text(text)
         instruction, rest = split_instruction(text, self.tokenizer.added_tokens)
         manifest, split = self._for(options), partial(self._sentences, instruction, options=options)
-        pieces: Iterable[tuple[str, bool]]
-        if options.protect:
-            pieces = segments(rest, split if options.split_sentences else None)
-        elif options.split_sentences:
-            pieces = ((piece, is_sentence(piece)) for piece in split(rest))
+        pieces: Iterable[str | Segment]
+        if options.protect or options.split_sentences or reader:
+            splitter = split if options.split_sentences else None
+            pieces = read_document(rest, protect=options.protect, split=splitter, reader=reader)
         else:
-            instruction, pieces = "", [(text, has_words(text))]
+            instruction, pieces = "", [Segment(text) if has_words(text) else text]
         parts: list[list[Prompt] | str] = []
-        for piece, is_decoded in pieces:  # the rest passes through, since a model would invent something
+        for piece in pieces:  # the skeleton passes through, since a model would invent something
+            is_decoded = isinstance(piece, Segment)
             for _ in range(is_decoded * max(int(options.num_beams), options.num_hypotheses)):
                 on_source()
-            parts.append(self._prompts(instruction, piece, options) if is_decoded else piece)
+            parts.append(self._prompts(instruction, piece, options) if isinstance(piece, Segment) else piece)
         sources, warnings = sum(isinstance(part, list) for part in parts), []
         if not is_translator(manifest, text):
             warnings = [SPLIT_SUMMARY] * (
                 options.split_sentences and sources > 1 and is_summariser(manifest, text)
             )
         elif not options.split_sentences:
-            plain = without_marks(rest, find_marks(rest), "X") if options.protect else rest
-            warnings = [SEVERAL_SENTENCES] * (sum(map(is_sentence, split(plain))) > max(sources, 1))
+            sentences = read_document(rest, protect=options.protect, split=split, reader=reader)
+            count = sum(isinstance(part, Segment) for part in sentences)
+            warnings = [SEVERAL_SENTENCES] * (count > max(sources, 1))
         return self._answer(parts, options, warnings)
 
     def from_ids(self, source_ids: list[int], options: Options) -> Answer:
@@ -125,13 +131,13 @@ class Intake:
     def _for(self, options: Options) -> Manifest:
         return task_view(self.manifest, options.task, options.prefix)
 
-    def _prompts(self, instruction: str, piece: str, options: Options) -> list[Prompt]:
+    def _prompts(self, instruction: str, piece: Segment, options: Options) -> list[Prompt]:
         if options.protect:
             guided = self.manifest.search is not None
-            return attempts(instruction, piece, self.prompter, self.tokenizer, options, guided=guided)
+            return list(attempts(instruction, piece, self.prompter, self.tokenizer, options, guided=guided))
         return [
             self.prompter.build(
-                instruction + (unwrapped(piece) if options.split_sentences else piece), options
+                instruction + (unwrapped(piece.text) if options.split_sentences else piece.text), options
             )
         ]
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Self, TypeVar
 
-from blockdraft.runtime.results import Chunk
+from blockdraft.results import Chunk
 from blockdraft.runtime.scheduling.answer import Answer
 from blockdraft.runtime.scheduling.request import Request, ignore
 from blockdraft.runtime.scheduling.scheduler import Scheduler

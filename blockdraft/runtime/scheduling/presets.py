@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from blockdraft.bundle.manifest import Manifest, Setup
 from blockdraft.errors import Message, OptionError
-from blockdraft.runtime.options import Options
+from blockdraft.options import Options
 
 
 def apply_preset(options: Options, manifest: Manifest, setup: Setup) -> Options:

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from blockdraft.results import FinishReason
 from blockdraft.runtime.drafting.base import Proposer
-from blockdraft.runtime.results import FinishReason
 from blockdraft.runtime.search.base import Search
 from blockdraft.runtime.search.sequence import Sequence
-from blockdraft.runtime.text.prompt import Prompt
-from blockdraft.runtime.text.stand_ins import Masked
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.text.prompt import Prompt
+from blockdraft.text.stand_ins import Masked
+from blockdraft.text.tokenizer import Tokenizer
 
 
 def ignore() -> None:

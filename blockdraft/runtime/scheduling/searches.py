@@ -9,13 +9,13 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Manifest
 from blockdraft.engines.limits import Limits
 from blockdraft.errors import Message, OptionError
-from blockdraft.runtime.options import MAX_BEAMS, Options
+from blockdraft.options import MAX_BEAMS, Options
 from blockdraft.runtime.search.base import Search
 from blockdraft.runtime.search.beam import BeamSearch
 from blockdraft.runtime.search.greedy import GreedySearch
 from blockdraft.runtime.search.sampling import SamplingSearch
 from blockdraft.runtime.search.sequence import Sequence
-from blockdraft.runtime.text.prompt import Prompt
+from blockdraft.text.prompt import Prompt
 
 
 def with_search_settings(options: Options, bundle: Bundle, limits: Limits | None) -> Options:

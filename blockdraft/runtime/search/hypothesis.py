@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import ne
 
-from blockdraft.runtime.results import TokenLogprob
+from blockdraft.results import TokenLogprob
 
 
 @dataclass(eq=False, slots=True)

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from blockdraft.results import TokenLogprob
 from blockdraft.runtime.model.tree import Head, Tree
 from blockdraft.runtime.model.verifier import Scores
-from blockdraft.runtime.results import TokenLogprob
 from blockdraft.runtime.search.sequence import Sequence
 
 _BANNED_BELOW = -1e8  # the graph gives a banned token a huge finite score

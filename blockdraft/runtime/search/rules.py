@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from blockdraft.bundle.manifest import Model, Rules
+from blockdraft.results import FinishReason
 from blockdraft.runtime.model.tree import CACHED, Tree
-from blockdraft.runtime.results import FinishReason
-from blockdraft.runtime.text.prompt import Guide
+from blockdraft.text.prompt import Guide
 
 Entry = TypeVar("Entry")
 

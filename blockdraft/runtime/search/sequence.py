@@ -3,13 +3,13 @@
 import copy
 
 from blockdraft.bundle.manifest import Model
+from blockdraft.options import Options
+from blockdraft.results import FinishReason, TokenLogprob
 from blockdraft.runtime.model.cached_model import States
 from blockdraft.runtime.model.tree import BatchRow
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.results import FinishReason, TokenLogprob
 from blockdraft.runtime.search.hypothesis import Hypothesis
 from blockdraft.runtime.search.rules import RuleBook
-from blockdraft.runtime.text.prompt import Prompt
+from blockdraft.text.prompt import Prompt
 
 
 class Sequence:

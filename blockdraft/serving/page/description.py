@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import NO_LANGUAGE, Manifest, bare_code
 from blockdraft.bundle.tasks import task_view
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.text.losses import is_translator
-from blockdraft.runtime.text.sentences import iso_639_1
+from blockdraft.options import Options
 from blockdraft.serving.directions import Directions
 from blockdraft.serving.page.examples import ARTICLE, SENTENCES
 from blockdraft.serving.service import Service
+from blockdraft.text.checks import is_translator
+from blockdraft.text.sentences import iso_639_1
 
 _SUMMARISER = re.compile(r"summar|pegasus|cnn|xsum|samsum", re.IGNORECASE)
 _SHOWN_DEFAULTS = ("num_beams", "split_sentences", "protect", "truncate")

@@ -8,8 +8,9 @@ from starlette import requests
 from starlette.responses import JSONResponse, Response
 
 from blockdraft.serving.errors import ApiError
-from blockdraft.serving.protocol import Request
+from blockdraft.serving.protocol import CompletionRequest
 from blockdraft.serving.service import Service
+from blockdraft.text.documents import Reader
 
 Part = dict[str, Any]  # a choice or a piece of one, as `Choice` makes it
 Usage = dict[str, int]
@@ -19,15 +20,16 @@ class Adapter(ABC):
     """One request in one protocol. Its methods may be called outside the event loop."""
 
     scheme: ClassVar[str] = "Bearer"  # of the Authorization header
-    renamed: Mapping[str, str] = {}  # the protocol's own names for fields of `Request`
+    renamed: Mapping[str, str] = {}  # the protocol's own names for fields of `CompletionRequest`
 
     def __init__(self, service: Service, http: requests.Request, body: bytes) -> None:
         self.service = service
         self.warnings: list[str] = []  # about the request, which each choice repeats
+        self.reader: Reader | None = None  # cuts each prompt, if the protocol has rules of its own for that
         self.request = self.parse(http, body)
 
     @abstractmethod
-    def parse(self, http: requests.Request, body: bytes) -> Request: ...
+    def parse(self, http: requests.Request, body: bytes) -> CompletionRequest: ...
 
     @abstractmethod
     def response(self, choices: list[Part], usage: Usage) -> Response:

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import Neutral, json_fields, separated, without_neutral
-from blockdraft.serving.protocol import Request, to_request
+from blockdraft.serving.protocol import CompletionRequest, to_request
 from blockdraft.serving.protocols.adapter import Part, Usage, remarks
 from blockdraft.serving.protocols.completions import CompletionsAdapter
 from blockdraft.serving.service import Service
@@ -69,7 +69,7 @@ class ChatAdapter(CompletionsAdapter):
     id_prefix, whole_object, streamed_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     renamed: Mapping[str, str] = {"prompt": "messages", "logprobs": "top_logprobs"}
 
-    def parse(self, http: requests.Request, body: bytes) -> Request:
+    def parse(self, http: requests.Request, body: bytes) -> CompletionRequest:
         chat, fields = separated(without_neutral(json_fields(body), _NEUTRAL), _Chat)
         fields = {name: value for name, value in fields.items() if name not in _WITHOUT_EFFECT}
         self._alternatives, self._begun = chat.top_logprobs, set[int]()

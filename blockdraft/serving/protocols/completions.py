@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
-from blockdraft.serving.protocol import Request, parse_request
+from blockdraft.serving.protocol import CompletionRequest, parse_request
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
 from blockdraft.serving.service import Service
 
@@ -45,7 +45,7 @@ class CompletionsAdapter(Adapter):
     whole_object: ClassVar[str] = "text_completion"
     streamed_object: ClassVar[str] = "text_completion"
 
-    def parse(self, http: requests.Request, body: bytes) -> Request:
+    def parse(self, http: requests.Request, body: bytes) -> CompletionRequest:
         return parse_request(body)
 
     def response(self, choices: list[Part], usage: Usage) -> Response:

@@ -15,7 +15,7 @@ from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import Neutral, form_fields, json_fields, separated, typed, without_neutral
 from blockdraft.serving.language_codes import Code, Tag
-from blockdraft.serving.protocol import Request, plain_request
+from blockdraft.serving.protocol import CompletionRequest, plain_request
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
 from blockdraft.serving.protocols.markup import Markup, Token
 from blockdraft.serving.protocols.segments import Segments
@@ -88,7 +88,7 @@ class DeepLAdapter(Adapter):
     scheme = "DeepL-Auth-Key"
     renamed: Mapping[str, str] = {"prompt": "text"}
 
-    def parse(self, http: requests.Request, body: bytes) -> Request:
+    def parse(self, http: requests.Request, body: bytes) -> CompletionRequest:
         given = _fields(http, body)
         own, fields = separated(without_neutral(given, _NEUTRAL), _Translate)
         self._texts = [own.text] if isinstance(own.text, str) else own.text

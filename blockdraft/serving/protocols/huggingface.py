@@ -12,7 +12,7 @@ from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import converted, form_fields, json_fields, separated, typed, without_neutral
 from blockdraft.serving.language_codes import Code
-from blockdraft.serving.protocol import Request, plain_request
+from blockdraft.serving.protocol import CompletionRequest, plain_request
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage, remarks
 from blockdraft.serving.service import Service
 
@@ -61,7 +61,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 class HuggingFaceAdapter(Adapter):
     renamed: Mapping[str, str] = {"prompt": "inputs", **_RENAMED}
 
-    def parse(self, http: requests.Request, body: bytes) -> Request:
+    def parse(self, http: requests.Request, body: bytes) -> CompletionRequest:
         message = converted(json_fields(body), _Body)
         query = {name: typed(value) for name, value in form_fields(http.scope["query_string"])}
         nested, outer = separated(message.parameters or {}, _Nested)

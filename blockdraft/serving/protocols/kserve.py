@@ -15,7 +15,7 @@ from blockdraft.serving.body import require_inputs
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import converted, json_fields, separated
-from blockdraft.serving.protocol import Request, plain_request
+from blockdraft.serving.protocol import CompletionRequest, plain_request
 from blockdraft.serving.protocols import tensors
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
 from blockdraft.serving.service import Service
@@ -107,7 +107,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 class KServeAdapter(Adapter):
     renamed: Mapping[str, str] = {"prompt": _INPUT}
 
-    def parse(self, http: requests.Request, body: bytes) -> Request:
+    def parse(self, http: requests.Request, body: bytes) -> CompletionRequest:
         _require_model(self.service, http)
         end = _json_length(http, body)
         message = converted(json_fields(body[:end]), _Body)

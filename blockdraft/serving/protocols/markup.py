@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from blockdraft.runtime.text.sentences import has_words
+from blockdraft.text.sentences import has_words
 
 # Nothing in it backtracks, and no attempt runs past the next `<`.
 _MARKUP = re.compile(

@@ -5,9 +5,8 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 
-from blockdraft.runtime.scheduling.request import ignore
-from blockdraft.runtime.text.sentences import has_words
 from blockdraft.serving.protocols.markup import Token
+from blockdraft.text.sentences import has_words
 
 _LINE_BREAKS = re.compile(r"([\r\n]+)")
 _STAND_IN = re.compile(r"<kept-\w{16}/>")  # random, so that no text holds it by chance
@@ -15,7 +14,7 @@ _STAND_IN = re.compile(r"<kept-\w{16}/>")  # random, so that no text holds it by
 
 class Segments:
     def __init__(
-        self, tokens: Iterable[Token], *, at_lines: bool, on_source: Callable[[], None] = ignore
+        self, tokens: Iterable[Token], *, at_lines: bool, on_source: Callable[[], None] = lambda: None
     ) -> None:
         """`on_source` may raise, to refuse a text before all of it has been cut."""
         self.sources: list[str] = []  # for the model, which must protect their tags

@@ -4,7 +4,7 @@ from blockdraft import Options
 from blockdraft.bundle.manifest import Model, Rules
 from blockdraft.runtime.drafting.copy import CopyDrafter
 from blockdraft.runtime.search.sequence import Sequence
-from blockdraft.runtime.text.prompt import Prompt
+from blockdraft.text.prompt import Prompt
 
 MODEL = Model("bart", 1, 1, 1, 1, 1, 999, 999, 999, None, 1)
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from blockdraft import BlockdraftError, Generator, Options
 from blockdraft.errors import InputError
 from blockdraft.runtime.model.native import NativeModel
-from blockdraft.runtime.text.streaming import StreamDecoder
+from blockdraft.text.streaming import StreamDecoder
 from tests.drafters import Scripted, full_ids, oracle
 from tests.tiny import CORPUS, POSITIONS
 

@@ -12,13 +12,13 @@ from blockdraft.bundle.tasks import task_view
 from blockdraft.engines.limits import Limits
 from blockdraft.engines.memory import source_bytes, total_memory
 from blockdraft.errors import InputError, Message
-from blockdraft.runtime.options import MAX_CHARACTERS, Options
-from blockdraft.runtime.text.languages import choices, language_choice, untagged, with_target_language
-from blockdraft.runtime.text.losses import expected_spans, is_translator
-from blockdraft.runtime.text.sentences import split_instruction
-from blockdraft.runtime.text.stand_ins import Masked
-from blockdraft.runtime.text.targets import Targets
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.options import MAX_CHARACTERS, Options
+from blockdraft.text.checks import expected_spans, is_translator
+from blockdraft.text.languages import choices, language_choice, untagged, with_target_language
+from blockdraft.text.sentences import split_instruction
+from blockdraft.text.stand_ins import Masked
+from blockdraft.text.targets import Targets
+from blockdraft.text.tokenizer import Tokenizer
 
 Guide = Callable[[list[int]], list[tuple[int, float]]]  # from the tokens so far to biases for the next
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from blockdraft import Generator, Options
 from blockdraft.export import export_bundle
-from blockdraft.runtime.text.streaming import SpanSplitter, StreamDecoder
+from blockdraft.text.streaming import SpanSplitter, StreamDecoder
 from tests.tiny import CORPUS, save_checkpoint
 from tests.tiny_fairseq import save_translator
 

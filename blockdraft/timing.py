@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from blockdraft.errors import InputError
-from blockdraft.runtime.generator import Generator
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.results import Result
+from blockdraft.generator import Generator
+from blockdraft.options import Options
+from blockdraft.results import Result
 
 
 @dataclass(frozen=True)

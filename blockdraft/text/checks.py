@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from blockdraft.bundle.manifest import Manifest
 from blockdraft.errors import Message
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.text.markup import find_marks
-from blockdraft.runtime.text.sentences import has_words
+from blockdraft.options import Options
+from blockdraft.text.markup import find_marks
+from blockdraft.text.sentences import has_words
 
 SEVERAL_SENTENCES = Message(
     "This is a paragraph of several sentences, and translation models may drop some. Use {split_sentences}."

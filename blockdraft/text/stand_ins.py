@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import NamedTuple
 
-from blockdraft.runtime.text.markup import Mark, find_marks, partners, without_marks
-from blockdraft.runtime.text.sentences import has_words
-from blockdraft.runtime.text.streaming import Span, cut
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.text.markup import Mark, find_marks, partners, without_marks
+from blockdraft.text.sentences import has_words
+from blockdraft.text.streaming import Span, cut
+from blockdraft.text.tokenizer import Tokenizer
 
 # A model moves a bracketed phrase as a whole, and inflects the words around a number as for a count.
 _BRACKETS = ("[]", "()")

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from blockdraft import Generator, Options
 from blockdraft.export import export_bundle
-from blockdraft.runtime.options import MAX_CHARACTERS
-from blockdraft.runtime.text.sentences import split_sentences
+from blockdraft.options import MAX_CHARACTERS
+from blockdraft.text.sentences import split_sentences
 from tests.tiny import CORPUS, FAMILIES
 
 SHORT = Options(max_new_tokens=6)

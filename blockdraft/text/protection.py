@@ -4,18 +4,25 @@ from contextlib import suppress
 from dataclasses import replace
 
 from blockdraft.errors import InputError
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.text.prompt import Prompt, Prompter
-from blockdraft.runtime.text.sentences import unwrapped
-from blockdraft.runtime.text.stand_ins import Masked
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.options import Options
+from blockdraft.text.documents import Segment
+from blockdraft.text.prompt import Prompt, Prompter
+from blockdraft.text.sentences import unwrapped
+from blockdraft.text.stand_ins import Masked
+from blockdraft.text.tokenizer import Tokenizer
 
 _BONUSES = (2.0, 5.0)  # added to the logit of a stand-in that is due
 _BAN = -1e9
 
 
 def attempts(
-    instruction: str, text: str, prompter: Prompter, tokenizer: Tokenizer, options: Options, *, guided: bool
+    instruction: str,
+    segment: Segment,
+    prompter: Prompter,
+    tokenizer: Tokenizer,
+    options: Options,
+    *,
+    guided: bool,
 ) -> list[Prompt]:
     """The first has no rule of its own, so it costs nothing. Only a `guided` search can change logits."""
 
@@ -24,11 +31,13 @@ def attempts(
             instruction + (unwrapped(masked.text) if options.split_sentences else masked.text), options
         )
 
-    first = build(masked := Masked(text, tokenizer))
+    first = build(masked := Masked(segment.text, tokenizer))
     if not masked.stand_ins:
         return [first]
     prompts = [replace(first, masked=masked)]
-    masked = Masked(text, tokenizer, numbers=True)  # each is mostly one token, which a bonus can reach
+    masked = Masked(
+        segment.text, tokenizer, numbers=True
+    )  # each is mostly one token, which a bonus can reach
     with suppress(InputError):  # these stand-ins may take it over the limit
         prompt = replace(build(masked), masked=masked)
         guides = [_Guide(masked, tokenizer, options, bonus) for bonus in (0, *_BONUSES)] if guided else [None]

@@ -14,7 +14,7 @@ _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"
 
 
 @dataclass(frozen=True)
-class Source:
+class InputFile:
     path: str  # or - for standard input
     field: str | None = None
     encoding: str | None = None
@@ -42,8 +42,8 @@ class Source:
             raise OptionError(reason)
 
     @classmethod
-    def of(cls, given: "str | os.PathLike[str] | Source") -> "Source":
-        return given if isinstance(given, Source) else cls(os.fspath(given))
+    def of(cls, given: "str | os.PathLike[str] | InputFile") -> "InputFile":
+        return given if isinstance(given, InputFile) else cls(os.fspath(given))
 
     @property
     def is_stream(self) -> bool:

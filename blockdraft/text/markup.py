@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import regex
 
-from blockdraft.runtime.text.sentences import is_sentence
+from blockdraft.text.sentences import is_sentence
 
 _PRINTF = r"%(?:\d+\$|\(\w+\))?[-+0\#]{0,4}(?:\d++|\*)?(?:\.(?:\d++|\*))?(?:hh?|ll?|z)?[sSdifuxXeEgGcpr@]"
 _PATH = r"""(?:[^\s<>"()\u3000-\u303f\uff01-\uff1f]|\([^\s<>"()]*\))+(?<![.,;:!?'\]»”])"""

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
 from blockdraft.export import export_bundle
-from blockdraft.runtime.text.sentences import iso_639_1, split_sentences
+from blockdraft.text.sentences import iso_639_1, split_sentences
 from tests.servers import running
 from tests.tiny import CORPUS, edit_json, save_checkpoint
 

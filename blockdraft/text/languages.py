@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from blockdraft.bundle.manifest import NO_LANGUAGE, Languages, Rules, bare_code
 from blockdraft.errors import InputError, Message, OptionError
-from blockdraft.runtime.options import Options
+from blockdraft.options import Options
 
 _MARIAN_CODE = re.compile(r">>.{0,40}?<<")
 

@@ -1,7 +1,7 @@
 """Choosing a bundle's tokenizer."""
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.runtime.text.tokenizer import ByteTokenizer, NativeTokenizer, PieceTokenizer, Tokenizer
+from blockdraft.text.tokenizer import ByteTokenizer, NativeTokenizer, PieceTokenizer, Tokenizer
 
 
 def load_tokenizer(bundle: Bundle) -> Tokenizer:
@@ -13,6 +13,6 @@ def load_tokenizer(bundle: Bundle) -> Tokenizer:
         case "bytes":
             return ByteTokenizer(bundle)
         case "moses":
-            from blockdraft.runtime.text.moses import WordTokenizer  # its libraries are slow to import
+            from blockdraft.text.moses import WordTokenizer  # its libraries are slow to import
 
             return WordTokenizer(bundle)

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 
 from blockdraft.bundle.manifest import Manifest
-from blockdraft.runtime.text.wrapping import CJK, split_at_hard_breaks
+from blockdraft.text.wrapping import CJK, split_at_hard_breaks
 
 # What an input may start with that each of its sentences needs: T5's task, or the tag of a language or
 # style, as Marian, MADLAD and M2M100 spell it.

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from blockdraft.runtime.text.sentences import has_words, split_instruction, split_sentences, unwrapped
+from blockdraft.text.sentences import has_words, split_instruction, split_sentences, unwrapped
 
 PROSE = [
     "The council said on Monday that it would close the well-known bridge between Upper Mill and Easton.",

@@ -11,11 +11,13 @@ from typing import Self, TypeVar
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Costs
+from blockdraft.checkpoints import find_bundle
 from blockdraft.engines.backends import open_backend, require_backend
 from blockdraft.engines.setup import describe_setup
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import BlockdraftError, Spelling, as_flag
-from blockdraft.runtime.bundles import find_bundle
+from blockdraft.options import Drafter, Options, require_count
+from blockdraft.results import Chunk, Result
 from blockdraft.runtime.drafting.base import Proposer
 from blockdraft.runtime.drafting.copy import CopyDrafter
 from blockdraft.runtime.drafting.costs import CostModel
@@ -23,8 +25,6 @@ from blockdraft.runtime.drafting.int8 import Int8Drafter
 from blockdraft.runtime.drafting.planner import Planner
 from blockdraft.runtime.loading import default_roofline, load_drafter, load_verifier
 from blockdraft.runtime.model.verifier import Verifier
-from blockdraft.runtime.options import Drafter, Options, require_count
-from blockdraft.runtime.results import Chunk, Result
 from blockdraft.runtime.scheduling.answer import Answer
 from blockdraft.runtime.scheduling.batcher import Batcher
 from blockdraft.runtime.scheduling.inputs import for_scoring, paired, size_of, with_own_options
@@ -33,10 +33,11 @@ from blockdraft.runtime.scheduling.job import Job
 from blockdraft.runtime.scheduling.request import ignore
 from blockdraft.runtime.scheduling.scheduler import Scheduler
 from blockdraft.runtime.step import step
-from blockdraft.runtime.text.loading import load_tokenizer
-from blockdraft.runtime.text.prompt import Prompter
-from blockdraft.runtime.text.tokenizer import LONG_TEXT
-from blockdraft.runtime.windows import windows
+from blockdraft.text.documents import Reader
+from blockdraft.text.loading import load_tokenizer
+from blockdraft.text.prompt import Prompter
+from blockdraft.text.tokenizer import LONG_TEXT
+from blockdraft.windows import windows
 
 Input = TypeVar("Input")
 
@@ -158,6 +159,7 @@ class Generator:
         spelling: Spelling = as_flag,
         on_source: Callable[[], None] = ignore,
         separated: bool = False,
+        reader: Reader | None = None,
     ) -> Job:
         """Tokenise several inputs, to be awaited together. Their messages name options in this `spelling`.
 
@@ -166,7 +168,7 @@ class Generator:
         """
 
         def answer_for(text: str, own: Options, hook: Callable[[], None]) -> Answer:
-            return self.intake.or_error(partial(self.intake.from_text, text, own, hook))
+            return self.intake.or_error(partial(self.intake.from_text, text, own, hook, reader))
 
         prepared = await self._tokenise(texts, options, answer_for, on_source)
         for answer in (each for first in prepared for each in (first, *first.others)):

@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockdraft import Options
-from blockdraft.runtime.text.markup import find_marks, segments
-from blockdraft.runtime.text.protection import attempts
-from blockdraft.runtime.text.sentences import split_sentences
-from blockdraft.runtime.text.stand_ins import Masked
-from blockdraft.runtime.text.streaming import Span
+from blockdraft.text.documents import Segment
+from blockdraft.text.markup import find_marks, segments
+from blockdraft.text.protection import attempts
+from blockdraft.text.sentences import split_sentences
+from blockdraft.text.stand_ins import Masked
+from blockdraft.text.streaming import Span
 
 SPANS = [
     *(
@@ -128,7 +129,9 @@ def test_what_lies_between_sentences_is_not_decoded():
 
 def test_the_search_bans_a_repeat_and_favours_what_is_due(tiny, tokenizer):
     generator = tiny("bart").generator
-    *_, last = attempts("", "Pay <b>the fee</b> now", generator.prompter, tokenizer, Options(), guided=True)
+    *_, last = attempts(
+        "", Segment("Pay <b>the fee</b> now"), generator.prompter, tokenizer, Options(), guided=True
+    )
     [opening], [closing] = map(tokenizer.encode, "[]")
     before, inside = dict(last.guide([2])), dict(last.guide([2, opening]))
     assert before[opening] > 0 > before[closing]

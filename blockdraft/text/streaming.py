@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.text.tokenizer import Tokenizer
 
 _WINDOW = 24  # ids; past this, the older half is dropped
 _ANCHOR = 6  # characters

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from blockdraft.bundle.manifest import Manifest, Rules
 from blockdraft.engines.limits import Limits
 from blockdraft.errors import InputError, Message, OptionError
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.options import Options
+from blockdraft.text.tokenizer import Tokenizer
 
 Ids = tuple[int, ...]
 

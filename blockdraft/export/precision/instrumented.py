@@ -16,11 +16,11 @@ from blockdraft.engines.onnx_runtime import session_options
 from blockdraft.engines.threads import available_threads
 from blockdraft.export.graphs.graph import Numerics, WeightFile
 from blockdraft.export.graphs.writing import Writers
-from blockdraft.runtime.generator import Generator
+from blockdraft.generator import Generator
+from blockdraft.options import Options
+from blockdraft.results import Result
 from blockdraft.runtime.model.cached_model import padded
-from blockdraft.runtime.options import Options
-from blockdraft.runtime.results import Result
-from blockdraft.runtime.text.prompt import Prompt
+from blockdraft.text.prompt import Prompt
 
 _ID_LISTS = (contract.BANNED, contract.PENALISED, contract.NAMED_IDS)
 
@@ -40,7 +40,7 @@ def decoded_examples(generator: Generator, texts: list[str], options: Options) -
     return list(map(as_example, prompts, results))
 
 
-class Probe:
+class InstrumentedGraph:
     def __init__(self, model: bytes, weights_folder: Path) -> None:
         options = session_options(available_threads())
         options.add_session_config_entry(
@@ -75,10 +75,15 @@ class Probe:
 
 
 @contextmanager
-def open_probes(writers: Writers, numerics: Numerics, scratch: Path) -> Iterator[tuple[Probe, Probe]]:
+def open_instrumented(
+    writers: Writers, numerics: Numerics, scratch: Path
+) -> Iterator[tuple[InstrumentedGraph, InstrumentedGraph]]:
     """An encoder and a decoder. Their weights are kept in a temporary folder under `scratch`."""
     with TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
         with (Path(name) / "weights").open("wb") as stream:
             shared = WeightFile(stream, numerics)
             encoder, decoder = writers.encoder(shared), writers.decoder(shared)
-        yield Probe(encoder.serialise("weights"), Path(name)), Probe(decoder.serialise("weights"), Path(name))
+        yield (
+            InstrumentedGraph(encoder.serialise("weights"), Path(name)),
+            InstrumentedGraph(decoder.serialise("weights"), Path(name)),
+        )

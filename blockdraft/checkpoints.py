@@ -18,7 +18,7 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.tasks import NO_TASK, for_task
 from blockdraft.errors import BundleError, CheckpointError
 from blockdraft.extras import require_extra
-from blockdraft.runtime.options import Options
+from blockdraft.options import Options
 
 logger = logging.getLogger(__name__)
 

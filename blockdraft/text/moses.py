@@ -12,7 +12,7 @@ from subword_nmt.apply_bpe import BPE
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import WordTables
-from blockdraft.runtime.text.tokenizer import Tokenizer
+from blockdraft.text.tokenizer import Tokenizer
 
 _UNPRINTED, _UNKNOWN, _FIRST_SYMBOL = (0, 2), 3, 4
 _QUOTES = "'\"`„“”"
