@@ -9,7 +9,7 @@ import click
 
 from blockdraft.engines.names import BACKENDS
 from blockdraft.files.input_file import FORMATS, UNITS, InputFile
-from blockdraft.options import DRAFTERS, Options, without_cutoffs_at_zero
+from blockdraft.options import DRAFTERS, Options, overridden
 
 if TYPE_CHECKING:
     from blockdraft.generator import Generator
@@ -119,12 +119,10 @@ def decoding_flags(*, searching: bool = True, **defaults: Any) -> Callable[[Comm
             values = {field.name: flags.pop(field.name, None) for field in fields(Options)}
             # These two are the loader's, so that a server's default and a job's settings name them once.
             flags |= {name: values.pop(name) for name in ("task", "prefix")}
-            given = without_cutoffs_at_zero(
-                {name: value for name, value in values.items() if value is not None}
-            )
+            given = {name: value for name, value in values.items() if value is not None}
             loading = ("backend", "precision", "threads", "task", "prefix", "engine_dir")
             load = Loader({name: flags.pop(name, None) for name in loading})
-            command(options=Options(**defaults | given), load=load, **flags)
+            command(options=overridden(Options(**defaults), given), load=load, **flags)
 
         return _with_flags(gather, _SEARCHING * searching + _RUNNING)
 

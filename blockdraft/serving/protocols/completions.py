@@ -12,7 +12,8 @@ from starlette.responses import JSONResponse, Response
 
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
-from blockdraft.serving.protocol import CompletionRequest, parse_request
+from blockdraft.serving.fields import json_fields
+from blockdraft.serving.protocol import CompletionRequest, to_request
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
 from blockdraft.serving.service import Service
 
@@ -46,7 +47,7 @@ class CompletionsAdapter(Adapter):
     streamed_object: ClassVar[str] = "text_completion"
 
     def parse(self, http: requests.Request, body: bytes) -> CompletionRequest:
-        return parse_request(body)
+        return to_request(json_fields(body))
 
     def response(self, choices: list[Part], usage: Usage) -> Response:
         return JSONResponse(self.head | {"choices": choices, "usage": usage})
