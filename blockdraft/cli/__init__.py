@@ -20,6 +20,12 @@ from blockdraft.cli.train import train
 from blockdraft.cli.upgrade import upgrade
 from blockdraft.errors import BlockdraftError, OptionError, as_flag, worded
 
+_SECTIONS = {
+    "Use a model": [generate, serve, score],
+    "Make a bundle": [export, info, check, upgrade],
+    "Make it faster": [bench, train, attach, calibrate, build],
+}
+
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -27,6 +33,12 @@ class _Messages(logging.Handler):
 
 
 class _Commands(click.Group):
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(str(each.name), each.get_short_help_str(200)) for each in commands])
+        click.Command.format_options(self, context, formatter)
+
     def invoke(self, context: click.Context) -> Any:
         logger, handler = logging.getLogger("blockdraft"), _Messages()
         logger.setLevel(logging.INFO)
@@ -42,7 +54,7 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             context.exit(130)
         except BrokenPipeError:
-            raise  # click ends quietly
+            raise  # click then ends quietly.
         except OSError as error:
             raise click.ClickException(
                 f"{error}. Check the path, its permissions and the free space."
@@ -52,13 +64,10 @@ class _Commands(click.Group):
             logger.removeHandler(handler)
 
 
-@click.group(
-    cls=_Commands,
-    commands=[export, build, generate, score, serve, train, attach, calibrate, check, bench, info, upgrade],
-)
+@click.group(cls=_Commands, commands=[command for commands in _SECTIONS.values() for command in commands])
 @click.version_option(package_name="blockdraft")
 def main() -> None:
-    """Faster translation and summarisation, with the model's own output.
+    """Translate and summarise faster, with the model's own output.
 
     \b
     blockdraft generate google-t5/t5-small --task translation_en_to_de "The ferry leaves at noon."

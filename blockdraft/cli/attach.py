@@ -17,7 +17,7 @@ def attach(bundle: str, drafter: str) -> None:
     \b
     blockdraft attach en-de google-t5/t5-small
     """
-    from blockdraft.export import attach_drafter  # imports torch
+    from blockdraft.export import attach_drafter  # This imports torch.
 
     attach_drafter(bundle, drafter)
     logger.info("Wrote %s", bundle)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import click
 
 from blockdraft.cli.advice import after_bench
-from blockdraft.cli.flags import Loader, decoding_flags, input_flag, prefix_flag, reading_flags, task_flag
+from blockdraft.cli.flags import Loader, decoding_flags, input_flag, limit_flag, reading_flags
+from blockdraft.cli.help import Command
 from blockdraft.cli.progress import with_progress
 from blockdraft.errors import InputError
 from blockdraft.files.input_file import InputFile
@@ -21,14 +22,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("bundle")
-@input_flag(required=True, help="One input a line, or as --unit says.")
-@reading_flags
-@click.option("--limit", type=click.IntRange(min=1), help="Use only the first inputs of the file.")
+@input_flag(required=True, help="Time the inputs in this file.")
 @click.option("--json", "as_json", is_flag=True, help="Write the figures as JSON.")
-@task_flag
-@prefix_flag
+@reading_flags
+@limit_flag
 @decoding_flags(batch_size=1)
 def bench(
     bundle: str,
@@ -39,7 +38,7 @@ def bench(
     options: Options,
     load: Loader,
 ) -> None:
-    """Time drafting against plain decoding on your own text, at batch 1 by default.
+    """Time drafting against plain decoding on your own text.
 
     \b
     blockdraft bench summariser -i articles.txt --truncate

@@ -1,21 +1,25 @@
+from functools import partial
 from typing import Any
 
 import click
 
-from blockdraft.cli.flags import engine_dir_flag
+from blockdraft.cli.flags import PRECISIONS, shared_flags
+from blockdraft.cli.help import Command, Section
 from blockdraft.engines.names import MODULES
 
+_limit = partial(Section.LIMITS.option, type=int)
 
-@click.command()
+
+@click.command(cls=Command)
 @click.argument("bundle")
-@click.option("--backend", type=click.Choice(list(MODULES)), help="[default: the one that is installed]")
-@click.option("--precision", type=click.Choice(["fp32", "fp16", "int8", "int8-qdq"]), help="[default: fp16]")
-@engine_dir_flag
-@click.option("--max-batch-size", type=int, help="[default: 8]")
-@click.option("--max-source-tokens", type=int, help="[default: the bundle's limit]")
-@click.option("--max-block-size", type=int, help="Drafted tokens a pass.  [default: 31]")
-@click.option("--max-new-tokens", type=int, help="[default: the checkpoint's limit]")
-@click.option("--max-beams", type=int, help="Sizes the cache.  [default: the checkpoint's, or 4 if more]")
+@click.option("--backend", type=click.Choice(list(MODULES)), help="Choose a TensorRT, if both are installed.")
+@click.option("--precision", type=click.Choice(PRECISIONS), help="Build in this precision instead of fp16.")
+@_limit("--max-batch-size", help="Make room for this many inputs at once. The default is 8.")
+@_limit("--max-source-tokens", help="Make room for sources this long. The default is the bundle's limit.")
+@_limit("--max-block-size", help="Make room for this many drafted tokens in a pass. The default is 31.")
+@_limit("--max-new-tokens", help="Make room for outputs this long. The default is the checkpoint's limit.")
+@_limit("--max-beams", help="Make room for this many beams. The default is the checkpoint's, and at least 4.")
+@shared_flags("engine_dir")
 def build(**flags: Any) -> None:
     """Compile a bundle's graphs into TensorRT engines. Those that are up to date are skipped.
 

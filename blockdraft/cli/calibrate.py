@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from blockdraft.cli.flags import engine_dir_flag, paired_source, reading_flags
-from blockdraft.engines.names import BACKENDS
+from blockdraft.cli.flags import checkpoint_flag, paired_source, reading_flags, shared_flags
+from blockdraft.cli.help import Command, Section
 from blockdraft.files.input_file import InputFile
 from blockdraft.options import Options
 
@@ -20,36 +20,33 @@ logger = logging.getLogger(__name__)
 _DECODING = ("source_lang", "target_lang", "max_new_tokens", "min_new_tokens", "pretokenized")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("bundle")
-@click.option("--samples", required=True, metavar="FILE", help="Text like your inputs.")
-@click.option("--references", metavar="FILE", help="A good output for each, to score against.")
-@reading_flags
-@click.option("--reference-field", metavar="NAME", help="In --references, or else in --samples.")
+@click.option("--samples", required=True, metavar="FILE", help="Measure on this file of typical inputs.")
+@click.option("--references", metavar="FILE", help="Score against this file of a good output for each input.")
+@click.option("--precision", help="Measure these of fp32,fp16,int8,int8-qdq, and add any that are missing.")
+@click.option("--minutes", type=float, help="Aim to take this long. The default is 3.5; a search adds half.")
 @click.option(
-    "--precision", help="Any of fp32,fp16,int8,int8-qdq, added if missing.  [default: the bundle's]"
-)
-@click.option(
-    "--max-quality-loss", type=float, metavar="POINTS", help="Search beta and tau, and store a preset."
-)
-@click.option(
-    "--metric", type=click.Choice(["bleu", "chrf", "rouge"]), help="[default: chrf; for summaries, rouge]"
-)
-@click.option("--preset", metavar="NAME", help="For the preset.  [default: fast]")
-@click.option("--minutes", type=float, help="Time to aim for; a search adds half.  [default: 3.5]")
-@click.option(
-    "--report", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE.html", help="Write a page."
+    "--report", type=click.Path(dir_okay=False, path_type=Path), help="Write an HTML report to this file."
 )
 @click.option("--json", "as_json", is_flag=True, help="Write JSON instead of tables.")
-@click.option("--checkpoint", help="[default: the one that the bundle was exported from]")
-@click.option("--source-lang", metavar="CODE", help="For multilingual models.")
-@click.option("--target-lang", metavar="CODE", help="For multilingual models.")
-@click.option("--max-new-tokens", type=int, help="[default: the checkpoint's]")
-@click.option("--min-new-tokens", type=int, help="[default: the checkpoint's]")
-@click.option("--pretokenized", is_flag=True, help="fairseq: the text is split into words already.")
-@click.option("--backend", type=click.Choice(BACKENDS), help="To time.  [default: auto]")
-@engine_dir_flag
-@click.option("--threads", type=click.IntRange(min=1), help="[default: the cores available]")
+@reading_flags
+@Section.FILES.option(
+    "--reference-field", metavar="NAME", help="Read references from this field of --references or --samples."
+)
+@Section.PRESETS.option(
+    "--max-quality-loss",
+    type=float,
+    help="Store the fastest preset that loses at most this many points.",
+)
+@Section.PRESETS.option(
+    "--metric",
+    type=click.Choice(["bleu", "chrf", "rouge"]),
+    help="Judge a preset by this metric. The default is chrf, or rouge for summaries.",
+)
+@Section.PRESETS.option("--preset", metavar="NAME", help="Store the preset under this name instead of fast.")
+@checkpoint_flag
+@shared_flags(*_DECODING, "backend", "threads", "engine_dir")
 def calibrate(
     bundle: str,
     samples: str,
@@ -60,7 +57,7 @@ def calibrate(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Measure precision and decoding settings on your text and this machine, and store them in the bundle.
+    """Tune a bundle's precisions and drafting to your text and this machine.
 
     \b
     blockdraft calibrate en-de --samples sentences.txt --precision fp32,int8 --report report.html
@@ -73,7 +70,7 @@ def calibrate(
         raise click.UsageError(f"--report {report} would overwrite an input. Choose another file.")
     if flags["preset"] is not None and flags["max_quality_loss"] is None:
         raise click.UsageError("--preset names the result of a search. Give --max-quality-loss too.")
-    from blockdraft.calibration import CalibrationOptions, calibrate_bundle  # imports torch
+    from blockdraft.calibration import CalibrationOptions, calibrate_bundle  # This imports torch.
     from blockdraft.calibration.tables import all_tables
 
     def write_report(findings: "Findings") -> None:

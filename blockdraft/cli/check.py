@@ -4,7 +4,15 @@ from pathlib import Path
 
 import click
 
-from blockdraft.cli.flags import Loader, decoding_flags, input_flag, prefix_flag, reading_flags, task_flag
+from blockdraft.cli.flags import (
+    Loader,
+    checkpoint_flag,
+    decoding_flags,
+    input_flag,
+    limit_flag,
+    reading_flags,
+)
+from blockdraft.cli.help import Command
 from blockdraft.cli.progress import with_progress
 from blockdraft.files.input_file import InputFile
 from blockdraft.files.reader import read_texts
@@ -12,15 +20,13 @@ from blockdraft.options import Options
 from blockdraft.text.sentences import has_words
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("bundle", type=click.Path(path_type=Path))
 @click.argument("texts", nargs=-1, metavar="[TEXT]...")
-@input_flag(help="One input a line, or see --unit.  [default: two built-in sentences]")
+@input_flag(help="Check the inputs in this file instead of two built-in sentences.")
 @reading_flags
-@click.option("--limit", type=click.IntRange(min=1), help="Use only the first lines of the file.")
-@click.option("--checkpoint", help="[default: the one that the bundle was exported from]")
-@task_flag
-@prefix_flag
+@limit_flag
+@checkpoint_flag
 @decoding_flags()
 def check(
     bundle: Path,
@@ -52,7 +58,7 @@ def check(
         options = replace(options, seed=0)
     lines = [*texts, *(read_texts(replace(reading, path=input_path), limit) if input_path else [])]
     with load(bundle) as generator:
-        from blockdraft.export.checks import parity  # imports torch
+        from blockdraft.export.checks import parity  # This imports torch.
         from blockdraft.export.precision import instrumented, ranges
 
         if not lines:

@@ -1,146 +1,187 @@
 """Flags that several commands share, gathered into the objects that the library takes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import partial, wraps
-from typing import TYPE_CHECKING, Any
+from functools import wraps
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
+from blockdraft.cli.help import Callback, Decorator, Section
 from blockdraft.engines.names import BACKENDS
+from blockdraft.errors import as_flag
 from blockdraft.files.input_file import FORMATS, UNITS, InputFile
 from blockdraft.options import DRAFTERS, Options, overridden
 
 if TYPE_CHECKING:
     from blockdraft.generator import Generator
 
-Command = Callable[..., None]
+PRECISIONS = ("fp32", "fp16", "int8", "int8-qdq")
 
-_DEFAULTS = Options()
+# Each field of `Options` and each argument of `Generator.load` has a flag. `{}` stands for its default.
+_HELP = {
+    Section.COMMON: {
+        "task": "Use the prefix and rules of this task of the checkpoint, such as translation_en_to_de.",
+        "source_lang": "Name the source language of a multilingual model. `blockdraft info` lists the codes.",
+        "target_lang": "Name the language that a multilingual model is to write.",
+        "split_sentences": "Decode each sentence of an input by itself. Use this to translate paragraphs.",
+        "protect": "Keep placeholders, tags, URLs, addresses and emoji unchanged.",
+        "truncate": "Cut a source that is over the model's limit, instead of failing it.",
+    },
+    Section.BEAMS: {
+        "num_beams": "Search with N beams, or with the checkpoint's number. By default, decoding is greedy.",
+        "length_penalty": "Divide a beam's score by its length to this power, instead of the checkpoint's.",
+        "early_stopping": "Choose when finished beams end the search, as in transformers.",
+        "num_hypotheses": "Give this many of the best beams, or this many samples, with their scores.",
+        "logprobs": "Add each token's log-probability, and their sum, to each result.",
+        "top_logprobs": "Add this many of the likeliest tokens to each log-probability.",
+    },
+    Section.SAMPLING: {
+        "temperature": "Draw each token at random at this temperature. The default of 0 does not sample.",
+        "top_k": "Sample only from this many of the likeliest tokens.",
+        "top_p": "Sample only from the likeliest tokens that together hold this much of the probability.",
+        "seed": "Draw the same samples on every run that has this seed.",
+    },
+    Section.RULES: {
+        "max_new_tokens": "Write at most this many tokens, counting EOS. The checkpoint sets the default.",
+        "min_new_tokens": "Write at least this many tokens. The checkpoint sets the default.",
+        "target_prefix": "Start each output with this text.",
+        "bad_word": "Never write this word or phrase. Repeat the flag to ban several.",
+        "no_repeat_ngram_size": "Never repeat a run of this many tokens. 0 turns the checkpoint's rule off.",
+        "repetition_penalty": "Penalise repeated tokens by this factor. 1 turns the checkpoint's rule off.",
+    },
+    Section.DRAFTING: {
+        "drafter": "Choose where drafts come from. The default, auto, combines them. Beams are not drafted.",
+        "block_size": "Verify at most this many drafted tokens in a pass. By default, the number adapts.",
+        "beta": "Accept a drafted token among this many of the model's best. Above 1, the output changes.",
+        "tau": "Let --beta accept a token only if its logit is this near the best. The default is {}.",
+        "preset": "Use the beta and tau that `blockdraft calibrate` stored under this name.",
+    },
+    Section.MODEL: {
+        "prefix": "Put this text before every input, in place of a task's prefix.",
+        "pretokenized": "Take and give text that is split into words. This is only for fairseq models.",
+    },
+    Section.HARDWARE: {
+        "backend": "Run on this backend. The default, auto, prefers TensorRT, then CUDA, then the CPU.",
+        "precision": "Run in this precision. The default is fp32 on a CPU and fp16 on a GPU.",
+        "threads": "Use this many threads. The default is the number of physical cores available.",
+        "batch_size": "Decode at most this many inputs together. The default is {}.",
+        "batch_tokens": "Limit a batch's rows times its longest source to this. The default is {}.",
+        "engine_dir": "Keep TensorRT engines in this folder instead of in the bundle.",
+    },
+}
+# Any other flag takes its type from the field of `Options`.
+_PARSING: dict[str, dict[str, Any]] = {
+    "drafter": {"type": click.Choice(DRAFTERS)},
+    "num_beams": {"type": lambda text: text if text == "auto" else click.INT(text), "metavar": "N|auto"},
+    "early_stopping": {
+        "type": click.Choice(["true", "false", "never"], case_sensitive=False),
+        "callback": lambda context, flag, text: {"true": True, "false": False}.get(text, text),
+    },
+    "bad_word": {"multiple": True},
+    "backend": {"type": click.Choice(BACKENDS), "default": "auto"},
+    "precision": {"type": click.Choice(PRECISIONS)},
+    "threads": {"type": click.IntRange(min=1)},
+    "engine_dir": {"metavar": "FOLDER"},
+}
+_SECTIONS = {name: section for section, sentences in _HELP.items() for name in sentences}
+_TYPES = {field.name: (get_args(field.type) or [field.type])[0] for field in fields(Options)}
+# The task and prefix go to the loader, so that a server's defaults and a job's settings name them once.
+_LOADING = ("backend", "precision", "threads", "task", "prefix", "engine_dir")
+_SCORING = ("task", "source_lang", "target_lang", "truncate", "top_logprobs")
+
+_READING = [
+    Section.FILES.option("--field", metavar="NAME", help="Read the text from this field or column."),
+    Section.FILES.option(
+        "--unit", type=click.Choice(UNITS), help="Say what one input of plain text is. The default is a line."
+    ),
+    Section.FILES.option(
+        "--format", type=click.Choice(FORMATS), help="Read the file in this format, whatever its name."
+    ),
+    Section.FILES.option(
+        "--encoding", metavar="NAME", help="Read this encoding, such as cp1252, instead of UTF-8 or UTF-16."
+    ),
+]
+_RAY = [
+    Section.HARDWARE.option(
+        "--replicas", type=click.IntRange(min=1), help="Run this many copies of the model on Ray."
+    ),
+    Section.HARDWARE.option(
+        "--ray-address", help="Join the Ray cluster at this address, or at auto, instead of starting one."
+    ),
+]
 
 
 @dataclass(frozen=True)
 class Loader:
+    """Calling it opens a model as the flags ask."""
+
     flags: dict[str, Any]
 
     def __call__(self, model: Any) -> "Generator":
-        from blockdraft.generator import Generator  # too slow to import for `--help`
+        from blockdraft.generator import Generator  # This is too slow to import for `--help`.
 
         return Generator.load(model, **self.flags)
 
 
-task_flag = click.option("--task", metavar="NAME", help="Take the prefix and rules of this checkpoint task.")
-prefix_flag = click.option("--prefix", metavar="TEXT", help="Put this text before every input.")
-engine_dir_flag = click.option(
-    "--engine-dir", metavar="FOLDER", help="For TensorRT engines.  [default: in the bundle]"
+def shared_flags(*names: str, **defaults: Any) -> Decorator:
+    """Give a command the flags of these options, each as an argument of its own."""
+    flags = []
+    for name in names:
+        section, kind = _SECTIONS[name], _TYPES.get(name)
+        sentence = _HELP[section][name].format(defaults.get(name, getattr(Options, name, None)))
+        parsing = _PARSING.get(name) or ({"is_flag": True} if kind is bool else {"type": kind})
+        flags.append(section.option(as_flag(name), help=sentence, **parsing))
+    return lambda command: _with_flags(command, flags)
+
+
+task_flag, prefix_flag = shared_flags("task"), shared_flags("prefix")
+checkpoint_flag = Section.MODEL.option(
+    "--checkpoint",
+    metavar="PATH",
+    help="Find the bundle's checkpoint here, if it has moved.",
 )
-input_flag = partial(
-    click.option, "-i", "--input", "input_path", type=click.Path(allow_dash=True), metavar="FILE"
+limit_flag = Section.FILES.option(
+    "--limit", type=click.IntRange(min=1), help="Use only this many inputs, from the start of the file."
+)
+target_field_flag = Section.FILES.option(
+    "--target-field", metavar="NAME", help="Read the targets from this field of --targets or else --sources."
 )
 
-_READING = [
-    click.option("--field", metavar="NAME", help="The field or column that holds the text."),
-    click.option("--encoding", metavar="NAME", help="Such as cp1252.  [default: UTF-8 or UTF-16]"),
-    click.option("--format", "layout", type=click.Choice(FORMATS), help="[default: by the file's name]"),
-    click.option("--unit", type=click.Choice(UNITS), help="One input of plain text.  [default: line]"),
-]
-_RAY = [
-    click.option("--replicas", type=click.IntRange(min=1), help="Run this many copies of the model on Ray."),
-    click.option(
-        "--ray-address", metavar="ADDRESS", help="Of a cluster, or auto.  [default: start Ray here]"
-    ),
-]
-_SEARCHING = [
-    click.option("--drafter", type=click.Choice(DRAFTERS), help="Where drafts come from.  [default: auto]"),
-    click.option("--block-size", type=int, help="Drafted tokens a pass.  [default: adaptive]"),
-    click.option("--beta", type=int, help="Accept drafts among the BETA best tokens.  [default: 1, exact]"),
-    click.option(
-        "--tau", type=float, help=f"...if within TAU of the best logit.  [default: {_DEFAULTS.tau}]"
-    ),
-    click.option("--preset", metavar="NAME", help="Take beta and tau from a preset that `calibrate` stored."),
-    click.option(
-        "--num-beams",
-        "--beam-size",
-        "--beams",
-        metavar="N|auto",
-        type=lambda text: text if text == "auto" else click.INT(text),
-        help="Beam search; auto takes the checkpoint's count.  [default: 1, greedy]",
-    ),
-    click.option("--length-penalty", type=float, help="For beams.  [default: the checkpoint's]"),
-    click.option(
-        "--early-stopping",
-        type=click.Choice(["true", "false", "never"], case_sensitive=False),
-        callback=lambda context, flag, text: {"true": True, "false": False}.get(text, text),
-        help="For beams.  [default: the checkpoint's]",
-    ),
-    click.option("--num-hypotheses", type=int, help="The N best beams, or N samples, with their scores."),
-    click.option("--temperature", type=float, help="Sample, if above 0.  [default: 0]"),
-    click.option("--do-sample", "--sample", is_flag=True, hidden=True),
-    click.option("--top-k", type=int, help="Sample from the K likeliest tokens.  [default: all]"),
-    click.option("--top-p", type=float, help="...that hold this much of the probability.  [default: 1]"),
-    click.option("--seed", type=int, help="For sampling.  [default: random]"),
-    click.option("--target-prefix", metavar="TEXT", help="The output starts with this text."),
-    click.option("--no-repeat-ngram-size", type=int, help="0 is off.  [default: the checkpoint's]"),
-    click.option("--repetition-penalty", type=float, help="1 is off.  [default: the checkpoint's]"),
-    click.option("--bad-word", metavar="TEXT", multiple=True, help="Never write this. Repeat it for more."),
-    click.option("--logprobs", is_flag=True, help="Add token_logprobs and score to each result."),
-    click.option("--max-new-tokens", type=int, help="Counts the final EOS.  [default: the checkpoint's]"),
-    click.option("--min-new-tokens", type=int, help="[default: the checkpoint's]"),
-    click.option("--split-sentences", is_flag=True, help="Decode each sentence of an input by itself."),
-    click.option("--protect", is_flag=True, help="Keep placeholders, tags, URLs and emoji unchanged."),
-]
-_RUNNING = [
-    click.option("--top-logprobs", type=int, help="With log-probabilities, add the N best tokens."),
-    click.option("--source-lang", metavar="CODE", help="For multilingual models; `info` lists the codes."),
-    click.option("--target-lang", metavar="CODE", help="For multilingual models."),
-    click.option("--truncate", is_flag=True, help="Cut a source that is over the model's limit."),
-    click.option("--pretokenized", is_flag=True, help="fairseq: text is, and stays, split into words."),
-    click.option("--batch-size", type=int, help="The most inputs to decode together."),
-    click.option(
-        "--batch-tokens", type=int, help=f"InputFile tokens a batch.  [default: {_DEFAULTS.batch_tokens}]"
-    ),
-    click.option("--backend", type=click.Choice(BACKENDS), default="auto", show_default=True),
-    click.option(
-        "--precision",
-        type=click.Choice(["fp32", "fp16", "int8", "int8-qdq"]),
-        help="[default: fp32; on a GPU, fp16]",
-    ),
-    engine_dir_flag,
-    click.option("--threads", type=click.IntRange(min=1), help="[default: the cores available]"),
-]
+
+def input_flag(**settings: Any) -> Decorator:
+    path = click.Path(allow_dash=True)
+    return click.option("-i", "--input", "input_path", type=path, metavar="FILE", **settings)
 
 
-def decoding_flags(*, searching: bool = True, **defaults: Any) -> Callable[[Command], Command]:
-    """Give a command `options`, and `load`, which opens a model as the flags ask."""
+def decoding_flags(*, searching: bool = True, **defaults: Any) -> Decorator:
+    """Give a command the arguments `options` and `load`. One that only scores is not `searching`."""
+    names = list(_SECTIONS) if searching else [*_SCORING, *_HELP[Section.MODEL], *_HELP[Section.HARDWARE]]
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: Callback) -> Callback:
         @wraps(command)
         def gather(**flags: Any) -> None:
-            values = {field.name: flags.pop(field.name, None) for field in fields(Options)}
-            # These two are the loader's, so that a server's default and a job's settings name them once.
-            flags |= {name: values.pop(name) for name in ("task", "prefix")}
+            values = {name: flags.pop(name) for name in names}
+            load = Loader({name: values.pop(name) for name in _LOADING})
             given = {name: value for name, value in values.items() if value is not None}
-            loading = ("backend", "precision", "threads", "task", "prefix", "engine_dir")
-            load = Loader({name: flags.pop(name, None) for name in loading})
             command(options=overridden(Options(**defaults), given), load=load, **flags)
 
-        return _with_flags(gather, _SEARCHING * searching + _RUNNING)
+        return shared_flags(*names, **defaults)(gather)
 
     return decorate
 
 
-def reading_flags(command: Command) -> Command:
-    """Give a command `reading`: a `InputFile` whose path is still to be set."""
+def reading_flags(command: Callback) -> Callback:
+    """Give a command the argument `reading`, an `InputFile` whose path is still to be set."""
 
     @wraps(command)
     def gather(**flags: Any) -> None:
-        given = [flags.pop(name) for name in ("field", "encoding", "layout", "unit")]
-        command(reading=InputFile("-", *given), **flags)
+        given = {name: flags.pop(name) for name in ("field", "encoding", "format", "unit")}
+        command(reading=InputFile("-", **given), **flags)
 
     return _with_flags(gather, _READING)
 
 
-def ray_flags(command: Command) -> Command:
+def ray_flags(command: Callback) -> Callback:
     @wraps(command)
     def check(**flags: Any) -> None:
         if flags["ray_address"] and not flags["replicas"]:
@@ -151,7 +192,7 @@ def ray_flags(command: Command) -> Command:
 
 
 def paired_source(reading: InputFile, path: str | None, field: str | None) -> InputFile | None:
-    """Targets or references: a file of their own, or another field of the sources' file."""
+    """Return where targets or references are: in a file of their own, or in another field of the sources."""
     if path is None and field is None:
         return None
     if path is None and reading.is_stream:
@@ -163,7 +204,7 @@ def paired_source(reading: InputFile, path: str | None, field: str | None) -> In
     return InputFile(path, None, reading.encoding, "text" if reading.format == "text" else None, reading.unit)
 
 
-def _with_flags(command: Command, flags: list[Any]) -> Command:
+def _with_flags(command: Callback, flags: list[Decorator]) -> Callback:
     for flag in reversed(flags):
         flag(command)
     return command

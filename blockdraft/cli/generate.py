@@ -7,15 +7,8 @@ from pathlib import Path
 
 import click
 
-from blockdraft.cli.flags import (
-    Loader,
-    decoding_flags,
-    input_flag,
-    prefix_flag,
-    ray_flags,
-    reading_flags,
-    task_flag,
-)
+from blockdraft.cli.flags import Loader, decoding_flags, input_flag, ray_flags, reading_flags
+from blockdraft.cli.help import Command, Section
 from blockdraft.cli.progress import Tally
 from blockdraft.errors import FileError
 from blockdraft.files.decoding import decode_records
@@ -30,24 +23,25 @@ from blockdraft.options import Options
 
 logger = logging.getLogger(__name__)
 
-_COUNTED_BYTES = 50_000_000  # a larger file is not read twice for the sake of a progress bar
+_COUNTED_BYTES = 50_000_000  # A larger file is not read twice for the sake of a progress bar.
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model")
 @click.argument("texts", nargs=-1, metavar="[TEXT]...")
-@input_flag(help="Text, JSON Lines, CSV or TSV, gzipped or not.  [default: standard input]")
-@reading_flags
-@click.option("-o", "--output", default="-", metavar="FILE", help="[default: standard output]")
-@click.option(
-    "--output-field", default=OUTPUT_FIELD, show_default=True, help="The field to add to each record."
-)
+@input_flag(help="Read this file of text, JSON Lines, CSV or TSV instead of standard input.")
+@click.option("-o", "--output", default="-", metavar="FILE", help="Write here instead of to standard output.")
 @click.option("--json", "as_json", is_flag=True, help="Write a JSON object for each input.")
-@click.option("--resume", is_flag=True, help="Keep what -o holds, and go on from there.")
-@ray_flags
-@task_flag
-@prefix_flag
+@reading_flags
+@Section.FILES.option(
+    "--output-field",
+    default=OUTPUT_FIELD,
+    show_default=True,
+    help="Add each output as this field.",
+)
+@Section.FILES.option("--resume", is_flag=True, help="Keep what the output file holds, and go on from there.")
 @decoding_flags()
+@ray_flags
 def generate(
     model: str,
     texts: tuple[str, ...],
@@ -62,9 +56,10 @@ def generate(
     options: Options,
     load: Loader,
 ) -> None:
-    """Decode each input. MODEL is a bundle, or a checkpoint, which is exported on first use.
+    """Translate or summarise texts, a file or standard input.
 
-    Output N answers input N. One that fails is left empty, and the exit status is then 1.
+    MODEL is a bundle, or a checkpoint, which is exported on first use. Output N answers input N. One that
+    fails is left empty, and the exit status is then 1.
 
     \b
     blockdraft generate facebook/bart-large-cnn -i articles.txt --truncate
@@ -110,7 +105,7 @@ def generate(
             tally.add_earlier(record, failed=failed)
         # A bar would be in the way of a person who types the input or reads the output.
         if source and sys.stderr.isatty() and not (output == "-" and sys.stdout.isatty()):
-            stack.enter_context(tally.shown(_length(source)))
+            stack.enter_context(tally.shown(_count_records(source)))
         tally.start()
         for record, result in decode(layout.records):
             writer.write(record, result)
@@ -122,10 +117,10 @@ def generate(
         sys.exit(1)
 
 
-def _length(source: InputFile) -> int | None:
+def _count_records(source: InputFile) -> int | None:
     if source.is_stream or Path(source.path).stat().st_size > _COUNTED_BYTES:
         return None
     try:
         return sum(1 for _ in open_source(source, quiet=True).records)
-    except FileError:  # it is reported when decoding gets there
+    except FileError:  # It is reported when decoding gets there.
         return None

@@ -20,7 +20,7 @@ def with_progress(items: list[Item]) -> Iterable[Item]:
 
 
 class Tally:
-    """Reports each record's warnings and errors, and sums up a job."""
+    """A job's running totals. Adding a record also reports its warnings and errors."""
 
     def __init__(self) -> None:
         self.failed = self._lines = self._earlier = self._warnings = self._tokens = self._passes = 0

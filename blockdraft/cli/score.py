@@ -3,11 +3,11 @@ import logging
 import sys
 from dataclasses import replace
 from itertools import tee, zip_longest
-from typing import Any
 
 import click
 
-from blockdraft.cli.flags import Loader, decoding_flags, paired_source, prefix_flag, reading_flags, task_flag
+from blockdraft.cli.flags import Loader, decoding_flags, paired_source, reading_flags, target_field_flag
+from blockdraft.cli.help import Command
 from blockdraft.errors import FileError
 from blockdraft.files.input_file import InputFile
 from blockdraft.files.layout import Record
@@ -18,15 +18,13 @@ from blockdraft.results import Result
 logger = logging.getLogger(__name__)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model")
-@click.option("--sources", required=True, metavar="FILE", help="One input a line, or as --unit says.")
-@click.option("--targets", metavar="FILE", help="The output to score for each.")
+@click.option("--sources", required=True, metavar="FILE", help="Read the inputs from this file.")
+@click.option("--targets", metavar="FILE", help="Read the output to score for each input from this file.")
 @reading_flags
-@click.option("--target-field", metavar="NAME", help="In --targets, or else in --sources.")
-@click.option("--json", "as_json", is_flag=True, hidden=True)  # rows are always JSON
-@task_flag
-@prefix_flag
+@target_field_flag
+@click.option("--json", is_flag=True, hidden=True, expose_value=False)  # Rows are always JSON.
 @decoding_flags(searching=False, logprobs=True)
 def score(
     model: str,
@@ -36,9 +34,10 @@ def score(
     target_field: str | None,
     options: Options,
     load: Loader,
-    **unused: Any,
 ) -> None:
-    """Write a JSON row for each target: the log-probability of each of its tokens, and their sum.
+    """Give the log-probabilities of outputs that you supply.
+
+    Each target gets a JSON row with the log-probability of each of its tokens, and their sum.
 
     \b
     blockdraft score en-de --sources english.txt --targets german.txt

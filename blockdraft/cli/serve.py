@@ -1,37 +1,34 @@
-from collections.abc import Callable
-from dataclasses import fields
 from typing import Any
 
 import click
 
-from blockdraft.cli.flags import Command, Loader, decoding_flags, prefix_flag, ray_flags, task_flag
+from blockdraft.cli.flags import Loader, decoding_flags, ray_flags
+from blockdraft.cli.help import Command, Decorator, Section
+from blockdraft.errors import as_flag
 from blockdraft.options import Options
 from blockdraft.serving.settings import BATCH_SIZE, Settings
 
-_DEFAULTS = {field.name: field.default for field in fields(Settings)}
+
+def _limit(name: str, sentence: str) -> Decorator:
+    default = getattr(Settings, name)
+    return Section.LIMITS.option(as_flag(name), default=default, show_default=True, help=sentence)
 
 
-def _limit(name: str, meaning: str) -> Callable[[Command], Command]:
-    return click.option(
-        f"--{name.replace('_', '-')}", default=_DEFAULTS[name], show_default=True, help=meaning
-    )
-
-
-@click.command()
+@click.command(cls=Command)
 @click.argument("bundle")
-@click.option("--host", default="127.0.0.1", show_default=True)
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
-@click.option("--name", help="The model's name in the API.  [default: the bundle's]")
-@_limit("max_requests", "Open at once. More get 429.")
-@_limit("max_queued_inputs", "Of all open requests. More get 429.")
-@_limit("max_inputs", "Of one request.")
-@_limit("max_body_bytes", "Of one request.")
-@_limit("max_tokens", "The most that a request may ask for.")
-@_limit("timeout", "Seconds for a request.")
-@ray_flags
-@task_flag
-@prefix_flag
+@click.option("--host", default="127.0.0.1", show_default=True, help="Listen on this address.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="Listen on this port."
+)
+@click.option("--name", help="Give the model this name in the API, instead of its folder's.")
+@_limit("max_requests", "Answer 429 when this many requests are open.")
+@_limit("max_queued_inputs", "Answer 429 when the open requests would have more inputs than this.")
+@_limit("max_inputs", "Refuse a request that has more inputs than this.")
+@_limit("max_body_bytes", "Refuse a request whose body has more bytes than this.")
+@_limit("max_tokens", "Refuse a request that asks for more tokens than this.")
+@_limit("timeout", "Answer 504 when a request has taken this many seconds.")
 @decoding_flags(batch_size=BATCH_SIZE)
+@ray_flags
 def serve(
     bundle: str,
     host: str,
@@ -44,7 +41,7 @@ def serve(
 ) -> None:
     """Serve OpenAI, DeepL, Hugging Face and KServe clients, and a page to try the model.
 
-    Decoding flags set the defaults. Set BLOCKDRAFT_API_KEY to require a key.
+    The decoding flags set each request's defaults. Set BLOCKDRAFT_API_KEY to require a key.
 
     \b
     blockdraft serve en-de --port 8000
@@ -56,7 +53,7 @@ def serve(
     from blockdraft.serving.service import Service
 
     settings = Settings(options=options, **limits)
-    with listen(host, port) as listener:  # before the model is loaded, so that a busy port is refused at once
+    with listen(host, port) as listener:  # A busy port is refused before the model is loaded.
         if not replicas:
             with load(bundle) as generator:
                 Server(Service(generator, settings)).serve_on(listener)

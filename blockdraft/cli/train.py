@@ -6,36 +6,48 @@ from typing import Any
 
 import click
 
-from blockdraft.cli.flags import paired_source, reading_flags
+from blockdraft.cli.flags import (
+    checkpoint_flag,
+    paired_source,
+    reading_flags,
+    shared_flags,
+    target_field_flag,
+)
+from blockdraft.cli.help import Command, Section
 from blockdraft.files.input_file import InputFile
 
 logger = logging.getLogger(__name__)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("bundle")
-@click.option("--sources", required=True, metavar="FILE", help="Text like your inputs.")
-@click.option("--targets", metavar="FILE", help="The model's output for each.  [default: generated]")
-@reading_flags
-@click.option("--target-field", metavar="NAME", help="In --targets, or else in --sources.")
-@click.option("--kind", type=click.Choice(["step", "block"]), help="[default: step on a CPU, block on a GPU]")
-@click.option("--minutes", type=float, help="For the whole run, preparation included.  [default: 45]")
-@click.option("--epochs", type=float, help="Stop sooner, after this many.  [default: 40]")
-@click.option("--block-size", type=int, help="The block to train for and to measure at.  [default: 8]")
-@click.option("--width", type=int, help="Of the drafter's decoder.  [default: 128]")
-@click.option("--layers", type=int, help="Of the drafter's decoder.  [default: 3]")
-@click.option(
-    "--own-encoder", is_flag=True, help="Train a copy of the verifier's encoder too, as the paper does."
-)
-@click.option("--checkpoint", help="Where that copy comes from.  [default: the bundle's origin]")
-@click.option("--source-lang", metavar="CODE", help="For multilingual models.")
-@click.option("--target-lang", metavar="CODE", help="For multilingual models.")
-@click.option("--pretokenized", is_flag=True, help="fairseq: the text is split into words already.")
-@click.option("--fresh", is_flag=True, help="Neither resume nor continue the attached drafter.")
+@click.option("--sources", required=True, metavar="FILE", help="Train on this file of typical inputs.")
+@click.option("--minutes", type=float, help="Take at most this long in all. The default is 45.")
+@click.option("--epochs", type=float, help="Stop after this many epochs if time is left. The default is 40.")
+@click.option("--fresh", is_flag=True, help="Start from new weights, not a snapshot or the attached drafter.")
 @click.option("--replace", is_flag=True, help="Attach the result even if the attached drafter is better.")
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), help="[default: auto]")
-@click.option("--threads", type=click.IntRange(min=1), help="[default: the cores available]")
-@click.option("--work-dir", type=click.Path(path_type=Path), help="For the corpus.  [default: in the cache]")
+@reading_flags
+@Section.FILES.option("--targets", metavar="FILE", help="Read the model's outputs here instead of decoding.")
+@target_field_flag
+@Section.FILES.option(
+    "--work-dir",
+    type=click.Path(path_type=Path),
+    help="Keep the corpus here instead of in the cache.",
+)
+@Section.DRAFTING.option(
+    "--kind",
+    type=click.Choice(["step", "block"]),
+    help="Train this kind of drafter. The default is step on a CPU and block on a GPU.",
+)
+@Section.DRAFTING.option("--block-size", type=int, help="Train for drafts this long. The default is 8.")
+@Section.DRAFTING.option("--width", type=int, help="Make the drafter this wide. The default is 128.")
+@Section.DRAFTING.option("--layers", type=int, help="Give the drafter this many layers. The default is 3.")
+@Section.DRAFTING.option("--own-encoder", is_flag=True, help="Train a copy of the checkpoint's encoder too.")
+@checkpoint_flag
+@Section.HARDWARE.option(
+    "--device", type=click.Choice(["auto", "cpu", "cuda"]), help="Train here. The default prefers a GPU."
+)
+@shared_flags("source_lang", "target_lang", "pretokenized", "threads")
 def train(
     bundle: str, sources: str, targets: str | None, reading: InputFile, target_field: str | None, **flags: Any
 ) -> None:
@@ -45,7 +57,7 @@ def train(
     blockdraft train en-de --sources sentences.txt --minutes 30
     """
     started = time.monotonic()
-    from blockdraft.training import TrainingOptions, train_drafter  # imports torch
+    from blockdraft.training import TrainingOptions, train_drafter  # This imports torch.
 
     options = TrainingOptions(**{name: value for name, value in flags.items() if value is not None})
     source = replace(reading, path=sources)

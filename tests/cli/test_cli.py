@@ -9,12 +9,12 @@ from blockdraft.export import export_bundle
 from tests.tiny import CORPUS, save_checkpoint
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def model(tiny):
-    return tiny("t5", max_length=12)
+    return tiny("t5", max_length=14)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def lines(model):
     return [model.tokenizer.decode(model.greedy(text), skip_special_tokens=True).strip() for text in CORPUS]
 
@@ -30,7 +30,8 @@ def test_generate_reads_arguments_a_pipe_or_a_file(cli, model, lines, source, tm
     assert cli("generate", model.bundle, *CORPUS).stdout.splitlines() == lines
     assert cli("generate", model.bundle, stdin=source.read_bytes()).stdout.splitlines() == lines
     done = cli("generate", model.bundle, "-i", source, "-o", tmp_path / "out.txt")
-    assert (done.exit_code, done.stdout) == (0, "")
+    assert done.exit_code == 0
+    assert done.stdout == ""
     assert (tmp_path / "out.txt").read_text(encoding="utf-8").splitlines() == lines
 
 
@@ -43,13 +44,15 @@ def test_a_bom_and_windows_line_ends_change_nothing(cli, model, lines):
 
 def test_a_stray_nul_loses_no_line(cli, model, lines):
     done = cli("generate", model.bundle, stdin=f"The fer\0ry\n{CORPUS[1]}\n")
-    assert (done.exit_code, done.stdout.splitlines()[1:]) == (0, [lines[1]])
+    assert done.exit_code == 0
+    assert done.stdout.splitlines()[1:] == [lines[1]]
 
 
 def test_failed_lines_keep_their_position_and_set_the_status(cli, model, lines):
     text = f"{CORPUS[0]}\n{'word ' * 600}\n\n".encode() + b"caf\xe9\n" + CORPUS[1].encode()
     done = cli("generate", model.bundle, stdin=text)
-    assert (done.exit_code, done.stdout.splitlines()) == (1, [lines[0], "", "", "", lines[1]])
+    assert done.exit_code == 1
+    assert done.stdout.splitlines() == [lines[0], "", "", "", lines[1]]
     _, long, broken, _ = done.stderr.splitlines()
     assert long.startswith("Line 2: ")
     assert "limit of 512" in long
@@ -61,7 +64,8 @@ def test_json_rows_have_the_documented_fields(cli, model):
         json.loads, cli("generate", model.bundle, CORPUS[0], "word " * 600, "--json").stdout.splitlines()
     )
     assert list(good) == ["text", "token_ids", "finish_reason", "verifier_passes", "latency_ms", "warnings"]
-    assert (good["token_ids"], good["finish_reason"]) == (model.greedy(CORPUS[0]), "length")
+    assert good["token_ids"] == model.greedy(CORPUS[0])
+    assert good["finish_reason"] == "length"
     assert list(bad) == [*good, "error"]
     cut = cli("generate", model.bundle, "word " * 600, "--json", "--truncate")
     assert cut.exit_code == 0
@@ -95,7 +99,9 @@ def test_a_bad_flag_gets_one_message_and_preserves_the_output_file(cli, model, s
     before = source.read_bytes()
     done = cli("generate", model.bundle, "Hello.", "-o", source, *flags.split())
     assert done.exit_code != 0
-    assert (done.stdout, done.stderr.count("Error: "), source.read_bytes()) == ("", 1, before)
+    assert done.stdout == ""
+    assert done.stderr.count("Error: ") == 1
+    assert source.read_bytes() == before
     assert message in done.stderr
 
 
@@ -126,7 +132,8 @@ def test_bad_files_are_explained(cli, model, source, tmp_path):
 
 def test_export_then_info(cli, tiny, tmp_path):
     done = cli("export", tiny("nllb").checkpoint, "-o", tmp_path / "bundle")
-    assert (done.exit_code, done.stdout) == (0, "")
+    assert done.exit_code == 0
+    assert done.stdout == ""
     described = cli("info", tmp_path / "bundle").stdout
     assert all(
         fact in described for fact in ("m2m_100", "at most 256 tokens", "deu_Latn eng_Latn fra_Latn", "fp32")
@@ -153,7 +160,7 @@ def test_check_passes_on_samples_and_on_the_users_text(cli, tiny, source):
 def test_check_reports_the_first_differing_token_and_its_margin(cli, model, tmp_path):
     ours = model.greedy(CORPUS[0])
     at = next(index for index, token in enumerate(ours) if index > 1 and token not in ours[:index])
-    other = save_checkpoint(tmp_path / "other", "t5", max_length=12, suppress_tokens=[ours[at]])
+    other = save_checkpoint(tmp_path / "other", "t5", max_length=14, suppress_tokens=[ours[at]])
     export_bundle(other, tmp_path / "bundle")
     logits = model.logits(model.tokenizer(CORPUS[0]).input_ids, [0, *ours[:at]])[-1]
     second, first = logits.argsort()[-2:]
@@ -176,11 +183,13 @@ def test_bench_reports_both_sides_and_skips_what_it_cannot_decode(cli, model, tr
     done = cli("bench", model.bundle, "-i", source, "--json")
     figures = json.loads(done.stdout)
     assert "Line 6 is left out" in done.stderr
-    assert (figures["inputs"], figures["identical"], figures["plain"]["tokens_per_pass"]) == (5, 5, 1)
+    assert figures["inputs"] == figures["identical"] == 5
+    assert figures["plain"]["tokens_per_pass"] == 1
     assert figures["speed_up"] == pytest.approx(figures["plain"]["seconds"] / figures["drafted"]["seconds"])
     assert 0 < figures["drafted"]["median_ms"] <= figures["drafted"]["p95_ms"]
     drafted = json.loads(cli("bench", trained("step")[0], "-i", source, "--json", "--block-size=4").stdout)
-    assert (drafted["identical"], drafted["drafted"]["tokens_per_pass"] > 1) == (5, True)
+    assert drafted["identical"] == 5
+    assert drafted["drafted"]["tokens_per_pass"] > 1
     assert "Identical outputs: 5 of 5" in cli("bench", model.bundle, "-i", source).stdout
     source.write_text("word " * 600)
     assert "no text to time" in cli("bench", model.bundle, "-i", source).stderr

@@ -1,12 +1,12 @@
 """Beams, sampling and scoring on the command line."""
 
 import json
+import shutil
 
 import pytest
 
 from blockdraft import Options
-from blockdraft.export import export_bundle
-from tests.tiny import CORPUS, edit_json, save_checkpoint
+from tests.tiny import CORPUS, edit_json
 
 
 @pytest.fixture(scope="module")
@@ -40,25 +40,24 @@ def test_hypotheses_and_logprobs_go_into_json(cli, model):
     "flags",
     [
         "--num-beams=auto --num-hypotheses=3 --logprobs",
-        "--num-beams=4 --target-prefix=The --length-penalty=0.5 --bad-word=ferry",
+        "--num-beams=4 --target-prefix=The --length-penalty=0.5 --bad-word=ferry --block-size=3",
         "--temperature=3 --top-k=80 --top-p=0.9 --repetition-penalty=1.2 --no-repeat-ngram-size=2",
     ],
 )
 def test_check_and_bench_take_them(cli, model, flags):
     done = cli("check", model.bundle, *CORPUS[:2], *flags.split())
-    assert (done.exit_code, "2 of 2 inputs match" in done.stdout) == (0, True), done.output
-    assert (
-        "Identical outputs: 1 of 1"
-        in cli("bench", model.bundle, "-i", "-", *flags.split(), stdin="Hi").stdout
-    )
+    assert done.exit_code == 0, done.output
+    assert "2 of 2 inputs match" in done.stdout
+    done = cli("bench", model.bundle, "-i", "-", *flags.split(), stdin="Hi")
+    assert "Identical outputs: 1 of 1" in done.stdout
 
 
-def test_check_sees_a_beam_search_that_differs(cli, tmp_path):
-    checkpoint = save_checkpoint(tmp_path / "checkpoint", "t5", max_length=9)
-    bundle = export_bundle(checkpoint, tmp_path / "bundle").folder
-    edit_json(checkpoint / "generation_config.json", length_penalty=2.0)
-    done = cli("check", bundle, "--num-beams=2")
-    assert (done.exit_code, "hypothesis 1" in done.stdout) == (1, True)
+def test_check_sees_a_beam_search_that_differs(cli, model, tmp_path):
+    checkpoint = shutil.copytree(model.checkpoint, tmp_path / "checkpoint")
+    edit_json(checkpoint / "generation_config.json", length_penalty=0.5)
+    done = cli("check", model.bundle, "--num-beams=2", "--checkpoint", checkpoint)
+    assert done.exit_code == 1
+    assert "hypothesis 1" in done.stdout
 
 
 def test_score_writes_a_row_for_each_pair(cli, model, tmp_path):
@@ -66,7 +65,10 @@ def test_score_writes_a_row_for_each_pair(cli, model, tmp_path):
     done = cli("score", model.bundle, "--sources", table, "--field=src", "--target-field=tgt")
     first, second = map(json.loads, done.stdout.splitlines())
     assert first["score"] == pytest.approx(model.generator.score(CORPUS[0], "The")[0].score, abs=1e-4)
-    assert (done.exit_code, "Line 3: The target has" in done.stderr, "error" in second) == (1, True, True)
+    assert done.exit_code == 1
+    assert "Line 3: The target has" in done.stderr
+    assert "error" in second
     (targets := tmp_path / "targets.txt").write_text("One\n")
     done = cli("score", model.bundle, "--sources=-", "--targets", targets, stdin="a\nb\n")
-    assert (done.exit_code, "targets.txt has fewer lines" in done.stderr) == (1, True)
+    assert done.exit_code == 1
+    assert "targets.txt has fewer lines" in done.stderr
