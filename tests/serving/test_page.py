@@ -78,7 +78,7 @@ def run(page, text):
 
 
 def outcome(page):
-    """The verdict and the notes, or the problem."""
+    """Return the verdict and the notes, or else the problem."""
     expect(page.get_by_role("button", name="Cancel")).to_be_hidden()
     return page.get_by_role("alert").text_content() or page.get_by_role("status").text_content()
 
@@ -143,7 +143,8 @@ def test_the_race_replays_each_sides_median_run_after_a_warm_up(page, site):
     text = outputs(page)[0]
 
     page.get_by_label("Clock").fill("100")  # half-way
-    assert (times(page), outputs(page)) == (["40.0 ms", "50.0 ms"], [text, ""])
+    assert times(page) == ["40.0 ms", "50.0 ms"]
+    assert outputs(page) == [text, ""]
     expect(page.locator("#pace")).to_have_text("at 1/20 speed")
     page.get_by_role("button", name="Replay").click()
     assert outputs(page) == ["", ""]
@@ -212,11 +213,18 @@ def test_an_input_without_letters_gives_the_same_text_and_no_figure_for_no_work(
     expect(page.locator("#timing")).to_be_hidden()
 
 
-def test_beams_list_their_alternatives_with_scores(page, site):
+def test_beams_do_not_race_and_list_their_alternatives_with_scores(page, site):
+    hypotheses = reference(site, CORPUS[0], num_beams=4, num_hypotheses=4, **GERMAN).hypotheses
     visit(page, site)
     page.get_by_label("Beams").select_option("4")
-    assert "the same text" in run(page, CORPUS[0])
-    hypotheses = reference(site, CORPUS[0], num_beams=4, num_hypotheses=4, **GERMAN).hypotheses
+    page.evaluate(SCRIPTED_CLOCK, {"drafted": [], "plain": [1] * 9})
+    said = run(page, CORPUS[0])
+    assert said.startswith("Beam search is not drafted")
+    assert "trained drafter" not in said
+    assert page.evaluate("sides") == ["plain"]
+    expect(page.locator("#timing")).to_be_hidden()
+    expect(page.locator("#drafted-text")).to_be_hidden()
+    expect(page.locator("#plain-text")).to_have_text(hypotheses[0].text)
     cells = page.get_by_role("cell").all_text_contents()
     assert cells[1::2] == [hypothesis.text for hypothesis in hypotheses]
     assert list(map(float, cells[::2])) == pytest.approx([each.score for each in hypotheses], abs=1e-3)
@@ -269,7 +277,9 @@ def test_advice_names_the_pages_controls_and_following_it_works(page, site):
     assert re.fullmatch(r"The source has \d+ tokens.*“Truncate”.*“Split sentences”\.", run(page, text))
     page.get_by_label("Truncate").check()
     said = run(page, text)
-    assert ("was truncated" in said, "Use “Split sentences”" in said, "`" in said) == (True, True, False)
+    assert "was truncated" in said
+    assert "Use “Split sentences”" in said
+    assert "`" not in said
     page.get_by_label("Split sentences").check()
     assert run(page, "Go on. " * 30).endswith("Shorten it, or lower “Beams”.")
     assert run(page, "word " * 5000) == "The text is larger than this server takes. Shorten it."
@@ -308,7 +318,8 @@ def test_a_long_run_shows_its_text_so_far_and_can_be_cancelled(page, site, monke
     expect(page.locator("#drafted-text")).to_have_text(expected)
     expect(page.get_by_role("status")).to_contain_text("Running")
     page.get_by_role("button", name="Cancel").click()
-    assert (outcome(page), outputs(page)) == ("Cancelled.", [expected, ""])
+    assert outcome(page) == "Cancelled."
+    assert outputs(page) == [expected, ""]
     expect(page.get_by_role("button", name="Run")).to_be_focused()
     eventually(lambda: site.service.requests == 0)
 
@@ -325,7 +336,8 @@ def test_a_new_run_replaces_the_one_in_progress_and_escape_cancels(page, site):
     start(page, CORPUS[1])
     expect(page.get_by_role("status")).to_contain_text("Running")
     site.gate.set()
-    assert ("the same text" in outcome(page), outputs(page)) == (True, [expected] * 2)
+    assert "the same text" in outcome(page)
+    assert outputs(page) == [expected] * 2
 
 
 def test_a_stopped_server_gives_a_plain_message_and_the_text_stays(page, tiny, monkeypatch):
@@ -356,13 +368,12 @@ def test_markup_stays_text_on_a_phone_behind_a_path_prefix(page, site, monkeypat
     page.route("**/en-de/**", lambda route: route.continue_(url=route.request.url.replace("/en-de", "")))
     page.set_viewport_size({"width": 320, "height": 640})
     visit(page, site, "/en-de/")
-    page.get_by_label("Beams").select_option("2")
-    run(page, CORPUS[0])
-    assert all(
-        text.startswith(markup) for text in [*outputs(page), page.get_by_role("cell").last.inner_text()]
-    )
-    assert page.locator("#intruder").count() == 0
-    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    for beams, shown in (("2", "td:last-child"), ("1", ".output")):
+        page.get_by_label("Beams").select_option(beams)
+        run(page, CORPUS[0])
+        expect(page.locator(f"{shown}:visible")).to_contain_text([markup] * 2)
+        assert page.locator("#intruder").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
 
 
 def test_only_the_pages_own_files_are_served_and_none_may_run_inline_code(site):
@@ -390,4 +401,5 @@ def test_the_example_suits_the_model(site, monkeypatch, family, name, prefix, ki
     )
     monkeypatch.setattr(site.generator, "bundle", replace(site.generator.bundle, manifest=changed))
     task = describe(site.service)["tasks"][0]
-    assert (task["kind"], task["example"]) == (kind, example)
+    assert task["kind"] == kind
+    assert task["example"] == example

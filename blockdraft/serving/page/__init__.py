@@ -20,7 +20,7 @@ _HEADERS = {
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",  # or an upgrade could mix old and new files
+    "Cache-Control": "no-cache",  # Otherwise an upgrade could mix old and new files.
 }
 
 
@@ -36,7 +36,9 @@ def add_page(app: FastAPI, service: Service) -> None:
         return await page_file("page.html")
 
     @app.get("/page/model")
-    def page_model(request: Request) -> dict[str, Any]:  # in a thread, since it may read a vocabulary
+    def page_model(
+        request: Request,
+    ) -> dict[str, Any]:  # It runs in a thread, since it may read a vocabulary.
         service.authorise(request.headers.get("authorization"))
         return describe(service)
 

@@ -33,9 +33,9 @@ export function explain(error, controls) {
 }
 
 export function notes(race, request, model, task) {
-  const { drafted } = race;
-  let notes = [...(drafted.best.warnings ?? [])];
-  if (drafted.best.finish_reason === "length") {
+  const { drafted, plain } = race, { best } = drafted ?? plain;
+  let notes = [...(best.warnings ?? [])];
+  if (best.finish_reason === "length") {
     // The server warns of this only for a translation, and only at its own limit.
     const limit = request.max_tokens ?? task.max_tokens;
     const remedy = limit < model.max_tokens ? "Raise `max_tokens`, or shorten the text" : "Shorten the text";
@@ -43,8 +43,8 @@ export function notes(race, request, model, task) {
     notes = [`The output was cut off at the length limit of ${limit} tokens. ${remedy}.`, ...others];
   }
   if (request.num_beams > request.n) notes.push(NO_ALTERNATIVES);
-  if (!isSame(race)) notes.push(DIFFERENT);
-  if (drafted.tokens && !isWon(race) && !model.has_trained_drafter) notes.push(NO_DRAFTER);
+  if (drafted && !isSame(race)) notes.push(DIFFERENT);
+  if (drafted?.tokens && !isWon(race) && !model.has_trained_drafter) notes.push(NO_DRAFTER);
   return notes.map(reword);
 }
 

@@ -13,7 +13,7 @@ export async function fetchModel(key, signal) {
   return connected(response.json(), signal);
 }
 
-/** The events of a streamed completion. */
+/** Yield the events of a streamed completion. */
 export async function* complete(request, key, signal) {
   const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
   const response = await send("v1/completions", key, { method: "POST", body, signal });
@@ -38,7 +38,7 @@ async function send(path, key, options) {
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const response = await connected(fetch(path, { ...options, headers }), options.signal);
   if (response.ok) return response;
-  const body = await response.json().catch(() => null); // a proxy's error page is not JSON
+  const body = await response.json().catch(() => null); // A proxy's error page is not JSON.
   throw new ApiError(response.status, body?.error?.message);
 }
 

@@ -7,7 +7,7 @@ const CHECKBOXES = ["split_sentences", "protect", "truncate"];
 const BEAMS = [1, 2, 4, 8];
 
 export class Controls {
-  model = null; // until the server has described it
+  model = null; // This is set when the server has described the model.
 
   constructor() {
     byId("task").addEventListener("change", () => this.#showTask());
@@ -50,7 +50,7 @@ export class Controls {
 
   useExample() {
     byId("prompt").value = this.task.example;
-    byId("source_lang").value = this.model.languages?.source; // the example's language
+    byId("source_lang").value = this.model.languages?.source; // The example is in this language.
   }
 
   openOptions() {
@@ -60,8 +60,6 @@ export class Controls {
   request() {
     const ticked = Object.fromEntries(CHECKBOXES.map(id => [id, byId(id).checked]));
     const beams = Number(byId("num_beams").value);
-    const { drafter } = this.model.defaults;
-    const drafts = drafter !== "none" && !(drafter === "int8" && beams > 1);
     return {
       prompt: byId("prompt").value,
       ...this.task.fields,
@@ -71,7 +69,7 @@ export class Controls {
       max_tokens: byId("max_tokens").valueAsNumber || null,
       num_beams: beams,
       n: ticked.split_sentences ? 1 : beams,
-      drafter: drafts ? null : "auto", // the server's own, unless that would not draft
+      drafter: this.model.defaults.drafter === "none" ? "auto" : null, // One side must draft.
     };
   }
 
@@ -81,7 +79,7 @@ export class Controls {
     byId("example").hidden = !this.task.example;
   }
 
-  /** So that closed options hide no choice. */
+  /** List the choices beside the heading, so that closing the options hides none. */
   #summariseOptions() {
     const beams = byId("num_beams").value, limit = byId("max_tokens").value;
     const ticked = CHECKBOXES.map(byId).filter(box => box.checked);

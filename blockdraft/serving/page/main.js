@@ -9,7 +9,7 @@ import * as results from "./results.js";
 import { verdict } from "./wording.js";
 
 const controls = new Controls();
-let running = null; // the AbortController of the race in progress
+let running = null; // This is the AbortController of the race in progress.
 
 async function describe(signal) {
   const model = await fetchModel(controls.key, signal);
@@ -20,10 +20,10 @@ async function describe(signal) {
 async function run() {
   running?.abort();
   const own = (running = new AbortController());
-  const showText = runs => running === own && results.showText(runs); // a replaced race shows nothing
+  const showText = runs => running === own && results.showText(runs); // A replaced race shows nothing.
   results.clear();
   report(null);
-  announce("Running: each side is being timed alone…");
+  announce("Running…");
   byId("cancel").hidden = false;
   try {
     if (!controls.model || !byId("unlock").hidden) await describe(own.signal);
@@ -56,7 +56,7 @@ function report(error) {
   byId("key").setAttribute("aria-invalid", error?.status === 401);
   if (error?.status === 401) askForKey();
   else if (error) byId("problem").scrollIntoView({ block: "nearest" });
-  if (error?.status === 400) controls.openOptions(); // the advice names them
+  if (error?.status === 400) controls.openOptions(); // The advice names them.
 }
 
 function askForKey() {
@@ -80,7 +80,7 @@ byId("example").addEventListener("click", () => {
 });
 byId("cancel").addEventListener("click", () => running?.abort());
 document.addEventListener("keydown", event => {
-  if (event.isComposing) return; // these keys belong to the input method
+  if (event.isComposing) return; // These keys belong to the input method.
   if (event.key === "Escape") running?.abort();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();

@@ -1,15 +1,15 @@
-// Timing both kinds of decoding. Two streams at once would share a batch and the cores, so they take turns.
+// Time both kinds of decoding. Two streams at once would share a batch and the cores, so they take turns.
 
 export const SIDES = ["drafted", "plain"];
 
 const WARM_UP = { max_tokens: 8, min_tokens: 0 };
-const PROGRESS_MS = 1000; // drawing takes CPU time from a server on this machine, so it is rare
+const PROGRESS_MS = 1000; // Drawing is rare, since it takes CPU time from a server on the same machine.
 
 /** One request, with the time at which each piece of its best output arrived. */
 class Run {
   choices = [];
-  arrivals = []; // { ms, length }: the characters that had arrived by then
-  ms = null; // until it has ended
+  arrivals = []; // Each is { ms, length }, with the number of characters that had arrived by then.
+  ms = null; // This is set when the run ends.
   tokens = 0;
 
   get best() {
@@ -35,7 +35,8 @@ class Run {
 }
 
 /**
- * For each side, the run with the median time; and `times`, each side's in ascending order.
+ * Return each side's run with the median time, and as `times`, each side's times in ascending order.
+ * Beam search is never drafted, so with beams there is only one plain run.
  * `complete(request)` gives a request's events. `showText` is given the runs if they are slow or break.
  */
 export async function race(request, complete, showText) {
@@ -50,10 +51,12 @@ export async function race(request, complete, showText) {
     runs[side].push(run);
     const timer = setInterval(showFirst, PROGRESS_MS);
     await run.record(complete(requests[side])).finally(() => clearInterval(timer));
+    return run;
   }
 
-  for (const side of SIDES) await new Run().record(complete({ ...requests[side], ...WARM_UP }));
   try {
+    if (request.num_beams > 1) return { plain: await time("plain") };
+    for (const side of SIDES) await new Run().record(complete({ ...requests[side], ...WARM_UP }));
     for (let round = 0; round < rounds(runs); round++) {
       for (const side of round % 2 ? SIDES.toReversed() : SIDES) await time(side);
     }
@@ -70,7 +73,7 @@ export async function race(request, complete, showText) {
   return finished;
 }
 
-/** As many as the user can wait for, by the first. Odd, so that the median is a run that took place. */
+/** Return as many rounds as a user will wait for. The number is odd, so that the median is a real run. */
 function rounds({ drafted, plain }) {
   const ms = plain.length ? drafted[0].ms + plain[0].ms : 0;
   return ms < 400 ? 5 : ms < 1500 ? 3 : 1;

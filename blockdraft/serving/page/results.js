@@ -1,4 +1,4 @@
-// Showing a race: both recorded runs on one clock, then the notes and the alternatives.
+// Show a race: both recorded runs on one clock, then the notes and the alternatives.
 
 import { byId, element } from "./dom.js";
 import { SIDES } from "./race.js";
@@ -9,7 +9,7 @@ const MAX_REPLAY_MS = 4000;
 const SPAN_CLASSES = { true: "drafted", false: "own", null: "passed" };
 
 const clock = byId("clock");
-let shown = null; // the race, with its length in ms and the speed of its replay
+let shown = null; // This is the race, with its length in ms and the speed of its replay.
 let frame = 0;
 
 export function clear() {
@@ -18,9 +18,10 @@ export function clear() {
   byId("notes").replaceChildren();
 }
 
-/** The text so far, without times. A side that has not started is undefined. */
+/** Show the text so far, without times. A side that has not started is undefined. */
 export function showText(runs) {
   for (const side of SIDES) write(side, runs[side]?.best ?? { text: "" });
+  byId("drafted-side").hidden = !runs.drafted;
   byId("drafted-share").textContent = "";
   byId("passed-legend").hidden = !marked(runs.drafted?.best, null).trim();
   byId("race").hidden = !SIDES.some(side => runs[side]?.best.text);
@@ -30,8 +31,8 @@ export function show(race, notes) {
   showText(race);
   byId("race").hidden = false;
   byId("notes").replaceChildren(...notes.map(note => element("li", {}, note)));
-  listAlternatives(race.drafted.choices);
-  if (!race.drafted.tokens) return; // the model did not run, so the times say nothing
+  listAlternatives(race.plain.choices);
+  if (!race.drafted?.tokens) return; // Nothing was drafted, so there are no times to compare.
 
   const [drafted, own] = [true, false].map(kind => marked(race.drafted.best, kind).length);
   const percent = Math.round(100 * drafted / (drafted + own));
@@ -68,7 +69,7 @@ function seek(ms) {
   }
 }
 
-/** The first `length` characters. In a long stream the spans may end before the text does. */
+/** Write the first `length` characters. In a long stream the spans may end before the text does. */
 function write(side, { text, spans = [] }, length = text.length) {
   const nodes = [];
   let start = 0;
@@ -88,7 +89,7 @@ function marked(choice, drafted) {
 
 function listAlternatives(choices) {
   const scored = choices.filter(choice => choice.score !== undefined);
-  const words = text => text.split(/([\s\p{P}]+)/u); // with what lies between them, at the odd places
+  const words = text => text.split(/([\s\p{P}]+)/u); // What lies between words is at the odd places.
   const best = new Set(words(choices[0].text));
   const stress = (word, place) => (place % 2 || best.has(word) ? word : element("b", {}, word));
   const output = text => element("td", { dir: "auto" }, ...words(text).map(stress));

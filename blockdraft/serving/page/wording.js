@@ -1,13 +1,13 @@
 // Sentences about the model and about a race.
 
-const EVEN = 1.05; // times that are nearer than this factor are no win for either side
+const EVEN = 1.05; // Times that are nearer than this factor are a draw.
 const LANGUAGE_NAMES = new Intl.DisplayNames(["en"], { type: "language" });
 
 export function languageName(code) {
   try {
     return LANGUAGE_NAMES.of(code);
   } catch {
-    return code; // it is not a language tag
+    return code; // It is not a language tag.
   }
 }
 
@@ -71,6 +71,7 @@ export function isWon({ drafted, plain }) {
 
 export function verdict(race) {
   const { drafted, plain } = race;
+  if (!drafted) return "Beam search is not drafted, so there is no race. Choose 1 beam to see one.";
   const text = isSame(race) ? "the same text" : "different text";
   if (!drafted.tokens) return `There is nothing to decode, so both give ${text}.`;
   const ratio = Math.max(plain.ms / drafted.ms, drafted.ms / plain.ms);
