@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from string import Formatter
 
-Spelling = Callable[[str], str]  # from an option's name in Python to its name in an interface
+Spelling = Callable[[str], str]  # This turns an option's name in Python into its name in an interface.
 
 
 def as_flag(field: str) -> str:
@@ -46,7 +46,7 @@ class OptionError(BlockdraftError, ValueError):
     def __init__(self, message: str | Message, field: str | None = None) -> None:
         """By default, the field is the first option that the message names."""
         super().__init__(message, field)
-        self.message, self.reason = message, worded(message, str)  # the reason spells options as Python does
+        self.message, self.reason = message, worded(message, str)  # `reason` uses Python's names.
         self.field = field or (None if isinstance(message, str) else message.options[0])
 
     def __str__(self) -> str:
@@ -83,6 +83,6 @@ class FileError(BlockdraftError):
 
 
 def summarise(error: BaseException) -> str:
-    """The first line of a library's message, fit for quoting inside one of ours."""
+    """Return the first line of a library's message, for quoting inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ") if lines else type(error).__name__

@@ -22,7 +22,7 @@ def install_command(*extras: str) -> str:
 
 
 def require_extra(*extras: str) -> None:
-    """Either ONNX Runtime package will do for `cpu`."""
+    """Raise unless these extras are installed. Either ONNX Runtime package will do for `cpu`."""
     missing = {extra: [name for name in _MODULES[extra] if find_spec(name) is None] for extra in extras}
     if lacking := [extra for extra in extras if missing[extra]]:
         modules = ", ".join(name for extra in lacking for name in missing[extra])

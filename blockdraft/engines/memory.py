@@ -19,7 +19,7 @@ def source_bytes(manifest: Manifest, tokens: int, *, is_fused: bool) -> int:
 
 
 def total_memory(root: Path = Path("/")) -> float:
-    """In bytes: the machine's, capped by the limits of this process's cgroup, in v2 or v1."""
+    """Return the machine's memory in bytes, up to the limits of this process's cgroups in v2 or v1."""
     physical = (
         os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def available_threads(root: Path = Path("/")) -> int:
-    """Physical cores that this process may run on, capped by its cgroup's CPU quota."""
+    """Count the physical cores that this process may run on, up to its cgroups' CPU quota."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores = {
         read_setting(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
@@ -16,7 +16,7 @@ def available_threads(root: Path = Path("/")) -> int:
 
 
 def cgroups(root: Path) -> set[Path]:
-    """This process's, and those above it."""
+    """Return this process's cgroups and their ancestors, whose limits hold too."""
     own = {
         line.split(":", 2)[-1].lstrip("/") for line in read_setting(root / "proc/self/cgroup").splitlines()
     }
@@ -24,12 +24,12 @@ def cgroups(root: Path) -> set[Path]:
 
 
 def _quotas(root: Path) -> list[float]:
-    """In CPUs, in cgroup v2 or v1."""
+    """Return the number of CPUs that each cgroup allows, under cgroup v2 or v1."""
     mount, quotas = root / "sys/fs/cgroup", []
     for group in cgroups(root):
         v1 = [read_setting(mount / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
         quota, period = read_setting(mount / group / "cpu.max").split() or v1
-        if quota.isdigit() and period.isdigit():  # no limit is "max" or "-1"
+        if quota.isdigit() and period.isdigit():  # Without a limit, the quota is "max" or "-1".
             quotas.append(int(quota) / int(period))
     return quotas
 

@@ -1,7 +1,6 @@
-"""Reading a request's body, and refusing it as soon as it is known to be too large."""
+"""Read a request's body, and refuse it as soon as it is known to be too large."""
 
 import asyncio
-import re
 import zlib
 
 from starlette.requests import Request
@@ -9,20 +8,21 @@ from starlette.requests import Request
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.settings import Settings
 
-_BODY_SECONDS = 30  # so that idle connections cannot hold the queue for long
-# A field with so many strings, each followed by a comma. Nothing in it backtracks.
-_INPUTS = rb'"%b"\s*+:\s*+\[(?:\s*+"(?:[^"\\]++|\\.)*+"\s*+,){%d}+'
+_BODY_SECONDS = 30  # A request holds its place in the queue while its body arrives.
 
 
 async def read_body(request: Request, settings: Settings, field: str = "prompt") -> bytes:
-    """`field` holds the inputs."""
+    declared, body = request.headers.get("content-length", ""), bytearray()
+    _require_size(int(declared) if declared.isdecimal() else 0, settings)
     try:
         async with asyncio.timeout(seconds := min(_BODY_SECONDS, settings.timeout)):
-            body = await _receive(request, settings, field)
+            async for piece in request.stream():
+                body += piece
+                _require_size(len(body), settings)
     except TimeoutError as error:
         raise ApiError(408, f"The body did not arrive within {seconds:g} s. Send it again.") from error
     is_compressed = request.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
-    return _decompressed(body, settings) if is_compressed else body
+    return _decompressed(bytes(body), settings) if is_compressed else bytes(body)
 
 
 def require_inputs(count: int, settings: Settings, field: str = "prompt") -> None:
@@ -33,24 +33,9 @@ def require_inputs(count: int, settings: Settings, field: str = "prompt") -> Non
         )
 
 
-async def _receive(request: Request, settings: Settings, field: str) -> bytes:
-    declared = request.headers.get("content-length", "")
-    size = int(declared) if declared.isdecimal() else None
-    _require_size(size or 0, settings)
-    body, searched = bytearray(), 0
-    async for piece in request.stream():
-        body += piece
-        _require_size(len(body), settings)
-        if len(body) != size and len(body) > 2 * searched:  # at doubling sizes, for linear time
-            searched = len(body)
-            if re.search(_INPUTS % (field.encode(), min(settings.max_inputs, len(body))), body):
-                require_inputs(settings.max_inputs + 1, settings, field)
-    return bytes(body)
-
-
 def _decompressed(body: bytes, settings: Settings) -> bytes:
-    """No more is unpacked than the limit allows."""
-    stream = zlib.decompressobj(zlib.MAX_WBITS + 32)  # either header
+    """Unpack the body, but never more of it than the limit allows."""
+    stream = zlib.decompressobj(zlib.MAX_WBITS + 32)  # This accepts the header of gzip or of zlib.
     refusal = ApiError(
         400, "The body is not one whole stream of its `Content-Encoding`. Send it uncompressed."
     )

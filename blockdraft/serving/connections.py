@@ -1,17 +1,20 @@
-"""Closing connections that send no request. uvicorn's own timer stops at the first byte of a header."""
+"""Close connections that send no request.
+
+uvicorn has no setting for this: its one timer starts only after a response, and stops at the next byte.
+"""
 
 import time
 from collections.abc import Iterable
 from typing import Any
 
-IDLE_SECONDS = 10.0  # to send a whole header, after connecting or after the last response
+IDLE_SECONDS = 10.0  # A client has this long to send a whole header, after connecting or after a response.
 
 
 class IdleConnections:
     def __init__(self, timeout: float) -> None:
         """A client has `timeout` seconds to read the end of a response."""
         self._timeout = timeout
-        self._since: dict[tuple[object, object], float] = {}  # by connection and last request
+        self._since: dict[tuple[object, object], float] = {}  # A key is a connection and its last request.
 
     def close(self, connections: Iterable[Any]) -> None:
         now = time.monotonic()

@@ -10,7 +10,8 @@ import msgspec
 
 from blockdraft.serving.errors import ApiError
 
-Neutral = Mapping[str, tuple[object, ...]]  # for each field that we cannot honour, values that change nothing
+# This maps each field that we cannot honour to those of its values that change nothing.
+Neutral = Mapping[str, tuple[object, ...]]
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 
 
@@ -22,7 +23,7 @@ def json_fields(body: bytes) -> dict[str, Any]:
 
 
 def form_fields(form: bytes) -> list[tuple[str, str]]:
-    """Of a form or a query, in which a name may repeat."""
+    """Return the names and values of a form or a query, in which a name may repeat."""
     try:
         return parse_qsl(form.decode(), keep_blank_values=True, errors="strict")
     except UnicodeDecodeError as error:
@@ -30,7 +31,7 @@ def form_fields(form: bytes) -> list[tuple[str, str]]:
 
 
 def typed(value: Any) -> Any:
-    """The number or truth value that a form's text spells, or else the value as it is."""
+    """Return the number or truth value that a form's text spells, or else the value as it is."""
     if isinstance(value, str):
         with suppress(ValueError, msgspec.DecodeError):
             return msgspec.json.decode(value.lower(), type=bool | int | float)
@@ -38,6 +39,7 @@ def typed(value: Any) -> Any:
 
 
 def without_neutral(fields: dict[str, Any], neutral: Neutral) -> dict[str, Any]:
+    """Drop the fields that we cannot honour, and refuse any whose value would change the output."""
     for name, honoured in neutral.items():
         if (value := fields.get(name)) is not None and value not in honoured:
             allowed = "".join(f", or give {msgspec.json.encode(option).decode()}" for option in honoured)
@@ -54,7 +56,7 @@ def converted(fields: dict[str, Any], kind: type[Fields]) -> Fields:
 
 
 def separated(fields: dict[str, Any], kind: type[Fields]) -> tuple[Fields, dict[str, Any]]:
-    """The fields that `kind` has, and the others. One that is null counts as left out."""
+    """Return the fields that `kind` has, and then the others. One that is null counts as left out."""
     given = {name: value for name, value in fields.items() if value is not None}
     own = {name: given.pop(name) for name in kind.__struct_fields__ if name in given}
     return converted(own, kind), given

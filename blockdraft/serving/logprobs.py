@@ -9,7 +9,7 @@ from blockdraft.text.tokenizer import Tokenizer
 def describe(
     logprobs: list[TokenLogprob], tokenizer: Tokenizer, before: int | None = None, offset: int = 0
 ) -> dict[str, list[Any]]:
-    """They follow the token `before`, at this offset in the text. EOS and the like have no text."""
+    """Describe tokens that follow the token `before` at this offset. Special tokens have no text."""
     described: dict[str, list[Any]] = {
         "tokens": [],
         "token_logprobs": [],

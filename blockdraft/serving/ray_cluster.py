@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, and what one whole model needs from it."""
+"""Join a Ray cluster, and work out what one whole model needs from it."""
 
 import logging
 import os
@@ -41,11 +41,11 @@ class Replica:
         return self.precision or ("fp16" if self.resources()["num_gpus"] else "fp32")
 
     def resources(self) -> dict[str, Any]:
-        """Ray shows a replica a GPU only if it asks, so `auto` runs on the CPU."""
+        """Return what to ask Ray for. A replica sees a GPU only if it asks, so `auto` runs on the CPU."""
         return {"num_cpus": self.threads or 1, "num_gpus": int(self.backend not in ("auto", *CPU_BACKENDS))}
 
     def placed(self, count: int) -> "Replica":
-        """With absolute paths and a share of the cluster's CPUs, once `count` of them are known to fit."""
+        """Check that `count` replicas fit, and return one with absolute paths and its share of the CPUs."""
         self.bundle()
         available = ray.cluster_resources()
         share = min(int(available.get("CPU", 1)) // count, available_threads())
@@ -66,7 +66,7 @@ class Replica:
 
 @contextmanager
 def cluster(address: str | None) -> Iterator[None]:
-    """Without an address, an instance of our own on loopback."""
+    """Join the cluster at this address, or without one, start an instance on the loopback interface."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # Ray Serve kills a proxy that takes three times 5 s to start, as one does on a busy machine.
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "30")
@@ -76,7 +76,7 @@ def cluster(address: str | None) -> Iterator[None]:
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **local)
     except (ConnectionError, ValueError) as error:
         raise BlockdraftError(f"Cannot reach Ray: {summarise(error)}. Check --ray-address.") from error
-    signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler would abort without draining
+    signal.signal(signal.SIGTERM, on_terminate)  # Ray's own handler would abort without draining.
     try:
         yield
     finally:

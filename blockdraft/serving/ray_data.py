@@ -1,4 +1,4 @@
-"""Large files on Ray Data, with one whole model in each worker."""
+"""Decode large files on Ray Data, with one whole model in each worker."""
 
 import logging
 import pickle
@@ -33,14 +33,14 @@ class _Worker:
         try:
             self._generator = self._generator or self._replica.load()
             return list(decode_records(self._generator, iter(window), self._options))
-        except BlockdraftError as error:  # returned, so that it reaches the user without Ray's traceback
+        except BlockdraftError as error:  # Returning it avoids Ray's traceback.
             return error
 
 
 def decode_on_ray(
     replica: Replica, records: Iterator[Record], options: Options, workers: int
 ) -> Iterator[tuple[Record, Result]]:
-    """In order. The records go into Ray's object store first, which spills to disk."""
+    """Yield results in order. The records first go into Ray's object store, which spills to disk."""
     replica, context = replica.placed(workers), DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False

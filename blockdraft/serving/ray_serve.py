@@ -1,4 +1,4 @@
-"""The same routes on Ray Serve, with one whole model in each replica."""
+"""Run the routes on Ray Serve, with one whole model in each replica."""
 
 import logging
 import time
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 APPLICATION = "blockdraft"
 
-_SPARE_REQUESTS = 8  # beyond a replica's own limit, so that it is the one to refuse, with 429
+_SPARE_REQUESTS = 8  # Ray passes on more than a replica's limit, so the replica itself refuses, with 429.
 
 
 @serve.ingress()
@@ -47,13 +47,13 @@ def application(replica: Replica, settings: Settings | None = None, replicas: in
         max_queued_requests=settings.max_requests * replicas,
         graceful_shutdown_timeout_s=settings.timeout,
         health_check_period_s=2,
-        logging_config={"enable_access_log": False},  # a URL can hold a user's text
+        logging_config={"enable_access_log": False},  # A URL can hold a user's text.
     )
     return deployment.bind(replica, settings)
 
 
 def serve_replicas(replica: Replica, settings: Settings, replicas: int, host: str, port: int) -> None:
-    """Until interrupted. Then the replicas drain."""
+    """Serve until interrupted, and then let the replicas drain."""
     try:
         serve.start(http_options={"host": host, "port": port}, logging_config={"enable_access_log": False})
     except (RayError, TimeoutError) as error:

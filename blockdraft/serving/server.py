@@ -1,4 +1,4 @@
-"""Running the routes on uvicorn."""
+"""Run the routes on uvicorn."""
 
 import logging
 import socket
@@ -16,10 +16,10 @@ logger = logging.getLogger(__name__)
 
 
 class Server(uvicorn.Server):
-    """While it drains it still listens, so that a load balancer can see `/ready` fail."""
+    """This server still listens while it drains, so that a load balancer can see `/ready` fail."""
 
     def __init__(self, service: Service) -> None:
-        # No access log, since a URL can hold a user's text.
+        # There is no access log, since a URL can hold a user's text.
         settings = uvicorn.Config(
             create_app(service), log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=2
         )
@@ -37,12 +37,12 @@ class Server(uvicorn.Server):
             raise BlockdraftError(f"Decoding failed: {summarise(failure)}.")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A second signal does not wait."""
+        """Start to drain at the first signal, and stop without waiting at the second."""
         self.should_exit = self._service.draining
         self._service.draining = True
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % 10 == 0:  # once a second
+        if counter % 10 == 0:  # uvicorn ticks ten times a second.
             self._idle.close(self.server_state.connections)
         return await super().on_tick(counter) or (self._service.draining and not self._service.requests)
 
@@ -70,5 +70,5 @@ def listen(host: str, port: int) -> socket.socket:
         raise BlockdraftError(
             f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --host or --port."
         ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit this.
     return listener

@@ -13,14 +13,16 @@ BATCH_SIZE = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    options: Options = field(default_factory=lambda: Options(batch_size=BATCH_SIZE))  # a request's defaults
-    name: str | None = None  # of the model; by default, of the bundle's folder
-    max_requests: int = 128  # being read, waiting or running
-    max_queued_inputs: int = 4096  # of all those requests
-    max_inputs: int = 1024  # of one
+    """`options` holds a request's defaults. `blockdraft serve --help` describes the other fields."""
+
+    options: Options = field(default_factory=lambda: Options(batch_size=BATCH_SIZE))
+    name: str | None = None
+    max_requests: int = 128
+    max_queued_inputs: int = 4096
+    max_inputs: int = 1024
     max_body_bytes: int = 1 << 20
-    max_tokens: int = 1024  # the most that a request may ask for, unless the default is more
-    timeout: float = 120.0  # seconds
+    max_tokens: int = 1024  # A request may always ask for the default length, even if that is more.
+    timeout: float = 120.0
     api_key: str | None = field(default_factory=lambda: os.environ.get(API_KEY_VARIABLE) or None, repr=False)
 
     def __post_init__(self) -> None:

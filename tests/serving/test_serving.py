@@ -2,7 +2,6 @@ import json
 import signal
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPResponse
 
@@ -43,7 +42,7 @@ def complete(site, prompt, **settings):
 
 
 def begin(site, body, declared=None):
-    """A request of which the answer has not been read."""
+    """Send a request, and return its connection without reading the answer."""
     connection = socket.create_connection(("127.0.0.1", site.port), timeout=60)
     length = (
         "Transfer-Encoding: chunked" if declared == "chunked" else f"Content-Length: {declared or len(body)}"
@@ -75,7 +74,8 @@ def test_the_official_client_gets_text_usage_and_reasons(site, model, references
     assert done.usage.prompt_tokens == sum(len(model.tokenizer(text).input_ids) for text in CORPUS)
     assert done.usage.completion_tokens == sum(len(model.greedy(text)) for text in CORPUS)
     short = complete(site, CORPUS[0], max_tokens=3)
-    assert (short.choices[0].finish_reason, short.usage.completion_tokens) == ("length", 3)
+    assert short.choices[0].finish_reason == "length"
+    assert short.usage.completion_tokens == 3
     assert complete(site, " - ").choices[0].text == " - "
 
 
@@ -92,7 +92,8 @@ def test_a_stop_string_ends_the_text_before_it(site, references):
     whole = complete(site, CORPUS[0], stop=["never", stop])
     streamed = "".join(chunk.choices[0].text for chunk in complete(site, CORPUS[0], stop=stop, stream=True))
     assert whole.choices[0].text == streamed == references[0].partition(stop)[0]
-    assert (whole.choices[0].finish_reason, whole.usage.completion_tokens < 13) == ("stop", True)
+    assert whole.choices[0].finish_reason == "stop"
+    assert whole.usage.completion_tokens < 13
 
 
 @given(
@@ -160,6 +161,9 @@ def test_32_clients_get_the_answers_of_a_serial_run(trained):
         {"drafter": "psychic"},
         {"block_size": 200},
         {"source_lang": "de"},
+        {"top_k": "many"},
+        {"bad_word": ["a"] * 257},
+        {"batch_size": 64},
         {"prompt": [[1, 2]]},
         {"prompt": []},
         {"prompt": ["x"] * 11},
@@ -169,7 +173,8 @@ def test_32_clients_get_the_answers_of_a_serial_run(trained):
 def test_what_cannot_be_honoured_is_a_400_that_names_it(site, settings):
     with pytest.raises(openai.BadRequestError) as caught:
         complete(site, "Hello.", extra_body=settings)
-    assert (caught.value.param, "--" in caught.value.message) == (*settings, False)
+    assert [caught.value.param] == list(settings)
+    assert "--" not in caught.value.message
 
 
 def test_other_errors_have_openais_form(site):
@@ -179,13 +184,13 @@ def test_other_errors_have_openais_form(site):
         site.client.embeddings.create(model="bundle", input="Hello.")
     for body in (b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"a":' * 9000):
         response = site.http.post(ROUTE, content=body)
-        assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+        assert response.status_code == 400
+        assert response.json()["error"]["type"] == "invalid_request_error"
 
 
-def test_limits_hold_before_the_body_has_arrived(site):
+def test_the_size_limit_holds_before_the_body_has_arrived(site):
     assert answer_to(begin(site, b"", 50_001))[0] == 413
     assert answer_to(begin(site, b"%x\r\n%b\r\n" % (50_001, b" " * 50_001), "chunked"))[0] == 413
-    assert "more than 10 inputs" in answer_to(begin(site, b'{"prompt": [' + b'"a", ' * 12, 40_000))[1]
 
 
 def test_a_full_queue_refuses_at_once_and_recovers(model, references):
@@ -199,9 +204,8 @@ def test_a_full_queue_refuses_at_once_and_recovers(model, references):
         eventually(lambda: site.service.requests == 3)
         with ThreadPoolExecutor(30) as pool:
             refused = list(pool.map(lambda _: site.http.post(ROUTE, json={"prompt": "x"}), range(30)))
-        assert {(response.status_code, response.headers["retry-after"]) for response in refused} == {
-            (429, "1")
-        }
+        assert {response.status_code for response in refused} == {429}
+        assert {response.headers["retry-after"] for response in refused} == {"1"}
         site.gate.set()
         assert [answer_to(connection)[0] for connection in held] == [200] * 3
         assert complete(site, CORPUS[0]).choices[0].text == references[0]
@@ -228,17 +232,19 @@ def test_a_body_that_never_comes_times_out(model):
         assert answer_to(begin(site, b"{", 99))[0] == 408
 
 
-@pytest.mark.parametrize("sent", [b"", b"POST /v1/comp", b"GET /health HTTP/1.1\r\nHost: here\r\n\r\nGET /"])
-def test_a_connection_without_a_whole_header_is_closed(site, monkeypatch, sent):
+def test_connections_without_a_whole_header_are_closed_and_a_busy_one_is_not(site, monkeypatch):
     monkeypatch.setattr("blockdraft.serving.connections.IDLE_SECONDS", 0.1)
     site.gate.clear()
     busy = begin(site, b'{"prompt": "Hello."}')
-    with socket.create_connection(("127.0.0.1", site.port), timeout=60) as connection:
-        connection.sendall(sent[:-5])
-        time.sleep(0.05)  # after any response
-        connection.sendall(sent[-5:])
-        while connection.recv(4096):
-            pass
+    silent, partial, reused = (socket.create_connection(("127.0.0.1", site.port), 60) for _ in range(3))
+    reused.sendall(b"GET /health HTTP/1.1\r\nHost: here\r\n\r\n")
+    (response := HTTPResponse(reused)).begin()
+    response.read()
+    for connection in (partial, reused):
+        connection.sendall(b"POST /v1/comp")
+    for connection in (silent, partial, reused):
+        with connection:
+            assert connection.recv(1) == b""
     site.gate.set()
     assert answer_to(busy)[0] == 200
 
@@ -251,7 +257,9 @@ def test_sentences_count_towards_the_limits(model, monkeypatch):
         build, built = site.generator.prompter.build, []
         monkeypatch.setattr(site.generator.prompter, "build", lambda *given: built.append(1) or build(*given))
         refusal = site.http.post(ROUTE, json=post(20_000, prompts=5))
-        assert (refusal.status_code, "each sentence" in refusal.text, len(built)) == (400, True, 10)
+        assert refusal.status_code == 400
+        assert "each sentence" in refusal.text
+        assert len(built) == 10
         site.gate.clear()
         held = begin(site, json.dumps(post(9)).encode())
         eventually(lambda: metrics(site)["blockdraft_open_inputs",] == 9)
@@ -287,7 +295,8 @@ def test_no_text_work_runs_on_the_event_loop(site, monkeypatch):
     for prompt in ("Hi.", "Hi." + " " * 9000):
         complete(site, prompt, extra_body={"truncate": True})
         list(complete(site, prompt, stream=True, stop="e", extra_body={"spans": True, "truncate": True}))
-    assert (len(threads) > 1, site.thread in threads) == (True, False)
+    assert len(threads) > 1
+    assert site.thread not in threads
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -296,7 +305,8 @@ def test_a_stop_string_keeps_the_warnings(site, stream):
     stop = complete(site, prompt).choices[0].text[:2]
     reply = complete(site, prompt, stop=stop, stream=stream, max_tokens=500, extra_body={"min_tokens": 500})
     choice = (list(reply)[-1] if stream else reply).choices[0]
-    assert (choice.text, "lacks '{' '}'" in choice.warnings[0]) == ("", True)
+    assert choice.text == ""
+    assert "lacks '{' '}'" in choice.warnings[0]
 
 
 def test_the_spans_of_a_long_stream_grow_linearly(model):
@@ -335,7 +345,8 @@ def test_readiness_follows_warm_up_and_draining(model, references):
         held = begin(site, json.dumps({"prompt": CORPUS[0]}).encode())
         eventually(lambda: site.service.requests)
         site.server.handle_exit(signal.SIGTERM, None)
-        assert (statuses(), site.http.post(ROUTE, json={"prompt": "x"}).status_code) == ([200, 503], 503)
+        assert statuses() == [200, 503]
+        assert site.http.post(ROUTE, json={"prompt": "x"}).status_code == 503
         site.gate.set()
         assert json.loads(answer_to(held)[1])["choices"][0]["text"] == references[0]
 

@@ -1,4 +1,4 @@
-"""What differs between protocols. Limits, the key, deadlines and metrics are the exchange's."""
+"""An adapter holds what differs between protocols. Limits, the key and metrics belong to the exchange."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -12,20 +12,20 @@ from blockdraft.serving.protocol import CompletionRequest
 from blockdraft.serving.service import Service
 from blockdraft.text.documents import Reader
 
-Part = dict[str, Any]  # a choice or a piece of one, as `Choice` makes it
+Part = dict[str, Any]  # This is a choice or a piece of one, as `Choice` makes it.
 Usage = dict[str, int]
 
 
 class Adapter(ABC):
-    """One request in one protocol. Its methods may be called outside the event loop."""
+    """An adapter reads and answers one request. Its methods may be called outside the event loop."""
 
-    scheme: ClassVar[str] = "Bearer"  # of the Authorization header
-    renamed: Mapping[str, str] = {}  # the protocol's own names for fields of `CompletionRequest`
+    scheme: ClassVar[str] = "Bearer"  # The Authorization header starts with this.
+    renamed: Mapping[str, str] = {}  # These are the protocol's own names for fields of `CompletionRequest`.
 
     def __init__(self, service: Service, http: requests.Request, body: bytes) -> None:
         self.service = service
-        self.warnings: list[str] = []  # about the request, which each choice repeats
-        self.reader: Reader | None = None  # cuts each prompt, if the protocol has rules of its own for that
+        self.warnings: list[str] = []  # These concern the whole request, so each choice repeats them.
+        self.reader: Reader | None = None  # A protocol sets this if it has its own rules for cutting prompts.
         self.request = self.parse(http, body)
 
     @abstractmethod
@@ -33,17 +33,17 @@ class Adapter(ABC):
 
     @abstractmethod
     def response(self, choices: list[Part], usage: Usage) -> Response:
-        """Each prompt has the same number of choices, in a run."""
+        """Return the whole answer. Each prompt has the same number of choices, next to each other."""
 
     def events(self, part: Part) -> Iterator[dict[str, Any]]:
-        """Only a protocol that streams lets `request.stream` through."""
+        """Yield a part's events. A protocol that cannot stream refuses `stream`, and is never asked."""
         raise NotImplementedError
 
     def usage_event(self, usage: Usage) -> dict[str, Any]:
         raise NotImplementedError
 
     def input_index(self, prompt: int) -> int:
-        """Of the client's input that this prompt came from."""
+        """Return the index of the client's input that this prompt came from."""
         return prompt
 
     @staticmethod
@@ -52,5 +52,5 @@ class Adapter(ABC):
 
 
 def remarks(choice: Part) -> dict[str, Any]:
-    """The fields that no protocol defines, which its clients pass on or ignore."""
+    """Return the fields that no protocol defines, which its clients pass on or ignore."""
     return {name: choice[name] for name in ("score", "spans", "warnings") if name in choice}

@@ -28,9 +28,9 @@ _Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class _TensorParameters(Struct, forbid_unknown_fields=True):
-    binary_data_size: _Size | None = None  # of an input
-    binary_data: bool | None = None  # of an output
-    content_type: Literal["str"] | None = None  # MLServer's clients say so
+    binary_data_size: _Size | None = None  # Only an input has this.
+    binary_data: bool | None = None  # Only an output has this.
+    content_type: Literal["str"] | None = None  # MLServer's clients send this.
 
 
 class _Input(Struct, forbid_unknown_fields=True):
@@ -51,14 +51,14 @@ class _Body(Struct, forbid_unknown_fields=True):
     outputs: list[_Output] | None = None
     id: str | None = None
     parameters: dict[str, Any] | None = None
-    model_name: str | None = None  # ignored, since the path names the model
+    model_name: str | None = None  # This is ignored, since the path names the model.
 
 
 class _Parameters(Struct):
-    """Triton's own. Any other is a field of ours."""
+    """These are Triton's own parameters. Any other is a field of ours."""
 
     binary_data_output: bool = False
-    timeout: _Size = 0  # in microseconds
+    timeout: _Size = 0  # Triton counts in microseconds.
     # These change nothing for a model without state.
     priority: int = 0
     sequence_id: int | str = 0
@@ -144,7 +144,7 @@ class KServeAdapter(Adapter):
             f"Output {choice['index']}: {text}" for choice in choices for text in choice.get("warnings", ())
         ]
         if warnings:
-            message["parameters"] = {"warnings": "\n".join(warnings)}  # a parameter cannot be a list
+            message["parameters"] = {"warnings": "\n".join(warnings)}  # A parameter cannot be a list.
         if not self._is_binary:
             output["data"] = texts
             return JSONResponse(message)
