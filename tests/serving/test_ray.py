@@ -1,4 +1,4 @@
-"""On a real local Ray instance with two replicas."""
+"""These tests run on a real local Ray instance with two replicas."""
 
 import json
 import subprocess
@@ -16,7 +16,10 @@ from tests.servers import clients, eventually
 from tests.serving.protocols.test_exchange import PROTOCOLS
 from tests.tiny import CORPUS
 
-pytestmark = pytest.mark.skipif(psutil.cpu_count() < 2, reason="two replicas need two CPUs")
+pytestmark = [
+    pytest.mark.large,
+    pytest.mark.skipif(psutil.cpu_count() < 2, reason="two replicas need two CPUs"),
+]
 
 
 def test_killing_a_replica_under_load_loses_no_answer_silently(translator):
@@ -78,7 +81,6 @@ def test_killing_a_replica_under_load_loses_no_answer_silently(translator):
     assert len(failures) <= 12, failures
 
 
-@pytest.mark.large
 def test_a_large_file_keeps_its_order(cli, translator, tmp_path):
     lines = [f"{CORPUS[index % 5][index % 30 :]} {index}" for index in range(700)]
     lines[300:302] = ["", "word " * 600]
@@ -87,5 +89,6 @@ def test_a_large_file_keeps_its_order(cli, translator, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "blockdraft", *flags, "--replicas=2"], capture_output=True, encoding="utf-8"
     )
-    assert (done.returncode, done.stdout) == (1, cli(*flags).stdout), done.stderr
+    assert done.returncode == 1, done.stderr
+    assert done.stdout == cli(*flags).stdout
     assert "Line 302: " in done.stderr

@@ -1,22 +1,23 @@
 """OpenAI's fields for sampling, several choices and log-probabilities, and ours for beams."""
 
+from dataclasses import replace
+
 import openai
 import pytest
 
 from blockdraft import Options
+from blockdraft.serving.protocol import to_request
 from tests.servers import eventually, running
 from tests.serving.test_serving import complete
 from tests.tiny import CORPUS
 
-
-@pytest.fixture(scope="module")
-def bundle(tiny):
-    return tiny("t5", max_length=14).bundle
+BEAMS = {"num_beams": 3, "length_penalty": 0.5}
+SAMPLING = {"temperature": 1, "top_k": 5}
 
 
 @pytest.fixture(scope="module")
-def site(bundle):
-    with running(bundle, max_inputs=10) as site:
+def site(tiny):
+    with running(tiny("t5", max_length=14).bundle, max_inputs=10) as site:
         yield site
 
 
@@ -43,7 +44,8 @@ def test_n_choices_are_the_librarys_whole_and_streamed(site, request_fields, opt
     for index, (choice, result) in enumerate(zip(whole.choices, expected, strict=True)):
         own, logprobs = [part for part in parts if part.index == index], choice.logprobs
         assert choice.text == "".join(part.text for part in own) == result.text
-        assert (choice.index, choice.score) == (index, pytest.approx(result.score, abs=1e-4))
+        assert choice.index == index
+        assert choice.score == pytest.approx(result.score, abs=1e-4)
         assert logprobs.token_logprobs == pytest.approx(result.token_logprobs, abs=1e-4)
         for field in ("tokens", "text_offset"):
             assert [each for part in own for each in getattr(part.logprobs, field)] == getattr(
@@ -86,17 +88,33 @@ def test_what_is_too_much_or_has_no_meaning_is_refused(site, fields, cause):
         complete(site, CORPUS[:2], extra_body=fields)
 
 
-def test_a_requests_search_replaces_the_servers(site, bundle):
-    with running(bundle, options=Options(num_beams=3, length_penalty=0.5)) as beams:
-        for fields, options in (
-            ({"temperature": 0}, {"num_beams": 3, "length_penalty": 0.5}),
-            ({"num_beams": 1}, {}),
-            ({"temperature": 2, "seed": 3}, {"temperature": 2, "seed": 3}),
-        ):
-            done = complete(beams, CORPUS[:2], extra_body=fields)
-            assert [choice.text for choice in done.choices] == [
-                each.text for each in hypotheses(site, **options)
-            ]
+@pytest.mark.parametrize(
+    ("defaults", "fields", "expected"),
+    [
+        (BEAMS, {"temperature": 0}, BEAMS),
+        (BEAMS, {"num_beams": 1}, {}),
+        (BEAMS, {"temperature": 2}, {"temperature": 2}),
+        (BEAMS, {"beta": 2}, {"beta": 2}),
+        (BEAMS, {"num_hypotheses": 2, "block_size": 4}, BEAMS | {"num_hypotheses": 2, "block_size": 4}),
+        (SAMPLING, {"temperature": 0}, {}),
+        (SAMPLING, {"num_beams": 2}, {"num_beams": 2}),
+        (SAMPLING, {"best_of": 3}, SAMPLING | {"num_hypotheses": 3}),
+        ({"preset": "fast"}, {"beta": 1}, {}),
+        ({"preset": "fast"}, {"num_beams": 2}, {"num_beams": 2}),
+        ({"beta": 3, "block_size": 4}, {"preset": "fast"}, {"preset": "fast"}),
+        ({"task": "summarization"}, {"prefix": ""}, {"prefix": ""}),
+        ({"protect": True}, {"target_prefix": ["Das"]}, {"target_prefix": ["Das"]}),
+    ],
+)
+def test_a_requests_options_replace_the_defaults_that_cannot_go_with_them(defaults, fields, expected):
+    assert to_request({"prompt": "Hi", **fields}).options(Options(**defaults)) == Options(**expected)
+
+
+def test_a_request_gets_the_servers_search_unless_it_has_its_own(site, monkeypatch):
+    monkeypatch.setattr(site.service, "settings", replace(site.service.settings, options=Options(**BEAMS)))
+    for fields, options in (({}, BEAMS), ({"num_beams": 1}, {})):
+        done = complete(site, CORPUS[:2], extra_body=fields)
+        assert [choice.text for choice in done.choices] == [each.text for each in hypotheses(site, **options)]
 
 
 @pytest.mark.parametrize("beams", [1, "auto"])

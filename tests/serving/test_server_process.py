@@ -2,18 +2,21 @@
 
 import json
 import random
+import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from http.client import HTTPConnection
 from statistics import median
 
 import psutil
+import pytest
 
 from benchmarks.load import serving
 from tests.servers import clients
 from tests.tiny import CORPUS
 
-# How often each is sent, what it adds to a request, and its status.
+# Each kind of request has a frequency, the fields that it adds, and the status that it gets.
 KINDS = {
     "good": (200, {}, 200),
     "left": (50, {"max_tokens": 99}, None),
@@ -32,50 +35,53 @@ KINDS = {
     "sentences": (1, {"prompt": ["A! " * 65_000] * 5, "split_sentences": True}, 400),
     "beams": (10, {"num_beams": 3, "n": 2, "logprobs": 1}, 200),
     "sampled": (10, {"temperature": 1, "n": 2}, 200),
-    "idle": (4, {}, None),
 }
 
 
-def test_memory_levels_off_over_5000_mixed_requests_and_no_text_is_logged(translator):
-    idle = []
+def send(port, kind, seed):
+    """Send a request of this kind, and check that its answer is whole and has the expected status."""
+    rng, (_, fields, status) = random.Random(seed), KINDS[kind]
+    texts = [rng.choice(CORPUS)[: rng.randint(1, 80)] + f" secret{seed}" for _ in range(rng.randint(1, 2))]
+    request = {"prompt": texts, "max_tokens": rng.randint(1, 6), "stream": rng.random() < 0.5} | fields
+    body = json.dumps(request)[: -1 if kind == "cut" else None]
+    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request("POST", "/v1/completions?secret", body.encode())
+        if kind != "left":
+            response = connection.getresponse()
+            assert response.status == status, kind
+            assert response.read().endswith((b"}", b"[DONE]\n\n")), kind
 
-    def send(seed):
-        rng, connection = random.Random(seed), HTTPConnection("127.0.0.1", port, timeout=60)
-        texts = [
-            rng.choice(CORPUS)[: rng.randint(1, 80)] + f" secret{seed}" for _ in range(rng.randint(1, 2))
-        ]
-        request = {"prompt": texts, "max_tokens": rng.randint(1, 6), "stream": rng.random() < 0.5}
-        kind = rng.choices(list(KINDS), [weight for weight, _, _ in KINDS.values()])[0]
-        request |= KINDS[kind][1]
-        if kind == "idle":
-            connection.connect()
-            connection.sock.sendall(b"POST /v1/secret")
-            idle.append(connection)
-            return kind, None, True
-        connection.request(
-            "POST", "/v1/completions?secret", json.dumps(request)[: -1 if kind == "cut" else None].encode()
-        )
-        response = None if kind == "left" else connection.getresponse()
-        is_whole = response is None or response.read().endswith((b"}", b"[DONE]\n\n"))
-        connection.close()
-        return kind, response and response.status, is_whole
 
+def test_no_text_is_logged(translator):
+    with serving(translator.bundle, "--threads=1") as (port, process):
+        for seed, kind in enumerate([*KINDS] * 2):
+            send(port, kind, seed)
+        process.terminate()
+        assert process.wait(60) == 0
+        assert process.stderr.read() == ""
+
+
+@pytest.mark.large
+def test_memory_levels_off_over_5000_mixed_requests(translator):
+    kinds = random.Random(0).choices(list(KINDS), [weight for weight, _, _ in KINDS.values()], k=5000)
     with (
         serving(translator.bundle, "--threads=1") as (port, process),
+        socket.create_connection(("127.0.0.1", port), timeout=60) as idle,
         ThreadPoolExecutor(16) as pool,
     ):
-        outcomes, memory = Counter(), []
+        idle.sendall(b"POST /v1/secret")
+        memory = []
         for start in range(0, 5000, 250):
-            outcomes.update(pool.map(send, range(start, start + 250)))
+            list(pool.map(lambda seed: send(port, kinds[seed], seed), range(start, start + 250)))
             memory.append(psutil.Process(process.pid).memory_info().rss)
         # One reading depends on the requests just before it. The first five are the warm-up.
         # The huge requests fragment the heap by several MB, which counts beside a tiny model.
         early, late = median(memory[5:10]), median(memory[-5:])
         assert late < max(1.05 * early, early + 15e6)
-        assert idle[0].sock.recv(1) == b""
+        assert idle.recv(1) == b""
         process.terminate()
-        assert (process.wait(60), process.stderr.read()) == (0, "")
-    assert outcomes.keys() == {(kind, status, True) for kind, (_, _, status) in KINDS.items()}
+        assert process.wait(60) == 0
+        assert process.stderr.read() == ""
 
 
 def test_sigterm_lets_a_stream_finish(tiny):
@@ -89,6 +95,7 @@ def test_sigterm_lets_a_stream_finish(tiny):
         assert process.wait(60) == 0
 
 
+@pytest.mark.large
 def test_32_clients_of_a_process_get_the_librarys_answers(translator):
     texts = [CORPUS[index % 5][index // 5 :] for index in range(32)]
     serial = [translator.generator.generate(text)[0].text for text in texts]

@@ -17,9 +17,9 @@ def test_the_answer_is_the_librarys_with_usage_and_a_reason(site):
     done = chat(site, max_completion_tokens=5, metadata={"a": "b"}, stop=None, user="u", **idle)
     [choice] = done.choices
     assert [choice.message.content] == generated(site, CORPUS[0], max_new_tokens=5)
-    assert (done.object, choice.message.role) == ("chat.completion", "assistant")
-    assert (choice.finish_reason, done.usage.completion_tokens) == ("length", 5)
-    openai.types.chat.ChatCompletion.model_validate(done.to_dict())
+    assert choice.finish_reason == "length"
+    assert done.usage.completion_tokens == 5
+    openai.types.chat.ChatCompletion.model_validate(done.to_dict())  # This checks the object and the role.
 
 
 def test_the_last_user_message_is_the_input_and_others_give_a_warning(site):
@@ -34,10 +34,13 @@ def test_the_last_user_message_is_the_input_and_others_give_a_warning(site):
 def test_a_stream_gives_the_role_then_text_then_the_reason(site):
     *chunks, last = chat(site, stream=True, stream_options={"include_usage": True})
     first, *middle, end = (chunk.choices[0] for chunk in chunks)
-    assert (first.delta.role, end.delta.content, end.finish_reason) == ("assistant", None, "length")
-    assert {(part.delta.role, part.finish_reason) for part in middle} == {(None, None)}
+    assert first.delta.role == "assistant"
+    assert not any(part.delta.role or part.finish_reason for part in middle)
+    assert end.delta.content is None
+    assert end.finish_reason == "length"
     assert ["".join(part.delta.content for part in middle)] == generated(site, CORPUS[0])
-    assert (len({chunk.id for chunk in chunks}), last.usage) == (1, chat(site).usage)
+    assert len({chunk.id for chunk in chunks}) == 1
+    assert last.usage == chat(site).usage
     for chunk in chunks:
         openai.types.chat.ChatCompletionChunk.model_validate(chunk.to_dict())
 

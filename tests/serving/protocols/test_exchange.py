@@ -95,7 +95,8 @@ def test_the_key_and_the_limits_hold(site, protocol):
     assert f"{protocol.scheme} KEY" in protocol.message(response.json())
     assert refusal(site, protocol, " " * MAX_BYTES)[0] == 413
     status, message = refusal(site, protocol, num_beams=MAX_INPUTS + 1)
-    assert (status, f"more than {MAX_INPUTS} inputs" in message) == (400, True)
+    assert status == 400
+    assert f"more than {MAX_INPUTS} inputs" in message
 
 
 def test_a_deadline_or_a_client_that_leaves_frees_the_slot_and_is_counted(single, protocol):
@@ -106,10 +107,9 @@ def test_a_deadline_or_a_client_that_leaves_frees_the_slot_and_is_counted(single
         head = f"POST {protocol.path} HTTP/1.1\r\nHost: here\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall(head.encode() + body)
         eventually(lambda: metrics(single)["blockdraft_open_inputs",] == 1)
-        assert refusal(single, protocol) == (
-            429,
-            "The server has 1 requests open, its limit. Try again shortly.",
-        )
+        status, message = refusal(single, protocol)
+        assert status == 429
+        assert message == "The server has 1 requests open, its limit. Try again shortly."
     eventually(lambda: not single.service.requests)
     single.gate.set()
     assert single.http.post(protocol.path, content=body).status_code == 200
@@ -120,7 +120,7 @@ def test_a_deadline_or_a_client_that_leaves_frees_the_slot_and_is_counted(single
 
 
 def places(value):
-    """Each container in a JSON value, with each of its keys."""
+    """Yield each container in a JSON value, with each of its keys."""
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
         yield from places(value[key])

@@ -36,7 +36,8 @@ def texts_of(result):
 
 def test_probes_need_no_key_and_metadata_does(site):
     with connect(site) as client:
-        assert (client.is_server_live(), client.is_server_ready()) == (True, True)
+        assert client.is_server_live()
+        assert client.is_server_ready()
         asked = [("bundle", ""), ("bundle", "1"), ("bundle", "2"), ("other", "")]
         assert [client.is_model_ready(*each) for each in asked] == [True, True, False, False]
         with pytest.raises(InferenceServerException, match=r"\[401\] .*Bearer KEY"):
@@ -51,8 +52,9 @@ def test_probes_need_no_key_and_metadata_does(site):
 
 def test_a_name_with_a_slash_is_live_but_not_ready_until_warm(bundle):
     with running(bundle, held=True, name="team/en de") as site, connect(site) as client:
-        probes = client.is_server_live(), client.is_server_ready(), client.is_model_ready("team/en de")
-        assert probes == (True, False, False)
+        assert client.is_server_live()
+        assert not client.is_server_ready()
+        assert not client.is_model_ready("team/en de")
         site.gate.set()
         eventually(lambda: client.is_model_ready("team/en de", "1"))
         assert client.get_model_metadata("team/en de")["name"] == "team/en de"
@@ -128,7 +130,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(site, settings, refusal):
 def test_a_tensor_that_contradicts_itself_is_refused(site, changes, length, cause):
     headers = {"Inference-Header-Content-Length": length} if length else {}
     response = site.http.post(ROUTE, json={"inputs": [TENSOR | changes]}, headers=headers)
-    assert (response.status_code, cause in response.json()["error"]) == (400, True)
+    assert response.status_code == 400
+    assert cause in response.json()["error"]
 
 
 @given(st.lists(st.text(max_size=6), min_size=1, max_size=5), st.data())
