@@ -1,8 +1,9 @@
-import json
+import gc
+import pickle
 import random
 import shutil
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from blockdraft.errors import EngineError
 from blockdraft.export import export_bundle
 from blockdraft.training import TrainingOptions, train_drafter
 from tests import backends
+from tests.shared import SharedFolders
 from tests.tiny import CORPUS, save_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -40,6 +42,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
+def pytest_collection_finish():
+    """The imports leave millions of lasting objects, which each full garbage collection would visit."""
+    gc.freeze()
+
+
 @dataclass(eq=False)
 class Exported:
     """A checkpoint in `transformers`, which is the reference, and its bundle."""
@@ -48,17 +55,28 @@ class Exported:
     bundle: Path
 
     def __post_init__(self):
-        self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(self.checkpoint).requires_grad_(False)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)
+        self._answers = {}
+
+    @cached_property
+    def model(self):
+        return transformers.AutoModelForSeq2SeqLM.from_pretrained(self.checkpoint).requires_grad_(False)
+
+    @cached_property
+    def tokenizer(self):
+        return transformers.AutoTokenizer.from_pretrained(self.checkpoint)
 
     @property
     def generator(self):
         return backends.load(self.bundle)
 
     def greedy(self, text, **settings):
-        """Output ids, with the final EOS."""
+        """Return the reference's output ids, with the final EOS. It computes each answer once."""
         inputs = self.tokenizer(text, return_tensors="pt")
-        return self.model.generate(**inputs, num_beams=1, do_sample=False, **settings)[0, 1:].tolist()
+        key = repr((inputs.input_ids.tolist(), sorted(settings.items())))
+        if key not in self._answers:
+            with torch.inference_mode():
+                self._answers[key] = self.model.generate(**inputs, num_beams=1, do_sample=False, **settings)
+        return self._answers[key][0, 1:].tolist()
 
     def logits(self, source_ids, decoder_ids):
         inputs = {"input_ids": torch.tensor([source_ids]), "decoder_input_ids": torch.tensor([decoder_ids])}
@@ -73,18 +91,36 @@ def backend(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    """`tiny(family, **generation_settings)`, exported once for all tests. Do not change its files."""
-    made = {}
+def shared(request, tmp_path_factory):
+    """`shared(make, name, *key)` is a folder that `make(folder)` fills once for all of the run's workers."""
+    own = tmp_path_factory.getbasetemp()
+    return SharedFolders((own.parent if hasattr(request.config, "workerinput") else own) / "shared")
+
+
+@pytest.fixture(scope="session")
+def tiny(shared):
+    """`tiny(family, **generation_settings)` is exported once for all tests. Do not change its files."""
+    opened = cache(lambda folder: Exported(folder / "checkpoint", folder / "bundle"))
 
     def get(family, precision="fp32", **settings):
-        key = json.dumps([family, precision, settings], sort_keys=True)
-        if key not in made:
-            folder = tmp_path_factory.mktemp(family)
+        def make(folder):
             checkpoint = save_checkpoint(folder / "checkpoint", family, **settings)
             export_bundle(checkpoint, folder / "bundle", precision=precision)
-            made[key] = Exported(checkpoint, folder / "bundle")
-        return made[key]
+
+        return opened(shared(make, family, precision, settings))
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def published(shared):
+    """`published(hub_id, **export_options)` is exported once for all tests. Do not change its files."""
+
+    def get(name, **options):
+        folder = shared(
+            lambda folder: export_bundle(name, folder / "bundle", **options), "hub", name, options
+        )
+        return Exported(name, folder / "bundle")
 
     return get
 
@@ -92,23 +128,22 @@ def tiny(tmp_path_factory):
 @pytest.fixture(
     scope="session", params=["tiny", pytest.param("t5-small", marks=[pytest.mark.real, pytest.mark.large])]
 )
-def translator(request, tiny, tmp_path_factory):
-    """A tiny T5, and for `make test-large` a real one."""
+def translator(request, tiny, published):
+    """This is a tiny T5, and for `make test-large` a real one."""
     if request.param == "tiny":
         return tiny("t5", max_length=14)
-    name, folder = "google-t5/t5-small", tmp_path_factory.mktemp("translator") / "bundle"
-    return Exported(name, export_bundle(name, folder, task="translation_en_to_de").folder)
+    return published("google-t5/t5-small", task="translation_en_to_de")
 
 
 @pytest.fixture
 def bundle_copy(tmp_path):
-    """A bundle that a test may change."""
+    """`bundle_copy(bundle)` is a copy that the test may change."""
     return lambda bundle: Path(shutil.copytree(bundle, tmp_path / "copy"))
 
 
 @pytest.fixture(scope="session")
 def sources(tmp_path_factory):
-    """Training text: short runs of a few words, which a drafter can learn in seconds."""
+    """This training text has short runs of a few words, which a drafter can learn in seconds."""
     path, rng = tmp_path_factory.mktemp("text") / "sources.txt", random.Random(0)
     words = CORPUS[0].split()[:10]
     path.write_text("".join(" ".join(rng.choices(words, k=rng.randint(2, 5))) + "\n" for _ in range(600)))
@@ -116,26 +151,30 @@ def sources(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained(tiny, sources, tmp_path_factory):
+def trained(shared, tiny, sources):
     """`trained(kind, own_encoder)` is a tiny T5's bundle with that drafter, and the run's outcome."""
-    work = tmp_path_factory.mktemp("work")
 
-    @cache
     def get(kind, own_encoder=False, device="cpu"):
-        model = tiny("t5", calm=True, max_length=14)
-        bundle = Path(shutil.copytree(model.bundle, tmp_path_factory.mktemp(kind) / "bundle"))
-        options = TrainingOptions(
-            kind=kind,
-            own_encoder=own_encoder,
-            checkpoint=str(model.checkpoint),
-            epochs=4,
-            width=64,
-            block_size=4,
-            device=device,
-            threads=1,
-            work_dir=work,
-        )
-        return bundle, train_drafter(bundle, sources, options=options)
+        def make(folder):
+            model = tiny("t5", calm=True, max_length=14)
+            options = TrainingOptions(
+                kind=kind,
+                own_encoder=own_encoder,
+                checkpoint=str(model.checkpoint),
+                epochs=4,
+                width=64,
+                block_size=4,
+                device=device,
+                threads=1,
+                work_dir=folder / "work",
+            )
+            outcome = train_drafter(
+                shutil.copytree(model.bundle, folder / "bundle"), sources, options=options
+            )
+            (folder / "outcome.pickle").write_bytes(pickle.dumps(outcome))
+
+        folder = shared(make, "trained", kind, own_encoder, device)
+        return folder / "bundle", pickle.loads((folder / "outcome.pickle").read_bytes())
 
     return get
 

@@ -1,5 +1,3 @@
-from functools import cache
-
 import pytest
 import torch
 import transformers
@@ -17,17 +15,16 @@ ODD = {
 
 
 @pytest.fixture(scope="session")
-def odd(tmp_path_factory):
+def odd(shared):
     """`odd(family)` is a bundle in FP32, and with every product in INT8."""
 
-    @cache
-    def get(family):
-        folder, (dtype, sizes) = tmp_path_factory.mktemp(family), ODD[family]
+    def make(folder, family):
+        dtype, sizes = ODD[family]
         checkpoint = save_checkpoint(folder / "checkpoint", family, config=sizes, repetition_penalty=1.3)
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(checkpoint)
         model.to(dtype).float().save_pretrained(checkpoint)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sensitivity, "TOLERANCE", 1e9)
-            return export_bundle(checkpoint, folder / "bundle", precision="fp32,int8").folder
+            export_bundle(checkpoint, folder / "bundle", precision="fp32,int8")
 
-    return get
+    return lambda family: shared(lambda folder: make(folder, family), "odd", family) / "bundle"
