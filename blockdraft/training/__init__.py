@@ -1,4 +1,4 @@
-"""Distilling a verifier and training a drafter for it. Needs the `export` extra."""
+"""Distil a verifier and train a drafter for it. This package needs the `export` extra."""
 
 from blockdraft.extras import require_extra
 

@@ -1,4 +1,4 @@
-"""Training examples on disk, in shards that are written atomically and read a few at a time."""
+"""Training examples lie on disk, in shards that are written atomically and read a few at a time."""
 
 import random
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 from blockdraft.export.tensor_files import write_tensors
 
-_WINDOW = 8  # shards that are shuffled together
+_WINDOW = 8  # This many shards are shuffled together.
 _FP16_LIMIT = float(np.finfo(np.float16).max)
 
 
@@ -63,7 +63,7 @@ class Corpus:
     with_states: bool
 
     def token_counts(self, vocabulary: int) -> NDArray[np.int64]:
-        """How often each token is a target."""
+        """Count how often each token occurs in the targets."""
         counts = np.zeros(vocabulary, np.int64)
         for shard in self.shards:
             tokens = np.concatenate([example.target[1:] for example in shard.read(states=False)])
@@ -71,7 +71,7 @@ class Corpus:
         return counts
 
     def batches(self, tokens: int, seed: int) -> Iterator[list[Example]]:
-        """Shuffled batches, for ever."""
+        """Yield shuffled batches of about `tokens` tokens, epoch after epoch."""
         order = random.Random(seed)
         while True:
             shards = order.sample(self.shards, len(self.shards))
@@ -88,7 +88,10 @@ class Corpus:
 
 
 def by_length(examples: list[Example], tokens: int) -> list[list[Example]]:
-    """Batches of similar lengths, each of about `tokens` target tokens; long sources count as well."""
+    """Group examples of similar length into batches of about `tokens` target tokens.
+
+    An example counts as a quarter of its source if that is longer than its target.
+    """
     batches: list[list[Example]] = [[]]
     size = 0
     for example in sorted(examples, key=lambda example: (len(example.target) // 2, len(example.source))):

@@ -1,4 +1,4 @@
-"""From text to a corpus: the verifier's outputs and encoder states. What is on disk is not made again."""
+"""Turn text into a corpus of the verifier's outputs and encoder states, reusing shards on disk."""
 
 import logging
 import time
@@ -23,14 +23,15 @@ from blockdraft.training.text_files import Line, TextFiles
 
 logger = logging.getLogger(__name__)
 
-SHARD_TOKENS = 12_000  # of sources
-_COMPARED_LINES, _MIN_AGREEMENT = 8, 0.95  # of INT8's tokens with FP32's
+SHARD_TOKENS = 12_000  # A shard holds about this many source tokens.
+_COMPARED_LINES = 8
+_MIN_AGREEMENT = 0.95  # INT8 is used if this share of its tokens agrees with FP32's.
 
 Item = tuple[Line, Prompt]
 
 
 class _StateKeeper:
-    """Drafts nothing. It keeps the encoder's states as they pass, which saves encoding twice."""
+    """This drafter proposes nothing. It keeps each source's encoder states, which saves encoding twice."""
 
     def __init__(self) -> None:
         self.states: dict[tuple[int, ...], NDArray[np.float32]] = {}
@@ -50,8 +51,8 @@ class Distiller:
         self._left_out: list[str] = []
 
     def prepare(self, text: TextFiles, deadline: float, *, with_states: bool) -> Corpus:
-        """Work through the text until `deadline`, and for one shard at least."""
-        # Always the verifier's own output, so that the tokens a pass measured on it are true.
+        """Prepare shards until `deadline`, and at least one shard however late it is."""
+        # Held-out targets are always the verifier's own, so that they measure real tokens a pass.
         held_out = Shard(self._folder / "held-out.ids")
         if held_out.path.exists() or self._write(held_out, list(self._prompts(text.held_out))):
             self._add_states(held_out)
@@ -66,7 +67,7 @@ class Distiller:
         return Corpus(shards, held_out.read(states=True), with_states)
 
     def _fastest_precision(self, held_out: Shard) -> AbstractContextManager[None]:
-        """INT8, if it changes few of the verifier's tokens. A drafter misses far more."""
+        """Return a context that runs in INT8, if that changes few tokens. A drafter misses far more."""
         examples = held_out.read(states=False)[:_COMPARED_LINES] if held_out.path.exists() else []
         scorer = Scorer(self._generator)
 
@@ -93,7 +94,7 @@ class Distiller:
                 logger.info("Prepared %s of %s lines", f"{int(shard.path.stem):,}", f"{text.length:,}")
 
     def _shards(self, text: TextFiles, deadline: float) -> Iterator[Shard]:
-        """Each is named after its last line, which is where the next begins."""
+        """Yield the stored shards, then new ones. Each is named after its last line of text."""
         stored = sorted(self._folder.glob("[0-9]*.ids"))
         yield from map(Shard, stored)
         done = int(stored[-1].stem) if stored else 0
@@ -118,7 +119,7 @@ class Distiller:
                 self._left_out = self._left_out or [f"line {line.number}: {error}"]
 
     def _write(self, shard: Shard, items: list[Item]) -> bool:
-        """Returns whether there was any example to write."""
+        """Write the ids of these examples to the shard, and return whether there were any."""
         if items and items[0][0].target is not None:
             outputs = [self._tokenise(line.target or "", prompt) for line, prompt in items]
         else:
@@ -151,6 +152,7 @@ class Distiller:
 
 
 def _in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
+    """Yield groups that each fill one shard."""
     group, tokens = [], 0
     for item in items:
         group.append(item)

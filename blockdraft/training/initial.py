@@ -1,4 +1,4 @@
-"""A new drafter's first weights."""
+"""Choose the weights that a drafter starts training from."""
 
 from dataclasses import replace
 
@@ -13,8 +13,8 @@ from blockdraft.export.trained_drafter import Bridge, Kind, RerankerWeights, Tra
 from blockdraft.training.corpus import Corpus
 from blockdraft.training.recipe import HEAD_SIZE, Recipe
 
-_POSITIONS = 512  # later ones share the last vector
-_REACH = 12  # of the relative position bias
+_POSITIONS = 512  # Later positions share the last vector.
+_REACH = 12  # The relative position bias is constant beyond this distance.
 _MIN_SHORTLIST = 16
 
 
@@ -38,7 +38,7 @@ def new_drafter(
 
     shortlist = choose_shortlist(corpus, bundle.manifest.model.target_vocabulary, recipe)
     embedding = _narrowed(_verifier_embedding(bundle), shortlist, width)
-    slopes = 2.0 ** -np.arange(width // HEAD_SIZE)  # heads start with recency biases of different strengths
+    slopes = 2.0 ** -np.arange(width // HEAD_SIZE)  # Each head favours recent tokens to its own degree.
     states = np.concatenate(
         [example.states for example in corpus.held_out if example.states is not None], dtype=np.float32
     )
@@ -73,7 +73,7 @@ def new_drafter(
 
 
 def _new_reranker(kind: Kind, block_size: int, width: int) -> RerankerWeights | None:
-    """It starts by changing nothing."""
+    """Return a block drafter's reranker. Its output weights are zero, so at first it changes nothing."""
     if kind != "block" or block_size == 1:
         return None
     inputs, hidden = (contract.RERANKER_CONTEXT + 1) * width, 2 * width
@@ -82,13 +82,14 @@ def _new_reranker(kind: Kind, block_size: int, width: int) -> RerankerWeights | 
 
 
 def continued(drafter: TrainedDrafter, corpus: Corpus, block_size: int, recipe: Recipe) -> TrainedDrafter:
-    """The same weights, with the shortlist of this corpus."""
+    """Return the drafter with its weights unchanged and the shortlist of this corpus."""
     shortlist = choose_shortlist(corpus, drafter.mask_token, recipe)
     reranker = drafter.reranker or _new_reranker(drafter.kind, block_size, drafter.decoder.width)
     return replace(drafter, block_size=block_size, shortlist=shortlist, reranker=reranker)
 
 
 def choose_shortlist(corpus: Corpus, vocabulary: int, recipe: Recipe) -> NDArray[np.int64]:
+    """Return the target tokens that cover most of the corpus, the commonest first."""
     counts = corpus.token_counts(vocabulary)
     commonest = np.argsort(-counts, kind="stable")
     size = int(np.searchsorted(counts[commonest].cumsum(), recipe.shortlist_coverage * counts.sum())) + 1
@@ -96,7 +97,7 @@ def choose_shortlist(corpus: Corpus, vocabulary: int, recipe: Recipe) -> NDArray
 
 
 def _verifier_embedding(bundle: Bundle) -> Weight:
-    """Mapped from the bundle's own weights, so that training needs no checkpoint."""
+    """Read the decoder's embedding from the bundle's weights, so that training needs no checkpoint."""
     graphs = bundle.manifest.precisions[bundle.manifest.highest_precision]
     graph = onnx.load(bundle.folder / graphs.decoder.name, load_external_data=False).graph
     name = next(
@@ -111,7 +112,7 @@ def _verifier_embedding(bundle: Bundle) -> Weight:
 
 
 def _narrowed(table: Weight, shortlist: NDArray[np.int64], width: int) -> Weight:
-    """Project onto the directions in which the shortlist varies most; rows get a mean square of 1."""
+    """Project the table onto the directions in which the shortlist varies most, and normalise its rows."""
     mean = table[shortlist].mean(0)
     listed = table[shortlist] - mean
     directions = np.linalg.eigh(listed.T @ listed).eigenvectors[:, ::-1][:, :width]

@@ -1,4 +1,4 @@
-"""The neutral network's layers in PyTorch: the trainable twin of `export/graphs/layers.py`."""
+"""Run the layers of a network's description in PyTorch, as `export/graphs/layers.py` does in ONNX."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class Tensors:
-    """A tensor for each array of a description, so that the description itself can be run and trained."""
+    """This holds a tensor for each array of a description, so that the description can be trained."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -51,8 +51,11 @@ class Layers:
         visible: Tensor,
         source: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """`positions` is [batch or 1, length], `visible` [batch or 1, length or 1, length], `source` the
-        encoder's states and which of them are visible."""
+        """Run the stack on `embedded`, which is [batch, length, width].
+
+        `positions` is [batch or 1, length], and `visible` is [batch or 1, length or 1, length]. For a
+        decoder, `source` holds the encoder's states and says which of them are visible.
+        """
         stack = self._stack
         states = embedded if stack.embedding_scale == 1 else embedded * stack.embedding_scale
         if stack.positions is not None:
@@ -84,7 +87,7 @@ class Layers:
         return functional.layer_norm(states, weight.shape, weight, self._tensors[spec.bias], spec.epsilon)
 
     def drop(self, states: Tensor) -> Tensor:
-        """One mask for each example, shared along its length: on a CPU, random numbers are expensive."""
+        """Apply dropout with one mask for each example, since random numbers are expensive on a CPU."""
         if not self._dropout or not torch.is_grad_enabled():
             return states
         return states * functional.dropout(torch.ones_like(states[:, :1]), self._dropout)
@@ -123,4 +126,5 @@ class Layers:
 
 
 def mask(visible: Tensor) -> Tensor:
+    """Return the bias that hides every score where `visible` is false."""
     return torch.where(visible, 0.0, MASKED)

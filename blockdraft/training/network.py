@@ -1,4 +1,4 @@
-"""A trained drafter in PyTorch: the trainable twin of its graphs in `export/graphs/drafters.py`."""
+"""Run a drafter in PyTorch, as the graphs of `export/graphs/drafters.py` do in ONNX."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class EncodedSource:
 
 @dataclass(frozen=True)
 class DecoderInputs:
-    """The decoder's input, and the token to predict at each position, or PADDING."""
+    """Each position has an input token and a label, which is the token to predict or PADDING."""
 
     tokens: Tensor  # [batch, length]
     labels: Tensor
@@ -34,7 +34,7 @@ class DecoderInputs:
 
 
 class Candidates(NamedTuple):
-    """As a drafter's graph gives them, but a token that is listed again has probability 0 there."""
+    """These match the output of a drafter's graph, except that a repeated token has probability 0."""
 
     ids: Tensor  # [positions, count]
     probs: Tensor
@@ -67,7 +67,7 @@ class DrafterNetwork:
         )
 
     def store(self) -> TrainedDrafter:
-        """The description, with the weights as they are now."""
+        """Write the current weights into the description, and return it."""
         self._tensors.store()
         self.drafter.decoder.embedding[self._trained_tokens] = self._rows
         return self.drafter
@@ -89,7 +89,10 @@ class DrafterNetwork:
     def log_probs(
         self, source: EncodedSource, inputs: DecoderInputs, chosen: Tensor, sample: Sample | None = None
     ) -> Tensor:
-        """For the positions where `chosen` holds: [chosen, shortlist or its sample + source]."""
+        """Return log-probabilities at the `chosen` positions, as [chosen, listed + source].
+
+        The listed columns are the shortlist, or its `sample` if one is given.
+        """
         drafter, tensors, layers = self.drafter, self._tensors, self._decoder
         embedded, listed = self._embed(inputs.tokens), len(drafter.shortlist)
         inside = (source.ids != PADDING)[:, None]
@@ -104,7 +107,7 @@ class DrafterNetwork:
         return torch.cat([linear(states[chosen], rows, bias), pointed[chosen]], 1).log_softmax(1)
 
     def losses(self, source: EncodedSource, inputs: DecoderInputs) -> Tensor:
-        """Cross-entropy at each position; 0 where there is no label, or none that could be drafted."""
+        """Return the cross-entropy at each position, or 0 where there is no label that can be drafted."""
         listed = len(self.drafter.shortlist)
         slots = self._slots[inputs.labels]
         copies = source.ids[:, None] == inputs.labels[..., None]
@@ -120,20 +123,20 @@ class DrafterNetwork:
 
     @torch.no_grad()
     def candidates(self, source: EncodedSource, inputs: DecoderInputs, chosen: Tensor) -> Candidates:
-        """The best tokens at the `chosen` positions."""
+        """Return the likeliest tokens at the `chosen` positions."""
         shortlist = self._tensors[self.drafter.shortlist]
         copied = source.ids[chosen.nonzero()[:, 0]].clamp(0, self.drafter.mask_token - 1)
         listed, pointed = self.log_probs(source, inputs, chosen).exp().tensor_split([len(shortlist)], 1)
         slots = self._slots[copied]
         shared = listed.gather(1, slots.clamp(max=len(shortlist) - 1)) * (slots < len(shortlist))
         words = listed.topk(self.drafter.candidates)
-        pointed = torch.where(pointed > 0, pointed + shared, 0)  # padding has none
+        pointed = torch.where(pointed > 0, pointed + shared, 0)  # Padding keeps probability 0.
         probs, columns = torch.cat([words.values, pointed], 1).topk(self.drafter.candidates)
         ids = torch.cat([shortlist[words.indices], copied], 1).gather(1, columns)
         return Candidates(ids, probs.masked_fill((ids[..., None] == ids[:, None]).tril(-1).any(2), 0))
 
     def reranked(self, candidates: Candidates, context: Tensor) -> Tensor:
-        """The twin of `Reranker.rerank`: log-probabilities of the candidates, then of all other tokens."""
+        """Return log-probabilities as `Reranker.rerank` does. The last column is for all other tokens."""
         head, layers = self.drafter.reranker, self._decoder
         assert head is not None
         priors = torch.cat([candidates.probs, 1 - candidates.probs.sum(1, keepdim=True)], 1).clamp(1e-9)

@@ -1,4 +1,4 @@
-"""What a drafter is trained on: next tokens, and for a block drafter, masked blocks with glancing."""
+"""Every drafter learns next tokens. A block drafter also learns masked blocks, with glancing."""
 
 from dataclasses import replace
 
@@ -14,12 +14,13 @@ from blockdraft.training.recipe import Recipe
 
 
 def loss(network: DrafterNetwork, batch: list[Example], recipe: Recipe, progress: float) -> Tensor:
+    """Return the mean loss of a batch. `progress` goes from 0 to 1 over the run."""
     source, targets = _encode(network, batch)
     if network.drafter.kind == "step" or network.drafter.block_size == 1:
         inputs = _with_blocks(network, targets, targets[:, :0])
         return network.losses(source, inputs).sum() / (inputs.labels != PADDING).sum()
     # Several random cuts share one pass over the prefix, which is causal and never sees a mask.
-    odds = pad(targets[:, 2:] != PADDING, (0, 1)) + 1e-9  # a later cut leaves no mask with a label
+    odds = pad(targets[:, 2:] != PADDING, (0, 1)) + 1e-9  # A later cut leaves no mask with a label.
     cuts = odds.multinomial(min(recipe.blocks_per_example, odds.shape[1]))
     first, last = recipe.glancing
     ratio = first + (last - first) * progress
@@ -31,7 +32,7 @@ def loss(network: DrafterNetwork, batch: list[Example], recipe: Recipe, progress
     decay = recipe.position_decay ** torch.arange(1, network.drafter.block_size, device=network.device)
     weights = torch.cat([decay.new_ones(targets.shape[1] - 1), decay.repeat(cuts.shape[1])])
     total = (network.losses(source, inputs) * weights).sum()
-    if network.drafter.reranker:  # it learns from blocks in which nothing is revealed, as in decoding
+    if network.drafter.reranker:  # It learns from blocks in which nothing is revealed, as in decoding.
         log_probs = network.reranked(candidates, _context(targets, masked, labelled))
         columns = pad(candidates.ids == labels[:, None], (0, 1), value=True).int().argmax(1, keepdim=True)
         total = total - log_probs.gather(1, columns)[:, 0] @ weights.expand_as(labelled)[labelled]
@@ -40,7 +41,7 @@ def loss(network: DrafterNetwork, batch: list[Example], recipe: Recipe, progress
 
 @torch.no_grad()
 def tokens_per_pass(network: DrafterNetwork, batches: list[list[Example]]) -> float:
-    """What exact verification of chains of the drafter's block size would give, counting EOS."""
+    """Return the tokens a pass, counting EOS, that exact verification of drafted chains would give."""
     size, tokens, passes = network.drafter.block_size, 0, 0
     for batch in batches:
         source, targets = _encode(network, batch)
@@ -63,7 +64,7 @@ def tokens_per_pass(network: DrafterNetwork, batches: list[list[Example]]) -> fl
 
 
 def _block_hits(network: DrafterNetwork, source: EncodedSource, targets: Tensor, cuts: Tensor) -> Tensor:
-    """[batch, cuts, block]."""
+    """Return which tokens are right in the block after each cut, as [batch, cuts, block]."""
     inputs, length = _with_blocks(network, targets, cuts), targets.shape[1] - 1
     hits = _hits(network, source, targets, inputs)
     masks = hits[:, length:].reshape(*cuts.shape, network.drafter.block_size - 1)
@@ -71,7 +72,7 @@ def _block_hits(network: DrafterNetwork, source: EncodedSource, targets: Tensor,
 
 
 def _hits(network: DrafterNetwork, source: EncodedSource, targets: Tensor, inputs: DecoderInputs) -> Tensor:
-    """Where the drafted token is the label, given that those before it are."""
+    """Return where the drafted token is the label, given that the tokens before it are right."""
     labelled = inputs.labels != PADDING
     candidates = network.candidates(source, inputs, labelled)
     best = candidates.ids[:, 0]
@@ -83,7 +84,7 @@ def _hits(network: DrafterNetwork, source: EncodedSource, targets: Tensor, input
 
 
 def _context(targets: Tensor, inputs: DecoderInputs, chosen: Tensor) -> Tensor:
-    """The last tokens before the label of each chosen position: [chosen, context]."""
+    """Return the last tokens before the label of each chosen position, as [chosen, context]."""
     offsets = torch.arange(1 - RERANKER_CONTEXT, 1, device=targets.device)
     positions = inputs.positions.expand_as(chosen)[chosen][:, None] + offsets
     return targets[chosen.nonzero()[:, :1], positions.clamp(min=0)]
@@ -99,7 +100,7 @@ def _encode(network: DrafterNetwork, batch: list[Example]) -> tuple[EncodedSourc
 
 
 def _with_blocks(network: DrafterNetwork, targets: Tensor, cuts: Tensor) -> DecoderInputs:
-    """The targets, then masks after each of `cuts`, [batch, blocks]. Labels are the next tokens."""
+    """Lay out the targets, and then a block of masks for each of `cuts`, which is [batch, blocks]."""
     masks, length = network.drafter.block_size - 1, targets.shape[1] - 1
     prefix = torch.arange(length, device=network.device)[None]
     if not cuts.shape[1] or not masks:
@@ -110,9 +111,8 @@ def _with_blocks(network: DrafterNetwork, targets: Tensor, cuts: Tensor) -> Deco
     offsets = torch.arange(1, masks + 1, device=network.device)
     positions = torch.cat([prefix, (cuts[..., None] + offsets).flatten(1)], 1)
     horizons = torch.cat([prefix, cuts.repeat_interleave(masks, 1)], 1)
-    blocks = (
-        torch.arange(positions.shape[1], device=network.device) - length
-    ) // masks  # below 0: the prefix
+    # Each position gets the number of its block. Those of the prefix get negative numbers.
+    blocks = (torch.arange(positions.shape[1], device=network.device) - length) // masks
     visible = torch.where(blocks < 0, positions[:, None] <= horizons[..., None], blocks == blocks[:, None])
     tokens = pad(targets[:, :-1].clamp(min=0), (0, cuts.shape[1] * masks), value=network.drafter.mask_token)
     labels = pad(targets, (0, masks + 1), value=PADDING).gather(1, positions + 1)
@@ -130,7 +130,7 @@ def _glance(
         return values[:, -shape[1] * shape[2] :].view(shape)
 
     eligible = blocks(labelled).clone()
-    eligible[..., -1] = False  # a label is revealed as the input of the next position, and the last has none
+    eligible[..., -1] = False  # A label is revealed as the next input, and the last has no next input.
     ranks = torch.rand(shape, device=network.device).masked_fill(~eligible, 2).argsort().argsort()
     revealed = torch.zeros_like(labelled)
     blocks(revealed).copy_(eligible & (ranks < (blocks(wrong).sum(2, keepdim=True) * ratio).floor()))

@@ -1,4 +1,4 @@
-"""Muon for the drafter's matrices and Adam for the rest, with state that can be saved as plain tensors."""
+"""Train the drafter's matrices with Muon and the rest with Adam. Their state is saved as plain tensors."""
 
 from collections import defaultdict
 from typing import Any

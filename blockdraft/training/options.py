@@ -1,4 +1,4 @@
-"""Training options, checked when they are made. `docs/drafters.md` describes them."""
+"""Training options are checked when they are made. `docs/drafters.md` describes them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +12,14 @@ from blockdraft.training.recipe import HEAD_SIZE, Recipe
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions:
-    kind: Kind | None = None  # `step` on a CPU, `block` on a GPU or with its own encoder
+    kind: Kind | None = None  # The default is `block` on a GPU or with `own_encoder`, and otherwise `step`.
     minutes: float = 45
     epochs: float = 40
     block_size: int = 8
     width: int = Recipe.width
     layers: int = Recipe.layers
     own_encoder: bool = False
-    checkpoint: str | None = None  # where an own encoder starts from, if the bundle's origin has moved
+    checkpoint: str | None = None  # An own encoder starts from this, if the bundle's origin has moved.
     source_lang: str | None = None
     target_lang: str | None = None
     pretokenized: bool = False
@@ -42,8 +42,10 @@ class TrainingOptions:
         self.decoding()
 
     def design(self) -> str:
+        """Name the architecture. Snapshots are stored under this name."""
         return f"{self.kind}-{self.layers}x{self.width}{'-own-encoder' * self.own_encoder}"
 
     def decoding(self) -> Options:
+        """Return the options with which the verifier decodes the training text."""
         shared = ("block_size", "source_lang", "target_lang", "pretokenized")
         return Options(truncate=True, **{name: getattr(self, name) for name in shared})

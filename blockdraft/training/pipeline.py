@@ -1,4 +1,4 @@
-"""From a bundle and source text to an attached drafter."""
+"""Train a drafter on source text and attach it to a bundle."""
 
 import logging
 import shlex
@@ -36,8 +36,8 @@ from blockdraft.training.trainer import Budget, Snapshot, Trainer
 
 logger = logging.getLogger(__name__)
 
-_PREPARATION_SHARE = 0.5  # of the time, at most
-_CLOSING_SHARE, _CLOSING_SECONDS = 0.1, 20  # reserved for export and comparison, whichever is less
+_PREPARATION_SHARE = 0.5  # Distillation takes at most this share of the time.
+_CLOSING_SHARE, _CLOSING_SECONDS = 0.1, 20  # The lesser of these is reserved for export and comparison.
 
 
 def train_drafter(
@@ -54,7 +54,7 @@ def train_drafter(
     language_choice(opened.manifest.text.languages, options.decoding())
     text = TextFiles.survey(InputFile.of(sources), None if targets is None else InputFile.of(targets))
     with staged(opened.folder):
-        pass  # refuses a bundle that cannot be written
+        pass  # A bundle that cannot be written is refused before any work.
     kind = options.kind or ("block" if options.own_encoder or device.type == "cuda" else "step")
     options = replace(options, kind=kind, threads=options.threads or available_threads())
     with _work_folder(opened, text, options) as folder:
@@ -116,7 +116,7 @@ def _without_drafter(bundle: Bundle) -> Bundle:
 
 @contextmanager
 def _work_folder(bundle: Bundle, text: TextFiles, options: TrainingOptions) -> Iterator[Path]:
-    """Named after all that decides the corpus, so that what it holds can never be stale."""
+    """Lock and yield the folder of this corpus. Its name hashes all that decides the corpus."""
     manifest = bundle.manifest
     key: list[object] = [
         VerifierIdentity.of(manifest),
@@ -145,7 +145,7 @@ def _work_folder(bundle: Bundle, text: TextFiles, options: TrainingOptions) -> I
 
 
 def _starting_point(bundle: Bundle, options: TrainingOptions) -> TrainedDrafter | Stack | None:
-    """The attached drafter if it is of this design, or else the encoder for a new one, if it has its own."""
+    """Return the attached drafter if it has this design, or else a new drafter's own encoder, if any."""
     attached = bundle.manifest.drafter
     if attached and attached.trained and attached.kind == options.kind and not options.fresh:
         drafter = TrainedDrafter.load(bundle.verified(attached.trained))

@@ -1,14 +1,14 @@
-"""Matrix products in BF16 while training on a CPU that has instructions for it. Weights stay in FP32."""
+"""Training multiplies matrices in BF16 on a CPU that has instructions for it. Weights stay in FP32."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-_ROWS = 64  # oneDNN compiles a kernel for each shape, so rows are padded to a multiple of this
+_ROWS = 64  # oneDNN compiles a kernel for each shape, so rows are padded to a multiple of this.
 
 
 def product_type(device: torch.device) -> torch.dtype:
-    """Other CPUs emulate BF16, slowly."""
+    """Return BF16 on a CPU that has it, and otherwise FP32, since emulated BF16 is slow."""
     is_native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
     return torch.bfloat16 if is_native else torch.float32
 

@@ -1,4 +1,4 @@
-"""A timer for the periodic tasks of a long run."""
+"""Time the periodic tasks of a long run."""
 
 import time
 
@@ -9,6 +9,7 @@ class Ticker:
         self._last = time.monotonic()
 
     def due(self) -> bool:
+        """Return whether the interval has passed, and if so start the next one."""
         if due := time.monotonic() - self._last >= self._seconds:
             self._last = time.monotonic()
         return due

@@ -5,18 +5,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_SIZE = 2048  # unless the labels need more
-_COMMONEST = 768  # are always in it
+_SIZE = 2048  # A sample has this many tokens, unless the labels need more.
+_COMMONEST = 768  # This many of the commonest tokens are in every sample.
 _MIN_DRAWN = 256
 
 
 class Sample(NamedTuple):
-    slots: Tensor  # in the shortlist, ascending
-    log_weights: Tensor  # for how many tokens each stands, so that the softmax's sum is unbiased
+    slots: Tensor  # These index the shortlist, in ascending order.
+    log_weights: Tensor  # Each slot stands for this many tokens, so the softmax's sum is unbiased.
 
 
 def sample_shortlist(listed: int, labels: Tensor) -> Sample:
-    """`labels` are slots, or `listed` for a token that has none. The shortlist is sorted by frequency."""
+    """Sample a shortlist of `listed` tokens, which is sorted by frequency, keeping every label.
+
+    A label is a slot, or `listed` for a token that is not in the shortlist.
+    """
     is_needed = torch.arange(listed + 1, device=labels.device) < _COMMONEST
     is_needed[labels] = True
     is_needed = is_needed[:listed]

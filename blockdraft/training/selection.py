@@ -1,4 +1,4 @@
-"""Whether a new drafter replaces the attached one. Both are measured as they would be run."""
+"""Decide whether a new drafter replaces the attached one. Both are measured as they would be run."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ class Outcome:
     """All figures are for the same held-out lines."""
 
     tokens_per_pass: float
-    rival_tokens_per_pass: float | None  # of the drafter that was attached
+    rival_tokens_per_pass: float | None  # The rival is the drafter that was attached before.
     copy_tokens_per_pass: float
     attached: bool
     weights: Path
@@ -32,7 +32,7 @@ def attach_if_better(
     folder: Path, weights: Path, held_out: list[Example], options: TrainingOptions
 ) -> Outcome:
     with staged(folder) as staging:
-        current = Bundle.open(folder)  # as it is now, and under the lock
+        current = Bundle.open(folder)  # It may have changed during training, so it is read under the lock.
         manifest = current.manifest
         batches = [
             [(row.source, row.target, row.states) for row in batch]

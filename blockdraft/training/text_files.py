@@ -1,4 +1,4 @@
-"""The user's training text: checked in one pass before any work, then read as a stream."""
+"""The user's training text is checked in one pass before any work, and then read as a stream."""
 
 import heapq
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from blockdraft.text.sentences import has_words
 
 MIN_LINES = 100
 _HELD_OUT_LINES = 300
-_HELD_OUT_CHARACTERS = 40_000  # they are distilled first, so long texts get fewer
+_HELD_OUT_CHARACTERS = 40_000  # Held-out lines are distilled first, so fewer long ones are held out.
 
 
 class Line(NamedTuple):
@@ -36,11 +36,13 @@ class TextFiles:
     def survey(cls, sources: InputFile, targets: InputFile | None) -> "TextFiles":
         """Hold out the sources with the lowest hashes: they tend to be held out from any other file too."""
         digest, length = xxhash.xxh3_64(), 0
-        lowest: list[tuple[int, str, int]] = []  # a heap of distinct sources, by negated hash
+        lowest: list[tuple[int, str, int]] = []  # This heap orders distinct sources by their negated hash.
         members: set[str] = set()
         for line in _read(sources, targets, quiet=False):
             length = line.number
-            digest.update(ascii(line).encode())
+            digest.update(
+                ascii(line).encode()
+            )  # Stored corpora are found by this, so `Line` must not change.
             if line.source and line.source not in members:
                 members.add(line.source)
                 rank = -xxhash.xxh3_64_intdigest(ascii(line.source).encode())

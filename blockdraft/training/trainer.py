@@ -1,4 +1,4 @@
-"""The training loop. Its schedule follows the clock, and a killed run resumes from its snapshots."""
+"""The training loop's schedule follows the clock, and a killed run resumes from its snapshots."""
 
 import logging
 import math
@@ -23,12 +23,12 @@ from blockdraft.training.recipe import Recipe
 logger = logging.getLogger(__name__)
 
 SNAPSHOT_SECONDS = 60.0
-_VALIDATION_EXAMPLES = 100  # of the held-out ones, for the progress lines
+_VALIDATION_EXAMPLES = 100  # The progress lines measure this many held-out examples.
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The weights, then the rest of a run's state. A run is unfinished while the second file exists."""
+    """One file holds the weights and another the rest of the state, which a finished run deletes."""
 
     weights: Path
 
@@ -42,7 +42,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Budget:
-    started: float  # on the monotonic clock, as if the run had never been interrupted
+    started: float  # This is on the monotonic clock, as if the run had never been interrupted.
     deadline: float
     epochs: float
 
@@ -57,7 +57,7 @@ class Trainer:
         self._progress = self._epochs = 0.0
 
     def run(self, budget: Budget, snapshot: Snapshot) -> TrainedDrafter:
-        """The learning rate reaches 0 at the deadline or the last epoch, whichever comes first."""
+        """Train until the deadline or the last epoch. The learning rate reaches 0 at the earlier one."""
         if snapshot.state.exists():
             state = load_file(snapshot.state)
             _, self._progress, self._epochs = state.pop("clock").tolist()
