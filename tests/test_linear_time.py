@@ -4,6 +4,8 @@ import asyncio
 import io
 import time
 from contextlib import suppress
+from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +21,7 @@ from blockdraft.files.reader import normalise_nfc
 from blockdraft.files.table import Table
 from blockdraft.serving.body import read_body
 from blockdraft.serving.settings import Settings
-from blockdraft.text.markup import segments
+from blockdraft.text.documents import Markup, Reader, Segment, read_document
 from blockdraft.text.sentences import split_sentences
 from blockdraft.text.stand_ins import Masked
 from tests.tiny_fairseq import save_translator
@@ -110,31 +112,38 @@ def test_a_body_that_arrives_in_pieces(unit):
     assert_linear(read, lambda size: b'{"prompt":[' + (unit * size)[:size], 30_000)
 
 
-@pytest.mark.parametrize(
-    "unit",
-    [
-        "{",
-        "{a}{",
-        "%0",
+SPANS = ["{", "{a}{", "%0", "a.", "a@", "http://(", "🙂", "&a"]
+MARKUP = [
+    *(
         "<a ",
         '<a "',
+        '<a b="',
+        "<a b='>'",
+        "</",
+        "</a ",
         "<!--",
-        "<b>a",
-        "<b>a</b> ",
-        "<code>",
-        "a.",
-        "a@",
-        "http://(",
-        "🙂",
-        "&a",
-    ],
+        "<!-->",
+        "<!a",
+        "<?",
+        "<?a",
+        "<![",
+        "<![CDATA[",
+    ),
+    *("<!DOCTYPE a [", "] ", "<b>a", "<b>a</b> ", "</b>", "<x>", "<code>", "<script>", "<p>a", "<x/>\n"),
+]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "unit"), [*product(["text"], SPANS), *product(["text", "html", "xml"], MARKUP)]
 )
-def test_protected_spans_are_found_and_masked_in_linear_time(tiny, unit):
-    tokenizer = tiny("t5").generator.tokenizer
+def test_documents_are_read_and_masked_in_linear_time(tiny, dialect, unit):
+    tokenizer, reader = tiny("t5").generator.tokenizer, Reader(Markup(dialect), splits_lines=dialect == "xml")
 
     def work(text):
-        for piece, is_decoded in segments(text, lambda text: split_sentences(text, "en")):
-            if is_decoded:
-                Masked(piece, tokenizer)
+        for part in read_document(
+            text, protect=True, split=partial(split_sentences, language="en"), reader=reader
+        ):
+            if isinstance(part, Segment):
+                Masked(part, tokenizer)
 
-    assert_linear(work, lambda size: "Go " + unit * (size // len(unit)), 1500)
+    assert_linear(work, lambda size: "Go " + unit * (size // len(unit)), 1000)

@@ -1,6 +1,6 @@
 """The prompts that a sentence with protected spans is decoded from, one after another until one works."""
 
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
 
 from blockdraft.errors import InputError
@@ -11,7 +11,7 @@ from blockdraft.text.sentences import unwrapped
 from blockdraft.text.stand_ins import Masked
 from blockdraft.text.tokenizer import Tokenizer
 
-_BONUSES = (2.0, 5.0)  # added to the logit of a stand-in that is due
+_BONUSES = (0.0, 2.0, 5.0)  # what each retry adds to the logit of a stand-in that is due
 _BAN = -1e9
 
 
@@ -23,26 +23,28 @@ def attempts(
     options: Options,
     *,
     guided: bool,
-) -> list[Prompt]:
-    """The first has no rule of its own, so it costs nothing. Only a `guided` search can change logits."""
+) -> Iterator[Prompt]:
+    """Yield a prompt that leaves the search as it is, and then the retries, if the segment has spans.
 
-    def build(masked: Masked) -> Prompt:
-        return prompter.build(
-            instruction + (unwrapped(masked.text) if options.split_sentences else masked.text), options
-        )
+    A retry changes the logits only if the search can be `guided`.
+    """
 
-    first = build(masked := Masked(segment.text, tokenizer))
-    if not masked.stand_ins:
-        return [first]
-    prompts = [replace(first, masked=masked)]
-    masked = Masked(
-        segment.text, tokenizer, numbers=True
-    )  # each is mostly one token, which a bonus can reach
-    with suppress(InputError):  # these stand-ins may take it over the limit
-        prompt = replace(build(masked), masked=masked)
-        guides = [_Guide(masked, tokenizer, options, bonus) for bonus in (0, *_BONUSES)] if guided else [None]
-        prompts += [replace(prompt, guide=guide) for guide in guides]
-    return prompts
+    def build(text: str) -> Prompt:
+        return prompter.build(instruction + (unwrapped(text) if options.split_sentences else text), options)
+
+    if not segment.marks:
+        yield build(segment.text)
+        return
+    masked = Masked(segment, tokenizer)
+    yield replace(build(masked.text), masked=masked)
+    # A number is mostly one token, which a bonus can reach.
+    masked = Masked(segment, tokenizer, numbers=True)
+    try:
+        prompt = replace(build(masked.text), masked=masked)
+    except InputError:  # These stand-ins have taken the source over its limit.
+        return
+    for bonus in _BONUSES if guided else [0.0]:
+        yield replace(prompt, guide=_Guide(masked, tokenizer, options, bonus) if guided else None)
 
 
 class _Guide:
@@ -67,7 +69,7 @@ class _Guide:
         return list(biases.items())
 
     def _spelled(self, stand_in: str) -> list[list[int]]:
-        """With and without a space before it, but never starting with a token that is only a space."""
+        """Return its ids with and without a space before it, less a first token that is only a space."""
         if stand_in not in self._spellings:
             encoded = (self._tokenizer.encode_target(space + stand_in) for space in ("", " "))
             spellings = (ids if self._tokenizer.decode(ids[:1]) else ids[1:] for ids in encoded)

@@ -1,4 +1,4 @@
-"""Paragraphs, for translators that were trained on single sentences."""
+"""Splitting paragraphs, for translators that were trained on single sentences."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -42,12 +42,12 @@ def has_words(text: str) -> bool:
 
 
 def is_sentence(piece: str) -> bool:
-    """Of the pieces of a split text, neither space nor a list item's number."""
+    """Tell whether a piece of a split text has words, and is more than a list item's number."""
     return has_words(piece) and not _ITEM_NUMBER.fullmatch(piece)
 
 
 def split_instruction(text: str, tags: Collection[str] = ()) -> tuple[str, str]:
-    """`tags` are the checkpoint's added tokens."""
+    """Return the task or tags that start a text, and the rest. `tags` are the checkpoint's added tokens."""
     end, start = 0, _after_gap(text, 0)
     for _ in range(_MAX_TAGS):
         found = _TAG.match(text, start) or _TASK.match(text, start)
@@ -65,7 +65,7 @@ def stated_language(manifest: Manifest, instruction: str) -> str | None:
 
 
 def split_sentences(text: str, language: str | None) -> list[str]:
-    """Sentences and the space around them, which join to `text`. A sentence may need to be `unwrapped`."""
+    """Return sentences and the space around them, which join to `text`. They keep their line breaks."""
     code = iso_639_1(language or "en")
     segments = [
         run[start:end]
@@ -76,7 +76,7 @@ def split_sentences(text: str, language: str | None) -> list[str]:
 
 
 def unwrapped(piece: str) -> str:
-    """With a space for each lone line break between words. Blank lines and space at the ends stay."""
+    """Replace each lone line break between words by a space. Blank lines and space at the ends stay."""
 
     def joint(space: re.Match[str]) -> str:
         start, end = space.span()
@@ -90,7 +90,7 @@ def unwrapped(piece: str) -> str:
 
 @lru_cache(256)
 def iso_639_1(language: str) -> str:
-    """From `es_XX`, `spa_Latn` or `Spanish`. A language without two letters keeps its three."""
+    """Return `es` for `es_XX`, `spa_Latn` or `Spanish`. A language without two letters keeps its three."""
     code = language.lower().replace("-", "_").partition("_")[0]
     if len(code := _NAMES.get(code, code)) != 3 or not (code.isascii() and code.isalpha()):
         return code
@@ -135,7 +135,7 @@ def _sentence_lengths(text: str, language: str) -> list[int]:
     import sentencex
 
     try:
-        sentences = sentencex.segment(language, text := _SPACE.sub(" ", text))  # other spaces make it panic
+        sentences = sentencex.segment(language, text := _SPACE.sub(" ", text))  # It panics at other spaces.
     except BaseException as error:  # Rust's panics are no `Exception`, and have no class to import
         if type(error).__name__ != "PanicException":
             raise

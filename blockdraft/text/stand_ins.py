@@ -5,11 +5,11 @@ import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from blockdraft.text.markup import Mark, find_marks, partners, without_marks
+from blockdraft.text.documents import Mark, Segment
 from blockdraft.text.sentences import has_words
 from blockdraft.text.streaming import Span, cut
 from blockdraft.text.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ class _Slot:
     place: float  # in the source, from 0 to 1
     depth: int
     partner: int | None
-    padded: tuple[bool, bool]  # with a space that the source lacks, on either side
+    padded: tuple[bool, bool]  # whether a space that the source lacks was added before it, and after it
 
 
 class _Edit(NamedTuple):
@@ -40,15 +40,15 @@ class _Edit(NamedTuple):
 
 
 class Masked:
-    """Placeholders become `X1` and so on, or numbers. A pair of tags becomes brackets where it can."""
+    """A segment whose placeholders are `X1` and so on, or numbers, and whose pairs of tags are brackets."""
 
-    def __init__(self, text: str, tokenizer: Tokenizer, *, numbers: bool = False) -> None:
-        marks = _merged(text, find_marks(text))
-        pairs, plain = partners(marks), without_marks(text, marks)
+    def __init__(self, segment: Segment, tokenizer: Tokenizer, *, numbers: bool = False) -> None:
+        segment = _merged(segment)
+        text, marks, pairs, plain = segment.text, segment.marks, segment.partners(), segment.blanked()
         brackets = [pair for pair in _BRACKETS if not {*pair} & {*plain} and not tokenizer.unknowns(pair)]
-        stand_ins = _bracketed(text, marks, pairs, brackets)
+        stand_ins = _bracketed(segment, pairs, brackets)
         if not numbers:
-            stand_ins |= _unescaped(text, marks, {*plain, *"".join(_BRACKETS)}, tokenizer)
+            stand_ins |= _unescaped(segment, {*plain, *"".join(_BRACKETS)}, tokenizer)
         taken = set(re.findall(r"\d+", plain))
         names = (f"X{number}" for number in count(1) if str(number) not in taken)
         counts = (str(number) for number in count(_FIRST_NUMBER, 3) if str(number) not in taken)
@@ -76,13 +76,13 @@ class Masked:
         return set(self._indices)
 
     def faults(self, output: str) -> int:
-        """0 if each stand-in occurs as often as it should, and the tags nest."""
+        """Count the stand-ins that are lost or repeated. If there are none, tags that cross count as one."""
         slots = [edit.slot for edit in self._found(output)]
         placed = [slot for slot in slots if slot is not None]
         return len(self._slots) + len(slots) - 2 * len(placed) or int(not self._nests(placed))
 
     def due(self, output: str) -> set[str]:
-        """The stand-ins that may come next in an unfinished output."""
+        """Return the stand-ins that may come next in an unfinished output."""
         written = [edit.slot for edit in self._found(output) if edit.slot is not None]
         done = set(written)
         opened = [
@@ -113,7 +113,7 @@ class Masked:
         return []
 
     def restored(self, spans: list[Span]) -> list[Span]:
-        """An output with each protected span exactly once, whatever the model wrote."""
+        """Return the output with each protected span exactly once, whatever the model wrote."""
         output = "".join(span.text for span in spans)
         restored, end = [], 0
         for start, stop, index in self._edits(output):
@@ -121,7 +121,7 @@ class Masked:
             if index is not None:
                 slot = self._slots[index]
                 text, (left, right) = slot.text, slot.padded
-                if start == stop:  # it was lost
+                if start == stop:  # The model lost it.
                     text, left, right = _spaced(slot, output, start), False, False
             start -= left and start > end and output[start - 1] == " "
             restored += [*cut(spans, start, end), Span(text, None)]
@@ -135,7 +135,7 @@ class Masked:
                 yield _Edit(*match.span(), next(waiting[match[0]], None))
 
     def _edits(self, output: str) -> list[_Edit]:
-        """The fallback keeps what the model placed. If the tags then fail to nest, it places them all."""
+        """Keep what the model placed, and add what it lost. If the tags then cross, place them all anew."""
         found = list(self._found(output))
         edits = self._completed(found, output)
         if self._nests([edit.slot for edit in edits if edit.slot is not None]):
@@ -147,7 +147,7 @@ class Masked:
         return self._completed(untagged, output)
 
     def _completed(self, found: list[_Edit], output: str) -> list[_Edit]:
-        """A lost span goes between words, as far into the output as it was into the source."""
+        """Put each lost span between words, as far into the output as it was into the source."""
         placed = {edit.slot for edit in found}
         gaps = [0, *(space.start() for space in re.finditer(r"\s+", output)), len(output)]
         edits, at = list(found), 0
@@ -159,7 +159,7 @@ class Masked:
         return sorted(edits, key=lambda edit: edit[:2])
 
     def _nests(self, order: list[int]) -> bool:
-        """Tags whose partner is in another sentence keep their order, outside all pairs."""
+        """Tell whether pairs nest, and tags without a partner keep their order outside all pairs."""
         opened: list[int] = []
         last_lone = -1
         for index in order:
@@ -182,10 +182,10 @@ def _spaced(slot: _Slot, output: str, at: int) -> str:
     return f" {slot.text}" if at else f"{slot.text} "
 
 
-def _merged(text: str, marks: list[Mark]) -> list[Mark]:
-    """An element with no word to translate is one span, and so are spans that touch."""
-    plain, pairs = without_marks(text, marks), partners(marks)
-    words = [at for at, character in enumerate(plain) if character.isalnum()]
+def _merged(segment: Segment) -> Segment:
+    """Make one span of an element with no word to translate, and of spans that touch."""
+    marks, pairs = segment.marks, segment.partners()
+    words = [at for at, character in enumerate(segment.blanked()) if character.isalnum()]
     merged: list[Mark] = []
     for index, mark in enumerate(marks):
         if merged and mark.start < merged[-1].end:
@@ -195,16 +195,15 @@ def _merged(text: str, marks: list[Mark]) -> list[Mark]:
             if bisect_left(words, mark.start) == bisect_left(words, end):
                 mark = Mark(mark.start, end)
         if merged and merged[-1].end == mark.start and not (mark.depth or merged[-1].depth):
-            mark = replace(merged.pop(), end=mark.end)
+            mark = merged.pop()._replace(end=mark.end)
         merged.append(mark)
-    return merged
+    return Segment(segment.text, merged)
 
 
-def _unescaped(text: str, marks: list[Mark], taken: set[str], tokenizer: Tokenizer) -> dict[int, str]:
-    """An entity's stand-in is its own sign, such as `&`, unless that could be mistaken."""
-    entities = {
-        index: text[mark.start : mark.end] for index, mark in enumerate(marks) if text[mark.start] == "&"
-    }
+def _unescaped(segment: Segment, taken: set[str], tokenizer: Tokenizer) -> dict[int, str]:
+    """Give each entity its own sign, such as `&`, as its stand-in, unless that could be mistaken."""
+    spans = (segment.text[mark.start : mark.end] for mark in segment.marks)
+    entities = {index: span for index, span in enumerate(spans) if span.startswith("&")}
     signs = {index: html.unescape(entity) for index, entity in entities.items()}
     spellings = Counter(map(html.unescape, set(entities.values())))
     return {
@@ -217,14 +216,14 @@ def _unescaped(text: str, marks: list[Mark], taken: set[str], tokenizer: Tokeniz
     }
 
 
-def _bracketed(text: str, marks: list[Mark], pairs: dict[int, int], brackets: list[str]) -> dict[int, str]:
-    """Pairs share a kind of bracket only if their tags are the same, and neither holds the other."""
+def _bracketed(segment: Segment, pairs: dict[int, int], brackets: list[str]) -> dict[int, str]:
+    """Give pairs of tags brackets. Two share a kind only if they are the same and neither holds the other."""
     stand_ins: dict[int, str] = {}
     kinds: dict[str, str] = {}
     closed_at: dict[str, int] = {}
-    for index, mark in enumerate(marks):
+    for index, mark in enumerate(segment.marks):
         if mark.depth > 0 and index in pairs:
-            if (tag := text[mark.start : mark.end]) not in kinds and len(kinds) < len(brackets):
+            if (tag := segment.text[mark.start : mark.end]) not in kinds and len(kinds) < len(brackets):
                 kinds[tag] = brackets[len(kinds)]
             if tag in kinds and closed_at.get(tag, -1) < index:
                 stand_ins[index], stand_ins[pairs[index]] = kinds[tag][0], kinds[tag][1]

@@ -34,7 +34,7 @@ _MIN_FILL = 0.9  # of the next line's width; proportional type and wrapping by h
 
 
 def split_at_hard_breaks(text: str, ends_sentence: StopTest) -> list[str]:
-    """Runs of lines, which join to `text`. Every break inside a run is inside a sentence."""
+    """Return runs of lines, which join to `text`. Every break inside a run is inside a sentence."""
     lines = text.splitlines(keepends=True)
     offsets, cuts = [0, *accumulate(map(len, lines))], [len(text)]
     reaches_stop = False  # whether the run that starts at `following` has the end of a sentence
@@ -69,13 +69,13 @@ def columns(line: str) -> int:
 
 
 def needed_columns(line: str, following: str) -> int:
-    """To fit the next word on `line` too."""
+    """Return the width that `line` would need to hold the next word too."""
     word = CJK.split(following.split(maxsplit=1)[0], maxsplit=1)[0]
     return columns(line) + 1 + len(word)
 
 
 def _is_layout(line: str, following: str) -> bool:
-    """Whether the break is beside a blank line, a rule or a marked heading, or before an item of a list."""
+    """Tell whether the break is beside a blank line, a rule or a marked heading, or before a list item."""
     if line.endswith(_PARAGRAPH_BREAKS) or not (_WORD.search(line) and _WORD.search(following)):
         return True
     line, following = line.strip(), following.strip()
@@ -89,7 +89,7 @@ def _is_layout(line: str, following: str) -> bool:
 
 
 def _continues(previous: str, line: str, following: str, *, reaches_stop: bool) -> bool:
-    """Whether `following` continues a line that has no stop at its end."""
+    """Tell whether `following` continues a line that has no stop at its end."""
     words, next_words = _WORD.findall(line), _WORD.findall(following)
     if (is_item := _ITEM.match(line)) and following[0].isspace():
         return True

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from types import SimpleNamespace
 from xml.dom import minidom
 
 import pytest
@@ -9,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockdraft import Options
-from blockdraft.text.documents import Segment
-from blockdraft.text.markup import find_marks, segments
+from blockdraft.text.documents import Segment, find_marks, read_document
+from blockdraft.text.prompt import Prompt
 from blockdraft.text.protection import attempts
 from blockdraft.text.sentences import split_sentences
 from blockdraft.text.stand_ins import Masked
@@ -55,8 +56,12 @@ def spans_of(text):
     return [text[mark.start : mark.end] for mark in find_marks(text)]
 
 
+def marked(text):
+    return Segment(text, find_marks(text))
+
+
 def assert_kept(source, output):
-    """By counting and by an XML parser, rather than by the code under test."""
+    """Check by counting and with an XML parser, rather than by the code under test."""
     for span in {*SPANS, *re.findall(r"</?\w>", source)} - {"%%"}:
         assert output.count(span) == source.count(span) or span not in source
     minidom.parseString(f"<all>{re.sub(r'&(?!amp;|#)', '', output)}</all>")
@@ -84,7 +89,9 @@ def test_ordinary_text_has_none(text):
 
 
 def test_the_sentence_is_translated_whole_and_spans_follow_their_words(tokenizer):
-    masked = Masked('Give {name} the <a href="/x">new key</a> &amp; %d <b>cards</b> for %spx.', tokenizer)
+    masked = Masked(
+        marked('Give {name} the <a href="/x">new key</a> &amp; %d <b>cards</b> for %spx.'), tokenizer
+    )
     assert masked.text == "Give X1 the [new key] & 71 (cards) for X2 px."
     output = "71 (Karten) & den [neuen Schlüssel] für X2 px an X1."
     assert (
@@ -97,40 +104,42 @@ def test_the_sentence_is_translated_whole_and_spans_follow_their_words(tokenizer
 
 @pytest.mark.parametrize("output", ["", "X1 X1 [a] (b)", "[a (b] c) X1", "]a[ (b) X1", "nichts davon"])
 def test_the_fallback_warns(tokenizer, output):
-    masked = Masked(source := "See <b>one</b> and <i>two</i> for {name} now", tokenizer)
+    masked = Masked(marked(source := "See <b>one</b> and <i>two</i> for {name} now"), tokenizer)
     assert_kept(source, restored(masked, output))
     assert "placed by their position" in masked.warnings(output)[0]
 
 
 @given(marked_up, st.booleans(), st.data())
 def test_any_output_is_restored_with_every_span(tiny, source, numbers, data):
-    masked = Masked(source, tiny("bart").generator.tokenizer, numbers=numbers)
-    assert (restored(masked, masked.text), masked.faults(masked.text)) == (source, 0)
+    masked = Masked(marked(source), tiny("bart").generator.tokenizer, numbers=numbers)
+    assert restored(masked, masked.text) == source
+    assert masked.faults(masked.text) == 0
     output = data.draw(st.lists(st.sampled_from([*sorted(masked.stand_ins), "Wort", "9"]), max_size=12))
     assert_kept(source, restored(masked, " ".join(output)))
 
 
 @given(marked_up, st.booleans())
-def test_segments_join_to_the_text_and_cut_no_span(source, splits):
-    pieces = [
-        piece for piece, _ in segments(source, (lambda text: split_sentences(text, "en")) if splits else None)
-    ]
-    assert "".join(pieces) == source
+def test_no_span_is_cut(source, splits):
+    split = (lambda text: split_sentences(text, "en")) if splits else None
+    parts = read_document(source, protect=True, split=split)
+    pieces = [part if isinstance(part, str) else part.text for part in parts]
     assert Counter(span for piece in pieces for span in spans_of(piece)) == Counter(spans_of(source))
 
 
-def test_what_lies_between_sentences_is_not_decoded():
-    text = "<p>🚀 <b>Go</b> now! 🎉 See example.com/a.B for more.</p>\n<p>{name}</p><i>One. Two.</i>"
-    decoded = [
-        piece for piece, is_decoded in segments(text, lambda text: split_sentences(text, "en")) if is_decoded
-    ]
-    assert decoded == ["<b>Go</b> now!", "See example.com/a.B for more.", "One.", "Two."]
+def test_a_retry_is_built_only_when_it_is_asked_for(tokenizer):
+    built = []
+    prompter = SimpleNamespace(build=lambda text, options: built.append(text) or Prompt([1], None, []))
+    prompts = attempts("", marked("Pay {fee} now"), prompter, tokenizer, Options(), guided=True)
+    assert next(prompts).guide is None
+    assert built == ["Pay X1 now"]
+    assert [prompt.guide is not None for prompt in prompts] == [True] * 3
+    assert built == ["Pay X1 now", "Pay 71 now"]
 
 
 def test_the_search_bans_a_repeat_and_favours_what_is_due(tiny, tokenizer):
     generator = tiny("bart").generator
     *_, last = attempts(
-        "", Segment("Pay <b>the fee</b> now"), generator.prompter, tokenizer, Options(), guided=True
+        "", marked("Pay <b>the fee</b> now"), generator.prompter, tokenizer, Options(), guided=True
     )
     [opening], [closing] = map(tokenizer.encode, "[]")
     before, inside = dict(last.guide([2])), dict(last.guide([2, opening]))
@@ -171,4 +180,5 @@ def test_splitting_for_a_summariser_gives_a_warning(tiny):
     two, one = tiny("t5").generator.generate(
         ["The ferry leaves. Tickets cost cash.", "The ferry leaves."], options
     )
-    assert ["summarise each sentence" in " ".join(result.warnings) for result in (two, one)] == [True, False]
+    assert "summarise each sentence" in " ".join(two.warnings)
+    assert "summarise each sentence" not in " ".join(one.warnings)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Mapping
-from itertools import count, islice
 from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI
@@ -17,9 +16,8 @@ from blockdraft.serving.fields import Neutral, form_fields, json_fields, separat
 from blockdraft.serving.language_codes import Code, Tag
 from blockdraft.serving.protocol import CompletionRequest, plain_request
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
-from blockdraft.serving.protocols.markup import Markup, Token
-from blockdraft.serving.protocols.segments import Segments
 from blockdraft.serving.service import Service
+from blockdraft.text.documents import Markup, Reader
 
 # How the paths of DeepL start, served or not. KServe has the rest of /v2.
 PATHS = ("/v2/translate", "/v2/languages", "/v2/usage", "/v2/glossar", "/v2/document", "/v2/write", "/v3/")
@@ -34,7 +32,7 @@ _NEUTRAL: Neutral = {
     "translation_memory_threshold": (),
     "formality": ("default", "prefer_more", "prefer_less"),
     "model_type": ("latency_optimized", "prefer_quality_optimized"),
-    # Ours. A text has one translation, and the languages choose the task.
+    # These are our own fields. A text has one translation, and the languages choose the task.
     **dict.fromkeys(("n", "num_hypotheses", "task", "prefix"), ()),
 }
 # The last is an old place for the key, which is checked before the body is read.
@@ -46,7 +44,7 @@ _UNDETERMINED = "und"
 
 
 class _Translate(Struct):
-    """Any other field is one of ours."""
+    """DeepL's own fields. Any other is read as a field of our request."""
 
     text: str | Annotated[list[str], Meta(min_length=1)]
     target_lang: Code
@@ -103,34 +101,27 @@ class DeepLAdapter(Adapter):
         splitting = own.split_sentences
         if splitting is None:
             splitting = "nonewlines" if own.tag_handling == "html" else 1
-        self._segments = self._cut(_markup(own), at_lines=splitting == 1)
+        self.reader = Reader(_markup(own), splits_lines=splitting == 1)
         fields = {name: value for name, value in fields.items() if name not in _WITHOUT_EFFECT}
-        if splitting and chosen.source:  # for a model without codes, it chooses the rules for sentences
+        if splitting and chosen.source:  # It chooses the rules for sentences, even for a model without codes.
             fields["source_lang"] = chosen.source
         if own.tag_handling:
             fields["protect"] = True
-        sources = [source for segments in self._segments for source in segments.sources]
         return plain_request(
-            sources or [""], fields | chosen.fields | {"split_sentences": bool(splitting), "n": 1}
+            self._texts, fields | chosen.fields | {"split_sentences": bool(splitting), "n": 1}
         )
 
     def response(self, choices: list[Part], usage: Usage) -> Response:
-        translations, remaining = [], iter(choices)
-        for text, segments in zip(self._texts, self._segments, strict=True):
-            own = list(islice(remaining, len(segments.sources)))
-            translation: dict[str, Any] = self._facts | {
-                "text": segments.joined([each["text"] for each in own])
-            }
+        translations = []
+        for text, choice in zip(self._texts, choices, strict=True):
+            translation: dict[str, Any] = self._facts | {"text": choice["text"]}
             if self._is_billed:
                 translation["billed_characters"] = len(text)
-            if warnings := [warning for each in own for warning in each.get("warnings", ())]:
-                translation["warnings"] = list(dict.fromkeys(warnings))
+            if choice.get("warnings"):
+                translation["warnings"] = choice["warnings"]
             translations.append(translation)
         self.service.metrics.billed.inc(sum(map(len, self._texts)))
         return JSONResponse({"translations": translations})
-
-    def input_index(self, prompt: int) -> int:
-        return [index for index, segments in enumerate(self._segments) for _ in segments.sources][prompt]
 
     @staticmethod
     def error_response(error: ApiError) -> JSONResponse:
@@ -138,20 +129,9 @@ class DeepLAdapter(Adapter):
             return JSONResponse({"message": str(error)}, 403)
         return JSONResponse({"message": str(error)}, error.status, error.headers())
 
-    def _cut(self, markup: Markup | None, *, at_lines: bool) -> list[Segments]:
-        sources = count(1)
-        return [
-            Segments(
-                markup.tokens(text) if markup else [Token(text, "text")],
-                at_lines=at_lines,
-                on_source=lambda: require_inputs(next(sources), self.service.settings, "text"),
-            )
-            for text in self._texts
-        ]
-
 
 def _fields(http: requests.Request, body: bytes) -> dict[str, Any]:
-    """Of the query and the body: JSON or a form, whatever its header says. Blank ones are left out."""
+    """Return the fields that are not blank. The body is JSON or a form, whatever its header says."""
     if http.headers.get("content-type", "").lower().startswith("multipart/"):
         raise ApiError(415, "The body is a multipart form. Send JSON, or a URL-encoded form.")
     is_json = body.lstrip().startswith((b"{", b"["))
@@ -165,14 +145,14 @@ def _fields(http: requests.Request, body: bytes) -> dict[str, Any]:
     }
 
 
-def _markup(own: _Translate) -> Markup | None:
+def _markup(own: _Translate) -> Markup:
     if own.tag_handling is None:
-        return None
+        return Markup()
     ignored, splitting, non_splitting = (
         frozenset(name.strip() for name in (tags.split(",") if isinstance(tags, str) else tags)) - {""}
         for tags in (own.ignore_tags, own.splitting_tags, own.non_splitting_tags)
     )
-    return Markup(own.tag_handling == "html", bool(own.outline_detection), ignored, splitting, non_splitting)
+    return Markup(own.tag_handling, bool(own.outline_detection), ignored, splitting, non_splitting)
 
 
 def _languages(codes: list[str], *, as_targets: bool) -> list[dict[str, Any]]:

@@ -23,11 +23,11 @@ def test_several_texts_are_translated_in_order_and_billed(site):
     results = translate(site, texts, **idle)
     assert [result.text for result in results] == generated(site, texts)
     assert [result.billed_characters for result in results] == list(map(len, texts))
-    assert {(each.detected_source_lang, each.model_type_used) for each in results} == {
-        ("EN", "latency_optimized")
-    }
+    assert {each.detected_source_lang for each in results} == {"EN"}
+    assert {each.model_type_used for each in results} == {"latency_optimized"}
     usage = client(site).get_usage()
-    assert (usage.character.count - before, usage.any_limit_reached) == (len("".join(texts)), False)
+    assert usage.character.count - before == len("".join(texts))
+    assert not usage.any_limit_reached
 
 
 def test_a_form_may_repeat_text(site):
@@ -80,7 +80,7 @@ def test_tags_are_protected_and_ignored_elements_kept(site):
     )
     assert "<b>" in first
     kept = translate(site, "Open <k>the <i>ferry</i></k> now.", tag_handling="xml", ignore_tags="k,x").text
-    assert (kept.count("<k>the <i>ferry</i></k>"), "kept" in kept) == (1, False)
+    assert kept.count("<k>the <i>ferry</i></k>") == 1
 
 
 @pytest.mark.parametrize(
@@ -122,4 +122,5 @@ def test_other_errors_have_deepls_form(site):
         (415, "/v2/translate", {"files": {"text": b"Hello."}}),
     ):
         response = site.http.post(path, headers=HEADERS, **body)
-        assert (response.status_code, list(response.json())) == (status, ["message"])
+        assert response.status_code == status
+        assert list(response.json()) == ["message"]

@@ -1,51 +1,66 @@
-"""Where a DeepL client's text is cut, and which of it the model never sees."""
-
-import re
+"""What the model reads of a DeepL client's text, and what the client gets back, through the whole server."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from blockdraft.serving.protocols.markup import Markup
-from blockdraft.serving.protocols.segments import Segments
+from blockdraft.text.prompt import Prompter
+from tests.serving.protocols.conftest import MAX_INPUTS
+from tests.serving.protocols.reference import generated
+from tests.serving.protocols.test_deepl import FIRST, HEADERS, SECOND, translate
 
-HTML, XML = Markup(is_html=True), Markup(is_html=False)
-PIECES = [*"a \n<>\"'/", "<p>", "</p>", "<b>", "</b>", "<k>", "</k>", "<br>", "<k/>", "<!--", "-->", "]]>"]
+
+@pytest.fixture
+def sources(monkeypatch):
+    """The text of every prompt that is built, those of retries included."""
+    seen, build = [], Prompter.build
+
+    def recorded(self, text, options):
+        seen.append(text)
+        return build(self, text, options)
+
+    monkeypatch.setattr(Prompter, "build", recorded)
+    return seen
 
 
 @pytest.mark.parametrize(
-    ("markup", "text", "sources"),
+    ("text", "settings", "source"),
     [
-        (
-            HTML,
-            "<H1>Title</H1><p>A <b>big</b> <i>dog</i><br>barks</p>",
-            ["Title", "A <b>big</b> <i>dog</i>", "barks"],
-        ),
-        (HTML, '<!doctype html><style>p { a: b }</style><p title="a > b">One</p>', ["One"]),
-        (HTML, 'Ask <span translate="no">Al <span>B</span> C</span> now', ["Ask KEPT now"]),
-        (HTML, '<p class="a notranslate">One</p><input translate=no><p>a < b</p>', ["a < b"]),
-        (XML, "<?xml?><a><t>One</t> <t>Press <i>Go</i><!-- c --></t></a>", ["One", "Press <i>Go</i>KEPT"]),
-        (XML, "<a><![CDATA[One]]></a>", ["One"]),
-        (
-            Markup(False, non_splitting=frozenset("t")),
-            "<a><t>One</t><t>two</t></a>",
-            ["<t>One</t><t>two</t>"],
-        ),
-        (
-            Markup(False, False, splitting=frozenset("t")),
-            "<t><i>One</i></t><t>Two</t>",
-            ["<i>One</i>", "Two"],
-        ),
-        (Markup(False, ignored=frozenset("k")), "<a><k>One</k><t>Use <k>it</k></t></a>", ["Use KEPT"]),
+        ("I read the <label>terms</label> well.", {"tag_handling": "html"}, "I read the [terms] well."),
+        ('It was sent to <x id="1"/>', {"tag_handling": "xml"}, "It was sent to X1"),
+        ("Click <link>this page</link> now.", {"tag_handling": "xml"}, "Click [this page] now."),
+        ("A <p>big</p> ferry.", {"tag_handling": "xml"}, "A [big] ferry."),
+        ("A <p>big</p> ferry.", {"tag_handling": "html", "non_splitting_tags": "p"}, "A [big] ferry."),
+        ("Open <k>the <i>gate</i></k> now.", {"tag_handling": "xml", "ignore_tags": "k,x"}, "Open X1 now."),
+        ('<p onclick="if (a < b) go()">The\nferry.</p>', {"tag_handling": "html"}, "The ferry."),
     ],
 )
-def test_structure_ends_a_sentence_and_inline_tags_do_not(markup, text, sources):
-    segments = Segments(markup.tokens(text), at_lines=False)
-    assert [re.sub(r"<kept-\w+/>", "KEPT", source) for source in segments.sources] == sources
+def test_the_model_reads_the_whole_sentence_and_no_markup(site, sources, text, settings, source):
+    output = translate(site, text, **settings).text
+    assert sources[0].replace("(", "[").replace(")", "]") == source
+    assert output.count("<") == text.count("<")
 
 
-@given(st.lists(st.sampled_from(PIECES), max_size=20).map("".join), st.booleans(), st.booleans())
-def test_a_model_that_copies_gives_back_any_text(text, is_html, at_lines):
-    segments = Segments(Markup(is_html, ignored=frozenset("k")).tokens(text), at_lines=at_lines)
-    assert segments.joined(segments.sources) == text
-    assert all(source == source.strip() != "" for source in segments.sources)
+@pytest.mark.parametrize(
+    ("tag_handling", "page"),
+    [
+        ("html", "<!doctype html>\r\n<UL><li class=a>{}<li title='a>b' >{}</ul><script>a<b. Go.</script>"),
+        ("xml", '<?a b="c > d"?><!DOCTYPE e [<!ENTITY f "g">]><e>\n <É>{}</É><![CDATA[{}]]></e>'),
+        ("html", '</b><p class="open>{} {}</p><![endif]><!-- '),
+    ],
+)
+def test_markup_keeps_its_bytes_around_the_translations(site, tag_handling, page):
+    translated = translate(site, page.format(FIRST, SECOND), tag_handling=tag_handling).text
+    assert translated == page.format(*generated(site, [FIRST, SECOND]))
+
+
+@pytest.mark.parametrize(("unit", "fields"), [("Go\n", {}), ("<p>Go", {"tag_handling": "html"})])
+def test_the_limit_counts_the_segments_of_every_text_and_ends_the_work(site, sources, unit, fields):
+    def post(*texts):
+        return site.http.post(
+            "/v2/translate", headers=HEADERS, json={"text": texts, "target_lang": "DE"} | fields
+        )
+
+    assert post(unit * (MAX_INPUTS - 1), unit).status_code == 200
+    assert post(unit * MAX_INPUTS, unit).status_code == 400
+    sources.clear()
+    assert f"`text` has more than {MAX_INPUTS} inputs" in post(unit * 5000).json()["message"]
+    assert len(sources) <= MAX_INPUTS
