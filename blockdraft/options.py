@@ -63,8 +63,8 @@ class DecodingOptions:
             raise OptionError.unknown("early_stopping", self.early_stopping, ("true", "false", "never"))
         for option in fields(self):
             value = getattr(self, option.name)
-            is_number = value is not option.default and (option.name, value) != ("num_beams", "auto")
-            if is_number and "range" in option.metadata:
+            is_given = value is not option.default and (option.name, value) != ("num_beams", "auto")
+            if is_given and "range" in option.metadata:
                 _require_number(option.name, value, *option.metadata["range"])
         if reason := next(self._conflicts(), None):
             raise OptionError(Message(reason))
@@ -174,7 +174,8 @@ def require_count(name: str, value: object, minimum: int = 1) -> None:
 
 def _require_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
     noun = "whole number" if kind is Integral else "number"
-    if isinstance(value, bool) or not (isinstance(value, kind) and value >= low):  # NaN fails here too.
+    is_number = isinstance(value, kind) and not isinstance(value, bool)
+    if not (is_number and value >= low):  # NaN fails here too.
         raise OptionError.invalid(name, value, f"Give a {noun} of at least {low}")
     if value > high:
         raise OptionError.invalid(name, value, f"Give at most {high}")

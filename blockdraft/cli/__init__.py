@@ -20,7 +20,7 @@ from blockdraft.cli.train import train
 from blockdraft.cli.upgrade import upgrade
 from blockdraft.errors import BlockdraftError, OptionError, as_flag, worded
 
-_SECTIONS = {
+_SECTIONS: dict[str, list[click.Command]] = {
     "Use a model": [generate, serve, score],
     "Make a bundle": [export, info, check, upgrade],
     "Make it faster": [bench, train, attach, calibrate, build],
