@@ -1,4 +1,4 @@
-"""The contract between export and the runtime: the tensors of each graph, in bundle format 2.
+"""The contract between export and the runtime: the tensors of each graph, in the current bundle format.
 
 Export declares its inputs from here, and the runtime checks every graph against it at load. A change to a
 tensor's name, shape or meaning takes a new `FORMAT_VERSION`.
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from blockdraft.bundle.manifest import Manifest
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 RERANKER_CONTEXT = 3  # tokens that the sequential head of a block drafter sees
 MAX_CANDIDATES = 64  # that every backend can return for a token: enough for 16 beams, and for top-k 50
@@ -39,10 +39,6 @@ LOG_SUM_EXP = "log_sum_exp"  # [batch, block, 1], before the rules
 HIDDEN_STATES = "hidden_states"  # [batch, block, width], after the final norm
 LOGITS = "logits"  # [batch, block, vocabulary], before the rules
 
-# In `int8`, the verifier leaves padding out of all but attention.
-PACKED = "packed"  # the index of each real token in the padded blocks
-UNPACKED = "unpacked"  # the reverse
-
 # A drafter's block is a chain, so its positions and its mask follow from CACHE_POSITIONS.
 VERIFIER_STATES = "verifier_states"  # [batch, source, width], unless it has its own encoder
 READS = "reads"  # the indices in the block to predict at, padded with the last
@@ -61,8 +57,6 @@ INPUT_AXES = {
     TOP_K: ("candidates",),
     NAMED_IDS: ("batch", "block", "named"),
     ALL_LOGITS: ("vocabulary",),
-    PACKED: ("tokens",),
-    UNPACKED: ("batch", "block"),
     READS: ("batch", "draft"),
 }
 
@@ -113,22 +107,16 @@ class Signature(NamedTuple):
         return None
 
 
-def verifier_signatures(manifest: Manifest, precision: str) -> tuple[Signature, Signature]:
-    """Of the encoder and the decoder. The CPU's fused encoder takes no lengths."""
+def verifier_signatures(manifest: Manifest) -> tuple[Signature, Signature]:
+    """Return the encoder's and the decoder's tensors. `formats.py` adapts them for an older bundle."""
     cross, own = _caches(manifest.model.decoder_layers)
-    encoder = Signature({SOURCE_IDS}, {ENCODER_STATES, *cross}, {SOURCE_LENGTHS})
-    inputs = {TOKENS, CACHE_POSITIONS, POSITION_IDS, ATTENTION_MASK, SOURCE_LENGTHS, BANNED, TOP_K, NAMED_IDS}
-    if manifest.precisions[precision].cpu_encoder is None:
-        encoder.inputs.add(SOURCE_LENGTHS)
+    encoder = Signature({SOURCE_IDS, SOURCE_LENGTHS}, {ENCODER_STATES, *cross})
+    inputs = {TOKENS, CACHE_POSITIONS, POSITION_IDS, ATTENTION_MASK, SOURCE_LENGTHS, *cross, *own}
+    inputs |= {BANNED, TOP_K, NAMED_IDS, ALL_LOGITS}
     if manifest.graph_rules.repetition_penalty != 1:
         inputs.add(PENALISED)
-    if precision == "int8":
-        inputs |= {PACKED, UNPACKED}
-    outputs = {BEST_IDS, BEST_SCORES, NAMED_LOGITS, LOG_SUM_EXP, HIDDEN_STATES, *map(updated, own)}
-    if manifest.search is not None:
-        inputs.add(ALL_LOGITS)
-        outputs.add(LOGITS)
-    return encoder, Signature(inputs | cross | own, outputs)
+    outputs = {BEST_IDS, BEST_SCORES, NAMED_LOGITS, LOG_SUM_EXP, HIDDEN_STATES, LOGITS, *map(updated, own)}
+    return encoder, Signature(inputs, outputs)
 
 
 def drafter_signatures(kind: str, layers: int) -> tuple[Signature, Signature]:

@@ -7,15 +7,11 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from blockdraft.bundle.contract import FORMAT_VERSION
+from blockdraft.bundle.formats import decode_manifest
 from blockdraft.bundle.manifest import File, Manifest
 from blockdraft.errors import BundleError
 
 MANIFEST = "manifest.json"
-
-
-class _Version(msgspec.Struct):
-    format_version: int
 
 
 @dataclass(frozen=True)
@@ -36,14 +32,7 @@ class Bundle:
                 f"{folder} is not a bundle: {cause}. Make one with `blockdraft export CHECKPOINT -o BUNDLE`."
             )
         try:
-            content = (folder / MANIFEST).read_bytes()
-            version = msgspec.json.decode(content, type=_Version).format_version
-            if version > FORMAT_VERSION:
-                raise BundleError(
-                    f"{folder} has bundle format {version}, and this Blockdraft reads up to "
-                    f"{FORMAT_VERSION}. Upgrade Blockdraft, or export the checkpoint again."
-                )
-            return cls(folder, msgspec.json.decode(content, type=Manifest))
+            return cls(folder, decode_manifest((folder / MANIFEST).read_bytes(), folder))
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise _damaged(folder, f"{MANIFEST} cannot be read ({error})") from error
 

@@ -1,6 +1,11 @@
-"""The schema of `manifest.json`. A new field needs a default, so that stored bundles keep opening."""
+"""The schema of `manifest.json`. `formats.py` brings the manifests of older bundles into it.
+
+Checksums of the encoded `Model`, `Rules`, `Text` and `Tuning` identify stored jobs and training runs. So a
+field that is added to one of these must be left out of the JSON while it is unset.
+"""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field, structs
@@ -10,7 +15,7 @@ Count = Annotated[int, Meta(ge=1)]
 Duration = Annotated[float, Meta(gt=0)]
 
 GPU_INT8 = "int8-qdq"  # the graphs that `--precision int8` stands for on TensorRT
-FUSED = "fused"
+FUSED, ONNX_RUNTIME = "fused", "onnxruntime"  # the CPU's two engines, as a `Setup` names them
 CPU_PRECISIONS = ("fp32", "int8")  # the others are only simulated there
 NO_LANGUAGE = "none"  # as a target language: no token is forced
 
@@ -53,7 +58,7 @@ class Model(Struct, frozen=True):
     max_source_tokens: Count
     decoder_positions: Count | None  # None with relative positions, which set no limit
     candidates: Count  # best tokens that a pass returns for each position by default; the highest beta
-    fingerprint: str = ""  # of the checkpoint's weights, whatever graphs or precisions hold them
+    fingerprint: str  # a checksum of the checkpoint's weights, whatever graphs or precisions hold them
 
 
 class Rules(Struct, frozen=True, kw_only=True):
@@ -71,7 +76,6 @@ class Rules(Struct, frozen=True, kw_only=True):
     suppressed: tuple[TokenId, ...] = ()
     suppressed_at_start: tuple[TokenId, ...] = ()
     banned_phrases: tuple[tuple[TokenId, ...], ...] = ()
-    # Unset rather than neutral, since the encoded rules are part of the name of a training run's folder.
     sequence_bias: tuple[tuple[tuple[TokenId, ...], float], ...] | UnsetType = UNSET
     encoder_repetition_penalty: Annotated[float, Meta(gt=0)] | UnsetType = UNSET
 
@@ -95,10 +99,26 @@ class SearchSettings(Struct, frozen=True, kw_only=True):
         return None
 
 
+class Purpose(Struct, frozen=True):
+    """What a model does in one task. A language is an ISO 639 code, or None if it is not fixed or known."""
+
+    kind: Literal["translation", "summarisation", "other"]
+    source_language: str | None = None
+    target_language: str | None = None
+
+    def __str__(self) -> str:
+        sides = ("from", self.source_language), ("to", self.target_language)
+        return " ".join([self.kind, *(f"{word} {code}" for word, code in sides if code)])
+
+
+OTHER = Purpose("other")
+
+
 class Task(Struct, frozen=True, kw_only=True):
     """What a checkpoint sets for one of its tasks, or for none."""
 
     prefix: str = ""
+    purpose: Purpose
     rules: Rules
     search: SearchSettings
     target_lang: str | None = None  # whose token its rules force
@@ -154,7 +174,6 @@ class Graphs(Struct, frozen=True):
     encoder: File
     decoder: File
     weights: File
-    cpu_encoder: File | None = None  # a faster copy, which only ONNX Runtime can run
     programs: File | None = None  # both graphs for the fused CPU engine, in `CPU_PRECISIONS`
 
     def files(self) -> list[File]:
@@ -185,7 +204,8 @@ class AttachedDrafter(Struct, frozen=True, kw_only=True):
 class Tuning(Struct, frozen=True, kw_only=True):
     """What calibration found for one precision. Sites are matrix products, such as `decoder.3.ff.down`."""
 
-    full: tuple[str, ...] = ()  # sites that FP16 could overflow, and `cache` if the KV cache could
+    # The sites that FP16 could overflow, and `cache` if the KV cache could.
+    fp32_sites: tuple[str, ...] = field(default=(), name="full")
     unquantised: tuple[str, ...] = ()  # sites that are too sensitive for INT8
     peaks: dict[str, float] = field(default_factory=dict)  # of each site's input, for static INT8 scales
 
@@ -195,7 +215,7 @@ class Setup(Struct, frozen=True):
 
     processor: str
     threads: int
-    backend: str  # `cpu` is ONNX Runtime, and `FUSED` the fused engine
+    backend: str  # `FUSED`, `ONNX_RUNTIME` or the name of a GPU backend
     precision: str
     drafter: str  # the checksum of its decoder graph, or empty
 
@@ -234,6 +254,12 @@ class Calibration(Struct, frozen=True, kw_only=True):
     costs: list[tuple[Setup, Costs]] = field(default_factory=list)
     presets: dict[str, Preset] = field(default_factory=dict)
 
+    def with_setups(self, change: Callable[[Setup], Setup]) -> "Calibration":
+        """Return the same measurements, with `change` applied to the setup of each."""
+        costs = [(change(setup), times) for setup, times in self.costs]
+        presets = {name: structs.replace(old, setup=change(old.setup)) for name, old in self.presets.items()}
+        return structs.replace(self, costs=costs, presets=presets)
+
 
 class Probe(Struct, frozen=True):
     """After each of `decoder_ids`, the checkpoint's best token under no rules, and its log-probability."""
@@ -252,14 +278,16 @@ class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int
     origin: Origin
     model: Model
+    # These four, and the prefix in `text`, belong to the task that `origin` names.
+    purpose: Purpose
     rules: Rules
+    search: SearchSettings
     text: Text
     precisions: dict[str, Graphs]
-    search: SearchSettings | None = None  # None until a bundle is upgraded to the graphs that searches need
-    tasks: dict[str, Task] = field(default_factory=dict)  # `rules`, `search` and `text` are `origin.task`'s
-    base_task: Task | None = None  # for a prefix of the caller's own; None until a bundle is upgraded
-    exported_rules: Rules | UnsetType = UNSET  # only in a view of another task, which is never stored
-    probes: list[Probe] = field(default_factory=list)  # none until a bundle is upgraded
+    tasks: dict[str, Task] = field(default_factory=dict)
+    base_task: Task  # what holds outside any task, and so under a caller's own prefix
+    exported_rules: Rules | UnsetType = UNSET  # set only in a view of another task, which is never stored
+    probes: list[Probe] = field(default_factory=list)
     drafter: AttachedDrafter | None = None
     calibration: Calibration = field(default_factory=Calibration)
     versions: dict[str, str] = field(default_factory=dict)  # of the packages that exported it
@@ -271,12 +299,6 @@ class Manifest(Struct, frozen=True, kw_only=True):
             raise ValueError("it lacks graphs")
         if self.rules.start_token is None and not self.text.starts_with_language:
             raise ValueError("it has no start_token")
-
-    @property
-    def is_current(self) -> bool:
-        """If not, `upgrade` has something to add."""
-        on_cpu = [graphs for name, graphs in self.precisions.items() if name in CPU_PRECISIONS]
-        return bool(self.probes and self.base_task) and all(graphs.programs for graphs in on_cpu)
 
     @property
     def graph_rules(self) -> Rules:

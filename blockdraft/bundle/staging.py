@@ -15,11 +15,12 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from blockdraft.bundle.folder import MANIFEST, Bundle, checksum
+from blockdraft.bundle.formats import RETIRED_FILE
 from blockdraft.bundle.manifest import File, Manifest
 from blockdraft.errors import BundleError
 
 _CONTENT_NAME = re.compile(
-    r"(drafter|(drafter-)?(encoder|decoder|weights|programs)|cpu-encoder|reranker"
+    rf"(drafter|(drafter-)?(encoder|decoder|weights|programs)|{RETIRED_FILE}|reranker"
     r"|tokenizer|vocabulary|merges|source|target)-[0-9a-f]{16}\.\w+"
 )
 

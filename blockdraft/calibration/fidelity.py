@@ -83,6 +83,6 @@ def measure_fidelity(
         steady_samples=len(alone),
         steady_outputs=mean(map(eq, alone, ids)),
         scores={name: METRICS[name](outputs, baseline.references) for name in metrics},
-        full=tuning.full,
+        fp32_sites=tuning.fp32_sites,
         unquantised=tuning.unquantised,
     )

@@ -1,6 +1,6 @@
 """What a calibration measured. `--json` writes it as it is."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from blockdraft.bundle.manifest import Costs, Setup
 from blockdraft.text.streaming import Span
@@ -18,7 +18,7 @@ class Fidelity(Struct, kw_only=True):
     steady_samples: int
     steady_outputs: float  # share of drafted, batched outputs that equal plain decoding at batch 1
     scores: dict[str, float]
-    full: tuple[str, ...]
+    fp32_sites: tuple[str, ...] = field(name="full")
     unquantised: tuple[str, ...]
 
 

@@ -12,6 +12,7 @@ from msgspec import structs
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import CPU_PRECISIONS, GPU_INT8, Calibration, Manifest, Preset
 from blockdraft.bundle.staging import Staging, staged
+from blockdraft.bundle.tasks import task_view
 from blockdraft.calibration.fidelity import Baseline, forced_choices, measure_fidelity
 from blockdraft.calibration.findings import Drafting, Fidelity, Findings, Search
 from blockdraft.calibration.options import CalibrationOptions
@@ -28,12 +29,7 @@ from blockdraft.errors import CalibrationError, CheckpointError
 from blockdraft.export.attach import drafter_for
 from blockdraft.export.checks.parity import load_origin
 from blockdraft.export.graphs.graph import Numerics
-from blockdraft.export.graphs.writing import (
-    PRECISIONS,
-    Writers,
-    parse_precisions,
-    write_graphs,
-)
+from blockdraft.export.graphs.writing import PRECISIONS, Writers, parse_precisions, write_graphs
 from blockdraft.export.precision.ranges import highest_peak
 from blockdraft.export.upgrade import upgraded, writers_for
 from blockdraft.files.input_file import InputFile
@@ -95,10 +91,7 @@ class _Job:
         if "int8" in self._precisions and GPU_INT8 not in self._precisions and for_gpu:
             self._precisions.append(GPU_INT8)
         self._backend = default_backend(bundle, options.backend, options.engine_dir)
-        # Old costs would only give a warning at each load.
-        self.manifest = structs.replace(
-            bundle.manifest, calibration=Calibration(tunings=dict(bundle.manifest.calibration.tunings))
-        )
+        self.manifest = bundle.manifest
         self._metrics: list[str] = []
 
     def calibrate_precisions(self, deadline: float) -> list[Fidelity]:
@@ -110,9 +103,8 @@ class _Job:
             logger.info("Decoding samples in %s", generator.precision)
             self._samples = decodable(self._samples, generator, decoding)
             baseline = Baseline.decode(generator, self._samples, decoding, 1.5 * share)
-            defaults = default_metrics(
-                [sample.source for sample in baseline.samples], [result.text for result in baseline.results]
-            )
+            view = task_view(self.manifest, decoding.task, decoding.prefix)
+            defaults = default_metrics(view, [sample.source for sample in baseline.samples])
             self._metrics = list(dict.fromkeys([self._options.metric or defaults[0], *defaults]))
             choices = [
                 token
@@ -157,9 +149,9 @@ class _Job:
             for name, files in self.manifest.precisions.items()
             if name in (*old.precisions, *self._precisions)
         }
-        costs = dict(old.calibration.costs) | {report.setup: report.costs for report in drafting}
-        presets = dict(old.calibration.presets)
-        for name, preset in old.calibration.presets.items():
+        costs = dict(self.manifest.calibration.costs) | {report.setup: report.costs for report in drafting}
+        presets = dict(self.manifest.calibration.presets)
+        for name, preset in self.manifest.calibration.presets.items():
             precision = preset.setup.precision
             if old.calibration.tunings.get(precision) != self.manifest.calibration.tunings.get(precision):
                 logger.warning("Dropping the preset %s, since its %s graphs have changed.", name, precision)
@@ -198,9 +190,12 @@ class _Job:
         return writers
 
     def _write(self, low: list[str], writers: Writers, baseline: Baseline, seconds: float) -> None:
-        for precision, tuning in tune(low, writers, baseline.examples, self._staging, seconds).items():
+        tunings = tune(low, writers, baseline.examples, self._staging, seconds)
+        calibration = self.manifest.calibration
+        calibration = structs.replace(calibration, tunings=calibration.tunings | tunings)
+        self.manifest = structs.replace(self.manifest, calibration=calibration)
+        for precision, tuning in tunings.items():
             logger.info("Writing %s", precision)
-            self.manifest.calibration.tunings[precision] = tuning
             self._add(writers, Numerics(precision, tuning))
         if "fp16" in low:
             longest = max(baseline.examples, key=lambda example: len(example[0]))
@@ -217,7 +212,9 @@ class _Job:
         self.manifest = structs.replace(self.manifest, precisions=graphs, drafter=drafter)
 
     def _open(self, precision: str, backend: str = "cpu") -> Generator:
-        bundle = self._staging.preview(self.manifest)
+        # The stored costs are left out, since those of another setup would give a warning at each load.
+        calibration = Calibration(tunings=self.manifest.calibration.tunings)
+        bundle = self._staging.preview(structs.replace(self.manifest, calibration=calibration))
         if backend in MODULES:  # engines for the staged graphs, deleted along with them
             build_engines(bundle.folder, backend=backend, precision=precision)
         return Generator(bundle, backend=backend, precision=precision, threads=self._options.threads)

@@ -1,10 +1,13 @@
 """Scores out of 100, from sacreBLEU and rouge-score."""
 
 from collections.abc import Callable
-from statistics import mean
+from statistics import mean, mode
 
 from sacrebleu.metrics.bleu import BLEU
 from sacrebleu.metrics.chrf import CHRF
+
+from blockdraft.bundle.manifest import Manifest
+from blockdraft.text.purposes import purpose_of
 
 
 def _rouge_l(outputs: list[str], references: list[str]) -> float:
@@ -22,7 +25,7 @@ METRICS: dict[str, Callable[[list[str], list[str]], float]] = {
 }
 
 
-def default_metrics(sources: list[str], outputs: list[str]) -> list[str]:
-    """The first is the primary metric: chrF is less noisy than BLEU on few sentences."""
-    summarises = 3 * sum(map(len, outputs)) < sum(map(len, sources))
-    return ["rouge", "chrf"] if summarises else ["chrf", "bleu"]
+def default_metrics(manifest: Manifest, sources: list[str]) -> list[str]:
+    """Return the metrics for most of these sources. The main one is first: chrF is less noisy than BLEU."""
+    kind = mode(purpose_of(manifest, source).kind for source in sources)
+    return ["rouge", "chrf"] if kind == "summarisation" else ["chrf", "bleu"]

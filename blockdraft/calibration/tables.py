@@ -48,7 +48,7 @@ def precision_table(findings: Findings) -> Table:
             f"{fidelity.same_outputs:.0%}",
             f"{round(fidelity.steady_outputs * fidelity.steady_samples)} of {fidelity.steady_samples}",
             *(f"{score:.1f}" for score in fidelity.scores.values()),
-            str(len({*fidelity.full, *fidelity.unquantised})),
+            str(len({*fidelity.fp32_sites, *fidelity.unquantised})),
         ]
         for fidelity in findings.precisions
     ]

@@ -38,7 +38,7 @@ def tune(
             logger.info("Looking for layers that are too sensitive for %s", precision)
             numerics, deadline = Numerics(precision, Tuning(peaks=scales)), time.monotonic() + seconds
             unquantised = sensitive_sites(writers, numerics, _small_batch(examples), staging.folder, deadline)
-        tunings[precision] = Tuning(full=overflowing(peaks), unquantised=unquantised, peaks=scales)
+        tunings[precision] = Tuning(fp32_sites=overflowing(peaks), unquantised=unquantised, peaks=scales)
     return tunings
 
 
@@ -47,7 +47,9 @@ def record_peaks(
 ) -> Peaks:
     """In FP32, the longest sources first."""
     highest: dict[str, float] = {}
-    numerics = Numerics("fp16" if precision == "fp16" else "fp32", probe="ranges")  # FP16 rescales some sites
+    numerics = Numerics(
+        "fp16" if precision == "fp16" else "fp32", instrument="ranges"
+    )  # FP16 rescales some sites
     with open_instrumented(writers, numerics, staging.folder) as (encoder, decoder):
         for example in for_seconds(sorted(examples, key=lambda pair: -len(pair[0])), seconds, min_items=2):
             encoded = encoder.run([example], {})

@@ -18,23 +18,29 @@ _file_flag = partial(click.option, type=click.Path(exists=True, dir_okay=False, 
 @click.option("-o", "--output", "destination", required=True, metavar="BUNDLE", help="The folder to write.")
 @task_flag
 @prefix_flag
-@click.option("--base", metavar="CHECKPOINT", help="For a LoRA adapter.  [default: the one that it names]")
-@click.option("--precision", default="fp32", show_default=True, help="Any of fp32,fp16,int8.")
 @click.option(
-    "--drafter", metavar="CHECKPOINT", help="Anything that `attach` takes, such as a smaller sibling."
+    "--purpose",
+    metavar="PURPOSE",
+    help="What the model is for: translation, a pair as in translation:en-de, summarisation or other.  "
+    "[default: inferred]",
 )
-@click.option("--max-source-tokens", type=int, help="The source limit.  [default: the checkpoint's]")
-@_file_flag("--source-dict", help="fairseq.  [default: beside the checkpoint]")
-@_file_flag("--target-dict", help="fairseq.  [default: --source-dict, or beside the checkpoint]")
-@_file_flag("--bpe-codes", help="fairseq.  [default: beside the checkpoint]")
-@click.option("--source-lang", metavar="CODE", help="fairseq, for Moses.  [default: the checkpoint's]")
-@click.option("--target-lang", metavar="CODE", help="fairseq, for Moses.  [default: the checkpoint's]")
+@click.option(
+    "--precision", default="fp32", show_default=True, help="The precisions to write: any of fp32,fp16,int8."
+)
+@click.option("--drafter", metavar="CHECKPOINT", help="A drafter to attach, such as a smaller sibling.")
+@click.option("--max-source-tokens", type=int, help="The longest source to accept.  [default: the model's]")
+@click.option("--base", metavar="CHECKPOINT", help="A LoRA adapter's base.  [default: the one that it names]")
+@_file_flag("--source-dict", help="A fairseq model's source dictionary.  [default: beside the checkpoint]")
+@_file_flag("--target-dict", help="Its target dictionary.  [default: --source-dict, or beside it]")
+@_file_flag("--bpe-codes", help="Its BPE codes.  [default: beside the checkpoint]")
+@click.option("--source-lang", metavar="CODE", help="Its source language.  [default: the checkpoint's]")
+@click.option("--target-lang", metavar="CODE", help="Its target language.  [default: the checkpoint's]")
 def export(**flags: Any) -> None:
     """Turn a Hugging Face Hub id, a checkpoint or LoRA folder, or a fairseq .pt file into a bundle.
 
     \b
     blockdraft export google-t5/t5-small --task translation_en_to_de -o en-de
-    blockdraft export my-lora -o tuned
+    blockdraft export my-lora --purpose translation:en-fi -o tuned
     blockdraft export verifier.pt --drafter drafter.pt -o paper
     """
     from blockdraft.export import FairseqText, export_bundle  # imports torch

@@ -4,6 +4,7 @@ import click
 import msgspec
 
 from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.formats import is_current
 from blockdraft.bundle.manifest import Manifest, changed_fields
 
 
@@ -24,7 +25,7 @@ def info(bundle: str, as_json: bool) -> None:
         return
     for label, value in _describe(opened.manifest):
         click.echo(f"{label + ':':12}{value}")
-    if not opened.manifest.is_current:
+    if not is_current(opened.manifest):
         click.echo(
             f"For the fused CPU engine, beams, sampling, tasks and GPU probes, run: {opened.upgrade_command}",
             err=True,
@@ -36,6 +37,7 @@ def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "Checkpoint", origin.name + (f" at {origin.revision[:12]}" if origin.revision else "")
     layers = f"{model.encoder_layers} encoder and {model.decoder_layers} decoder layers"
     yield "Model", f"{model.family}, {model.parameters:,} parameters, {layers}"
+    yield "Purpose", str(manifest.purpose)
     if origin.task:
         yield "Task", origin.task
     if others := [name for name in manifest.tasks if name != origin.task]:
@@ -45,7 +47,7 @@ def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "Source", f"at most {model.max_source_tokens} tokens"
     rules = changed_fields(manifest.rules).items()
     yield "Rules", ", ".join(f"{key} {msgspec.json.encode(value).decode()}" for key, value in rules)
-    if manifest.search and manifest.search.advice:
+    if manifest.search.advice:
         yield "Search", manifest.search.advice
     if languages := text.languages:
         yield "Languages", " ".join(sorted(languages.tokens))
@@ -59,7 +61,7 @@ def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "Drafter", f"{drafter.kind}, {drafter.name}, {drafter.parameters:,} parameters{measured}"
     yield "Precisions", ", ".join(manifest.precisions)
     for precision, tuning in manifest.calibration.tunings.items():
-        kept = f"{len(tuning.unquantised)} products unquantised, {len(tuning.full)} more in FP32"
+        kept = f"{len(tuning.unquantised)} products unquantised, {len(tuning.fp32_sites)} more in FP32"
         yield "Tuning", f"{precision}: {kept}"
     for setup, _ in manifest.calibration.costs:
         yield "Costs", str(setup)

@@ -3,9 +3,9 @@ import click
 
 @click.command()
 @click.argument("bundle")
-@click.option("--checkpoint", help="[default: the one that the bundle was exported from]")
+@click.option("--checkpoint", help="The bundle's checkpoint, if it has moved since the export.")
 def upgrade(bundle: str, checkpoint: str | None) -> None:
-    """Bring a bundle to the current format. Its drafter and calibration are kept.
+    """Give a bundle from an early release the features that it lacks. Its drafter and calibration are kept.
 
     \b
     blockdraft upgrade en-de

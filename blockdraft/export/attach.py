@@ -100,12 +100,7 @@ def _for_new_graphs(calibration: Calibration, old: AttachedDrafter, new: Attache
         is_ours = before and before.decoder.xxh3 == setup.drafter
         return replace(setup, drafter=now.decoder.xxh3) if now and is_ours else setup
 
-    presets = {
-        name: replace(preset, setup=renamed(preset.setup)) for name, preset in calibration.presets.items()
-    }
-    return replace(
-        calibration, presets=presets, costs=[(renamed(setup), costs) for setup, costs in calibration.costs]
-    )
+    return calibration.with_setups(renamed)
 
 
 def drafter_for(precision: str, bundle: Bundle, staging: Staging) -> AttachedDrafter | None:

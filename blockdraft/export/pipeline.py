@@ -8,7 +8,8 @@ from msgspec import structs
 
 from blockdraft.bundle.contract import FORMAT_VERSION
 from blockdraft.bundle.folder import Bundle
-from blockdraft.bundle.manifest import Calibration, Manifest, Model, Text
+from blockdraft.bundle.manifest import OTHER, Calibration, Manifest, Model, Text
+from blockdraft.bundle.purposes import parse_purpose, with_purposes
 from blockdraft.bundle.staging import Staging, staged
 from blockdraft.bundle.tasks import NO_TASK
 from blockdraft.engines.memory import source_bytes
@@ -21,7 +22,7 @@ from blockdraft.export.precision.low_precision import with_low_precisions
 from blockdraft.export.readers.checkpoint import Checkpoint
 from blockdraft.export.readers.fairseq.text import FairseqText, export_fairseq_text
 from blockdraft.export.readers.rules import read_rules, read_search
-from blockdraft.export.readers.tasks import with_tasks
+from blockdraft.export.readers.tasks import read_tasks
 from blockdraft.export.readers.text import export_text
 from blockdraft.export.spec import Network
 from blockdraft.export.trained_drafter import VerifierIdentity
@@ -40,6 +41,7 @@ def export_bundle(
     *,
     task: str | None = None,
     prefix: str | None = None,
+    purpose: str | None = None,
     precision: str = "fp32",
     max_source_tokens: int | None = None,
     drafter: str | Path | None = None,
@@ -48,11 +50,13 @@ def export_bundle(
 ) -> Bundle:
     """Export a Hub id, a folder or a fairseq file, check the result, and only then publish `destination`.
 
+    `purpose` is `translation`, `translation:en-de`, `summarisation` or `other`, and by default is inferred.
     A LoRA adapter is merged into `base`, or by default into the model that it names.
     """
     if task is not None and prefix is not None:
         raise OptionError(Message("{task} sets its own prefix. Give {task} or {prefix}, not both."))
     precisions = parse_precisions(precision)
+    given_purpose = None if purpose is None else parse_purpose(purpose)
     with staged(Path(destination)) as staging:
         logger.info("Loading %s", checkpoint)
         loaded = Checkpoint.load(str(checkpoint), task=task, base=None if base is None else str(base))
@@ -71,19 +75,22 @@ def export_bundle(
         if model.max_source_tokens <= len(text.before) + len(text.after):
             raise OptionError(Message("{max_source_tokens} leaves no room for text. Raise it."))
         writers = verifier_writers(network, rules)
+        tasks, base_task = read_tasks(loaded, model, text)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             origin=loaded.origin(staging.destination),
             model=model,
+            purpose=OTHER,
             rules=rules,
-            text=text,
             search=search,
-            precisions={
-                "fp32": write_graphs(staging, writers, Numerics())
-            },  # only FP32 can be checked exactly
+            text=text,
+            precisions={"fp32": write_graphs(staging, writers, Numerics())},  # Only FP32 is checked exactly.
+            tasks=tasks,
+            base_task=base_task,
             versions={name: version(name) for name in ("blockdraft", "transformers")},
         )
-        manifest = with_tasks(manifest, loaded)
+        manifest = with_purposes(manifest, staging.folder, given_purpose)
+        logger.info("The model's purpose is %s. If that is wrong, give --purpose.", manifest.purpose)
         logger.info("Checking the graphs against the checkpoint")
         manifest = self_check(Bundle(staging.folder, manifest), loaded)
         manifest = structs.replace(manifest, calibration=_earlier_calibration(staging, manifest))

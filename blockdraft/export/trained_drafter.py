@@ -30,10 +30,7 @@ class VerifierIdentity:
 
     @classmethod
     def of(cls, manifest: Manifest) -> "VerifierIdentity":
-        fingerprint = (
-            manifest.model.fingerprint or manifest.precisions[manifest.highest_precision].weights.xxh3
-        )
-        return cls(manifest.origin.name, fingerprint, manifest.text.prefix)
+        return cls(manifest.origin.name, manifest.model.fingerprint, manifest.text.prefix)
 
     def matches(self, other: "VerifierIdentity") -> bool:
         return (self.fingerprint, self.prefix) == (other.fingerprint, other.prefix)

@@ -3,7 +3,6 @@
 import codecs
 import json
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,12 +14,6 @@ from blockdraft.files.input_file import InputFile
 from blockdraft.files.journal import JOURNAL_VERSION
 from blockdraft.files.output import Output
 from blockdraft.options import Options
-
-_VERSION_1_OPTIONS = (
-    *("drafter", "block_size", "beta", "tau", "preset", "max_new_tokens", "min_new_tokens", "source_lang"),
-    *("target_lang", "truncate", "split_sentences", "pretokenized", "batch_size", "batch_tokens"),
-    *("num_beams", "do_sample", "temperature"),
-)
 
 
 @dataclass(frozen=True)
@@ -36,7 +29,7 @@ class JobSettings:
     def stored(self) -> dict[str, object]:
         """Keyed as messages name them. Defaults are left out, so that a new option fits an old job."""
         source = self.source or InputFile("-")
-        flags = self._changed_options() | {
+        flags = self.changed_options() | {
             "precision": self.precision,
             "field": source.field and source.field.strip().casefold(),
             "encoding": codecs.lookup(source.encoding or "utf-8").name,
@@ -53,24 +46,13 @@ class JobSettings:
         ours = json.loads(json.dumps(self.stored()))
         return next((name for name in ours | stored if ours.get(name) != stored.get(name)), None)
 
-    def as_version_1(self) -> str | None:
-        """None for a job that no release with that version could have begun."""
-        if self.source and not self.source.is_by_line:
-            return None
-        options = replace(self._effective_options(), batch_size=1, batch_tokens=1)
-        names = dict.fromkeys([*_VERSION_1_OPTIONS, *self._changed_options()])
-        listed = ", ".join(f"{name}={getattr(options, name)!a}" for name in names)
-        source = self.source and (_absolute(self.source.path), self.source.field)
-        loading = [self.loading[name] for name in ("precision", "task", "prefix")]
-        output = self.output.field, self.output.as_json
-        return f"[{_absolute(self.model)!a}, {source!a}, Options({listed}), {loading!a}, {output!a}]"
-
-    def _effective_options(self) -> Options:
+    def effective_options(self) -> Options:
+        """Return the options, with defaults in place of those that affect only speed."""
         options = replace(self.options, batch_size=Options.batch_size, batch_tokens=Options.batch_tokens)
         return replace(options, drafter="auto", block_size=None) if options.beta == 1 else options
 
-    def _changed_options(self) -> dict[str, object]:
-        options = self._effective_options()
+    def changed_options(self) -> dict[str, object]:
+        options = self.effective_options()
         values = ((field, getattr(options, field.name)) for field in fields(options))
         return {field.name: value for field, value in values if value != field.default}
 
@@ -78,7 +60,7 @@ class JobSettings:
         """By content, so that a bundle may be moved, upgraded or given a drafter."""
         manifest, options = self.manifest, self.options
         parts: list[object] = [
-            manifest.model.fingerprint or manifest.precisions[manifest.highest_precision].weights.xxh3,
+            manifest.model.fingerprint,
             manifest.model.max_source_tokens,
             changed_fields(manifest.rules),
             manifest.text.prefix,
@@ -86,12 +68,8 @@ class JobSettings:
             manifest.calibration.tunings.get(self.precision),
         ]
         if options.uses_beams:
-            parts.append(manifest.search and changed_fields(manifest.search))
+            parts.append(changed_fields(manifest.search))
         if options.beta > 1 or options.preset:  # a relaxed output depends on its drafts
             preset = manifest.calibration.presets.get(options.preset or "")
             parts += [manifest.drafter and manifest.drafter.files(), preset and (preset.beta, preset.tau)]
         return xxhash.xxh3_64_hexdigest(msgspec.json.encode(parts, order="deterministic"))
-
-
-def _absolute(path: str) -> str:
-    return str(Path(path).resolve()) if Path(path).exists() else path

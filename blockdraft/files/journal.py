@@ -14,7 +14,7 @@ import xxhash
 from blockdraft.files.json_rows import parse_object
 from blockdraft.files.layout import Record
 
-JOURNAL_VERSION = 2  # version 1 is one line of settings, in Python's syntax
+JOURNAL_VERSION = 2
 
 
 class Entry(NamedTuple):
@@ -41,7 +41,7 @@ class Journal:
         with suppress(OSError):
             self._stored = self._files.enter_context(self._path.open(encoding="ascii", errors="replace"))
         self.stored_line = next(self._stored, "")
-        self.stored_settings = parse_object(self.stored_line)  # None for version 1, or without a journal
+        self.stored_settings = parse_object(self.stored_line)  # If this is None, there are no entries.
         with suppress(OSError):  # an output may be writable in a folder that is not
             self._new = self._unpublished.open("w", encoding="ascii")
             self._new.write(json.dumps(settings) + "\n")

@@ -11,6 +11,7 @@ from blockdraft.files.job_settings import JobSettings
 from blockdraft.files.journal import Entry, Journal
 from blockdraft.files.json_rows import parse_object
 from blockdraft.files.layout import JsonLines, Record, whole_lines
+from blockdraft.files.old_journals import migrated, version_1_line
 from blockdraft.files.output import Output
 from blockdraft.results import Result
 from blockdraft.text.sentences import has_words
@@ -65,9 +66,9 @@ def kept_records(output: Output, settings: JobSettings, decode: Decode) -> Itera
 
 def _require_same_settings(output: Output, journal: Journal, settings: JobSettings) -> None:
     if journal.stored_settings is not None:
-        if name := settings.difference(journal.stored_settings):
+        if name := settings.difference(migrated(journal.stored_settings)):
             raise _refusal(output, f"it was begun with another model, input or flags (the {name} differs)")
-    elif journal.stored_line not in ("", settings.as_version_1()):
+    elif journal.stored_line not in ("", version_1_line(settings)):
         raise _refusal(output, "it was begun with another model, input or flags")
 
 

@@ -47,12 +47,7 @@ def closest(wanted: str, codes: Iterable[str]) -> str | None:
     return regions.get(tag.region) or regions.get("") or min(regions.values(), default=None)
 
 
-def code_for(name: str) -> str | None:
-    """From a language's name in English."""
-    return next((code for code, known in _names().items() if known.lower() == name.lower()), None)
-
-
-_known = cache(Tag.of)  # only for a model's own codes, so that requests cannot fill it
+_known = cache(Tag.of)  # It is used only for a model's own codes, so that requests cannot fill it.
 
 
 def _usual_script(language: str) -> str:

@@ -1,6 +1,5 @@
 """Warnings for text that a model drops. They never change its output."""
 
-import re
 from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from blockdraft.bundle.manifest import Manifest
 from blockdraft.errors import Message
 from blockdraft.options import Options
 from blockdraft.text.markup import find_marks
+from blockdraft.text.purposes import purpose_of
 from blockdraft.text.sentences import has_words
 
 SEVERAL_SENTENCES = Message(
@@ -18,9 +18,7 @@ SPLIT_SUMMARY = Message(
     "This model summarises, and {split_sentences} makes it summarise each sentence alone. Leave that out."
 )
 
-_SUMMARY = re.compile(r"^\W*summar|[-_/](?:summar|cnn|xsum|samsum)", re.IGNORECASE)
 _NAMED, _MAX_SHOWN = 8, 100  # spans in a warning, and the characters of each
-_TRANSLATORS = ("marian", "m2m_100", "mbart", "fairseq")
 _MIN_RATIO = 0.5  # of tokens, which unlike characters compare across scripts
 _MIN_SOURCE_TOKENS = 8  # below this, the ratio says nothing
 _EMPTY = Message(
@@ -36,29 +34,19 @@ _GAP = Message(
 
 
 def is_translator(manifest: Manifest, text: str = "") -> bool:
-    prompt = (manifest.text.prefix + text[:40]).lstrip().lower()
-    return (
-        manifest.model.family in _TRANSLATORS
-        or prompt.startswith("translat")
-        or _has_many_languages(manifest)
-    )
+    return purpose_of(manifest, text).kind == "translation"
 
 
 def is_summariser(manifest: Manifest, text: str = "") -> bool:
-    """As far as its instruction, name and rules tell."""
-    asked = (manifest.origin.task or "", manifest.text.prefix + text[:40], manifest.origin.name)
-    is_made_for_it = manifest.model.family == "pegasus" or (
-        manifest.model.family == "bart" and manifest.rules.min_new_tokens > 0
-    )
-    return is_made_for_it or any(map(_SUMMARY.search, asked))
+    return purpose_of(manifest, text).kind == "summarisation"
 
 
 def expected_spans(manifest: Manifest, text: str, added_tokens: Collection[str]) -> tuple[str, ...]:
-    """None for a summary, which is meant to leave things out."""
-    spans = tuple(
-        span for mark in find_marks(text) if (span := text[mark.start : mark.end]) not in added_tokens
-    )
-    return () if spans and is_summariser(manifest, text) and not is_translator(manifest, text) else spans
+    """Return the spans that the output should repeat. A summary has none, since it leaves things out."""
+    if is_summariser(manifest, text):
+        return ()
+    spans = (text[mark.start : mark.end] for mark in find_marks(text))
+    return tuple(span for span in spans if span not in added_tokens)
 
 
 def span_warnings(expected: tuple[str, ...], output: str) -> list[Message]:
@@ -71,10 +59,6 @@ def span_warnings(expected: tuple[str, ...], output: str) -> list[Message]:
         if lost
         else []
     )
-
-
-def _has_many_languages(manifest: Manifest) -> bool:
-    return manifest.text.languages is not None and len(manifest.text.languages.tokens) > 1
 
 
 class Output(NamedTuple):

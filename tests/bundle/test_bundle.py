@@ -34,7 +34,8 @@ def test_a_moved_bundle_decodes_offline_without_torch(tiny, tmp_path, family):
     expected = tiny(family).tokenizer.decode(
         tiny(family).greedy(CORPUS[0], max_new_tokens=9), skip_special_tokens=True
     )
-    assert (done.stdout, done.stderr) == (expected.strip() + "\n", "Using the cpu backend in fp32\n")
+    assert done.stdout == expected.strip() + "\n"
+    assert done.stderr == "Using the cpu backend in fp32\n"
 
 
 def test_a_checkpoint_without_the_export_extra_names_the_fix(tiny):
@@ -47,7 +48,8 @@ def test_a_checkpoint_without_the_export_extra_names_the_fix(tiny):
         "Hi",
     ]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert done.returncode == 1
+    assert done.stderr.count("\n") == 1
     assert "pip install 'blockdraft[export]'" in done.stderr
 
 
@@ -58,7 +60,7 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize(
-    "name", ["weights", "programs", "cpu-encoder", "decoder", "source", "target", "vocabulary"]
+    "name", ["weights", "programs", "encoder", "decoder", "source", "target", "vocabulary"]
 )
 @pytest.mark.parametrize(
     "damage", [lambda path: path.unlink(), lambda path: path.write_bytes(b"cut"), flip_a_bit]
@@ -79,6 +81,7 @@ MANIFEST_FAULTS = [
     ("has no manifest.json", lambda path: path.unlink()),
     ("damaged", lambda path: path.write_bytes(b"\xff{")),
     ("damaged.*rules", lambda path: edit_json(path, rules=None)),
+    ("damaged.*purpose", lambda path: replace_in(path, '"translation"', '"poetry"')),
     ("damaged.*name", lambda path: replace_in(path, '"weights-', '"../weights-')),
     ("damaged.*vocabulary", lambda path: replace_in(path, '"vocabulary"', '"words"')),
     ("damaged.*start_token", lambda path: replace_in(path, '"start_token": 2', '"start_token": null')),

@@ -4,11 +4,10 @@ import onnx
 import pytest
 from msgspec import structs
 
-from blockdraft import Generator
+from blockdraft import Generator, checkpoints
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.staging import staged
 from blockdraft.errors import BundleError
-from blockdraft.runtime import bundles
 
 
 def add_input(graph):
@@ -43,7 +42,7 @@ def test_an_unknown_or_missing_tensor_is_named(trained, bundle_copy, role, part,
         file = staging.write(f"{part}.onnx", model.SerializeToString())
         precisions["fp32"] = structs.replace(precisions["fp32"], **{part: file})
         staging.publish(bundle.manifest)
-    with pytest.raises(BundleError, match=f"format 2: the {role}'s {part} {message}. Export it again"):
+    with pytest.raises(BundleError, match=f"format 3: the {role}'s {part} {message}. Export it again"):
         Generator.load(bundle.folder, backend="onnxruntime")
 
 
@@ -54,9 +53,9 @@ def test_a_first_use_export_is_not_shared_between_formats(tiny, monkeypatch):
         asked.append(request["destination"])
         raise BundleError("Not exported.")
 
-    monkeypatch.setattr(bundles, "_export_in_child", export)
+    monkeypatch.setattr(checkpoints, "_export_in_child", export)
     for version in (2, 2, 3):
-        monkeypatch.setattr(bundles, "FORMAT_VERSION", version)
+        monkeypatch.setattr(checkpoints, "FORMAT_VERSION", version)
         with pytest.raises(BundleError, match="Not exported"):
             Generator.load(tiny("t5").checkpoint)
     assert asked[0] == asked[1] != asked[2]
@@ -67,6 +66,6 @@ def test_the_cache_folder_follows_xdg(monkeypatch, tmp_path):
     monkeypatch.delenv("BLOCKDRAFT_CACHE")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert bundles.cache_folder() == tmp_path / ".cache" / "blockdraft"
+    assert checkpoints.cache_folder() == tmp_path / ".cache" / "blockdraft"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
-    assert bundles.cache_folder() == tmp_path / "other" / "blockdraft"
+    assert checkpoints.cache_folder() == tmp_path / "other" / "blockdraft"

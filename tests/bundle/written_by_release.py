@@ -1,4 +1,4 @@
-"""Run with the released code on the path: writes bundles of format 1, and records what they decode to."""
+"""Run with a release's code on the path, this writes bundles and jobs, and records what they decode to."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ for kind in ("step", "block"):
         kind=kind, epochs=3, width=32, threads=1, work_dir=folder / "work", device="cpu"
     )
     train_drafter(folder / kind, job["sources"], options=options)
-search.PAYS = 0  # so that a preset is stored however noisy the times are
+search.PAYS = search.MIN_SPEED_UP = 0  # Each release has one of these. At 0, a preset is always stored.
 options = CalibrationOptions(precision="fp32,fp16,int8", minutes=0.05, max_quality_loss=100, threads=1)
 calibrate_bundle(folder / "step", job["sources"], options=options)
 export_bundle(job["bart"], folder / "sibling", precision="fp32,int8", drafter=job["bart"])

@@ -213,7 +213,7 @@ TASKS = {
 
 
 @pytest.mark.usefixtures("backend")
-@pytest.mark.parametrize("own", ["shorten", "reword"])
+@pytest.mark.parametrize("own", [pytest.param("shorten", marks=pytest.mark.large), "reword"])
 def test_one_bundle_serves_all_tasks(tmp_path, cli, own):
     checkpoint = save_checkpoint(
         tmp_path / "checkpoint", "t5", config={"task_specific_params": TASKS}, max_length=6

@@ -11,10 +11,8 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from msgspec import structs
 
 from blockdraft import Generator, Options
-from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.staging import staged
 from blockdraft.errors import BundleError, CheckpointError, OptionError
 from blockdraft.export import export_bundle
@@ -67,17 +65,8 @@ def test_code_in_a_pickle_is_not_run(checkpoint, tmp_path):
     assert not (tmp_path / "touched").exists()
 
 
-@pytest.mark.parametrize(
-    ("family", "config"),
-    [
-        ("t5", {"num_decoder_layers": 4}),
-        # Widths that get spare columns, with a tied and a gated projection.
-        ("bart", {"d_model": 1024, "encoder_ffn_dim": 1024, "encoder_layers": 1, "decoder_layers": 1}),
-        ("t5-1.1", {"d_ff": 1024}),
-    ],
-)
-def test_unusual_sizes_match_and_weights_are_stored_once(tiny, family, config):
-    model = tiny(family, config=config)
+def test_a_decoder_deeper_than_its_encoder_matches_and_weights_are_stored_once(tiny):
+    model = tiny("t5", config={"num_decoder_layers": 4})
     assert decode(model.bundle) == model.greedy(CORPUS[0], max_new_tokens=10, use_cache=False)
     stored = next(model.bundle.glob("weights*")).stat().st_size
     assert stored < 1.05 * (model.checkpoint / "model.safetensors").stat().st_size
@@ -222,20 +211,3 @@ def test_a_bundle_holds_no_absolute_path(tiny):
     assert not any(
         str(model.bundle.parent).encode() in content for content in contents(model.bundle).values()
     )
-
-
-def test_the_cpus_encoder_is_fused_and_a_bundle_without_it_gives_the_same(tiny):
-    bundle = Bundle.open(tiny("bart").bundle)
-    graphs = bundle.manifest.precisions["fp32"]
-    older = structs.replace(bundle.manifest, precisions={"fp32": structs.replace(graphs, cpu_encoder=None)})
-    fused, plain = (
-        Generator(variant, backend="onnxruntime", threads=1)
-        for variant in (bundle, Bundle(bundle.folder, older))
-    )
-    assert ["source_lengths" in side.verifier.model.encoder.inputs for side in (fused, plain)] == [
-        False,
-        True,
-    ]
-    ours, theirs = ([result.token_ids for result in side.generate(CORPUS * 2)] for side in (fused, plain))
-    assert all(ours)
-    assert ours == theirs

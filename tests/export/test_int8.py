@@ -83,7 +83,8 @@ def test_a_short_line_is_the_same_alone_and_among_long_ones(quantised):
     [alone] = generator.generate(short, Options(drafter="none"))
     drafter = Scripted(lambda sequence: alone.token_ids[sequence.generated :])
     among = generator.generate([short, *CORPUS * 3], Options(drafter=drafter, batch_size=16, block_size=4))
-    assert (among[0].token_ids, alone.error) == (alone.token_ids, None)
+    assert alone.error is None
+    assert among[0].token_ids == alone.token_ids
     assert among[0].verifier_passes < alone.verifier_passes
 
 

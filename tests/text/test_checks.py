@@ -1,12 +1,11 @@
 """Whatever a model drops carries a warning, and its ids stay its own."""
 
 import pytest
-from msgspec.structs import replace
 
 from blockdraft import Generator, Options
-from blockdraft.bundle.folder import Bundle
 from blockdraft.export import export_bundle
 from blockdraft.text.sentences import iso_639_1, split_sentences
+from tests.bundle.manifests import as_exported
 from tests.servers import running
 from tests.tiny import CORPUS, edit_json, save_checkpoint
 
@@ -32,7 +31,8 @@ def test_t5_small_warns_in_the_library_the_command_and_the_server(cli, tmp_path)
         assert cause.replace(".", "-") in " ".join(results[index].warnings)
         assert cause.replace(".", "-") in " ".join(printed)
         assert cause.replace(".", "_") in " ".join(choices[index].warnings)
-    assert (clean.warnings, results[3].token_ids.count(2)) == ([], 1)
+    assert clean.warnings == []
+    assert results[3].token_ids.count(2) == 1
 
 
 def only(tiny, family, allowed, **settings):
@@ -47,10 +47,8 @@ def only(tiny, family, allowed, **settings):
 def test_an_unknown_token_in_the_output_is_a_gap(tiny, family):
     generator = only(tiny, family, ["unk", "eos"])
     [gap] = generator.generate("Hi", Options(min_new_tokens=3, max_new_tokens=3))
-    assert (gap.token_ids, "has a gap" in gap.warnings[-1]) == (
-        [tiny(family).tokenizer.unk_token_id] * 3,
-        True,
-    )
+    assert gap.token_ids == [tiny(family).tokenizer.unk_token_id] * 3
+    assert "has a gap" in gap.warnings[-1]
     assert "is empty" in generator.generate("Hi")[0].warnings[-1]
 
 
@@ -86,14 +84,13 @@ def test_sentences_are_split_by_the_source_languages_rules(tiny):
     def count(generator, text=GERMAN, **options):
         return len(generator.intake.from_text(text, Options(split_sentences=True, **options)).requests)
 
-    def with_origin(**changes):
-        manifest = (bundle := tiny("marian").generator.bundle).manifest
-        return Generator(Bundle(bundle.folder, replace(manifest, origin=replace(manifest.origin, **changes))))
+    def with_origin(**facts):
+        return Generator(as_exported(tiny("marian").generator.bundle, "marian", **facts))
 
     assert count(tiny("marian").generator) == 3
     assert count(tiny("marian").generator, source_lang="de") == 2
     assert count(with_origin(name="Helsinki-NLP/opus-mt-de-en")) == 2
-    assert count(with_origin(source_language="deu")) == 2
+    assert count(with_origin(pair=("deu", None))) == 2
     assert count(tiny("t5").generator, f"translate German to English: {GERMAN}") == 2
     assert count(tiny("nllb").generator, source_lang="deu_Latn", target_lang="eng_Latn") == 2
 
@@ -101,8 +98,7 @@ def test_sentences_are_split_by_the_source_languages_rules(tiny):
 def test_export_records_a_marian_models_languages(tmp_path):
     checkpoint = save_checkpoint(tmp_path / "checkpoint", "marian")
     edit_json(checkpoint / "tokenizer_config.json", source_lang="deu", target_lang="eng")
-    origin = export_bundle(checkpoint, tmp_path / "bundle").manifest.origin
-    assert (origin.source_language, origin.target_language) == ("deu", "eng")
+    assert str(export_bundle(checkpoint, tmp_path / "bundle").manifest.purpose) == "translation from de to en"
 
 
 def test_a_long_line_is_split_like_a_short_one_and_odd_spaces_break_nothing():

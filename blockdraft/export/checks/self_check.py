@@ -7,7 +7,7 @@ import torch
 from msgspec import structs
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.bundle.manifest import Manifest
+from blockdraft.bundle.manifest import Calibration, Manifest
 from blockdraft.errors import CheckpointError
 from blockdraft.export.checks.parity import SAMPLES, compare, sample_options
 from blockdraft.export.checks.probes import record_probes
@@ -21,12 +21,14 @@ _TOLERANCE = 1e-3  # relative to the largest logit; rounding is a hundred times 
 
 
 def self_check(bundle: Bundle, checkpoint: Checkpoint) -> Manifest:
-    """Returns the manifest with its probes."""
+    """Check the staged bundle against its checkpoint, and return its manifest with probes."""
     precision = bundle.manifest.highest_precision
+    # Costs that were measured on another setup would give a warning at each load.
+    uncalibrated = Bundle(bundle.folder, structs.replace(bundle.manifest, calibration=Calibration()))
     if precision == "fp32":  # only FP32 can be checked exactly; the ONNX graphs are also the GPU's
-        with Generator(bundle, backend="onnxruntime", precision=precision) as generator:
+        with Generator(uncalibrated, backend="onnxruntime", precision=precision) as generator:
             _require_logits(generator, checkpoint)
-    with Generator(bundle, backend="cpu", precision=precision) as generator:
+    with Generator(uncalibrated, backend="cpu", precision=precision) as generator:
         if precision == "fp32":
             _require_logits(generator, checkpoint)
             _require_parity(generator, checkpoint)

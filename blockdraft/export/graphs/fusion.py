@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
 from blockdraft.bundle.program import Operation, Weight
 
@@ -46,13 +45,6 @@ class Fusion:
         self._makers[result] = step = self._makers[self._resolved(value)["input"]]
         step.kind, step.arguments = kind or step.kind, step.arguments | arguments
         return result
-
-    def trim(self, value: str, inputs: int, outputs: int) -> None:
-        """Leave out the zeros that widen the product which makes `value`."""
-        arguments = self._makers[value].arguments
-        for name in ("weight", "bias"):
-            if weight := arguments.get(name):
-                arguments[name] = replace(weight, shape=(outputs, inputs)[: len(weight.shape)])
 
     def operations(self) -> list[Operation]:
         indices = {name: self._steps.index(step) for name, step in self._makers.items()}

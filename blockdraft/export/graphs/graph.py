@@ -17,7 +17,7 @@ from blockdraft.bundle.program import Program, Weight
 from blockdraft.errors import CheckpointError
 from blockdraft.export.graphs.fusion import Fusion, stored_as
 
-CACHE = "cache"  # stands for every KV cache in `Tuning.full`
+CACHE = "cache"  # stands for every KV cache in `Tuning.fp32_sites`
 INPUT_PEAK, OUTPUT_PEAK = "/input", "/output"  # after a site's name
 CONTRIB = "com.microsoft"  # ONNX Runtime's own operators
 OPSET = 24  # the first with TensorScatter, and the last that TensorRT 11 parses
@@ -35,8 +35,8 @@ Shape = Sequence[int | str]
 class Numerics:
     precision: str = "fp32"
     tuning: Tuning = field(default_factory=Tuning)
-    # For calibration: output the peaks of every site, or give each a boolean input that turns INT8 on.
-    probe: Literal["ranges", "switches"] | None = None
+    # For calibration, a graph outputs the peaks of every site, or gives each an input that turns INT8 on.
+    instrument: Literal["ranges", "switches"] | None = None
 
 
 class WeightFile:
@@ -63,10 +63,11 @@ class Graph:
     def __init__(self, name: str, weights: WeightFile) -> None:
         self.scope = name
         numerics = weights.numerics
-        self.precision, self.tuning, self.probe = numerics.precision, numerics.tuning, numerics.probe
-        self.mixed = self.precision in ("fp16", GPU_INT8) and not self.probe  # multiplies matrices in FP16
+        self.precision, self.tuning = numerics.precision, numerics.tuning
+        self.instrument = numerics.instrument
+        self.mixed = self.precision in ("fp16", GPU_INT8) and not self.instrument  # Its products are FP16.
         self.is_int8 = self.precision in ("int8", GPU_INT8)
-        half_cache = self.mixed and CACHE not in self.tuning.full
+        half_cache = self.mixed and CACHE not in self.tuning.fp32_sites
         self.cache_type = TensorProto.FLOAT16 if half_cache else TensorProto.FLOAT
         self.quantised: dict[str, tuple[str, str]] = {}  # a value's levels and scales, made only once
         self.fusion = Fusion()
@@ -103,7 +104,7 @@ class Graph:
         ):
             self._halves.update(outputs)
         elif kind not in ("Cast", "Shape"):
-            inputs = [self.full(value) for value in inputs]
+            inputs = [self.fp32(value) for value in inputs]
         self._graph.node.append(helper.make_node(kind, inputs, outputs, name=outputs[0], **attributes))
         return outputs
 
@@ -115,9 +116,9 @@ class Graph:
 
     def cached(self, value: str) -> str:
         """`value` in the type of the KV cache."""
-        return self.half(value) if self.cache_type == TensorProto.FLOAT16 else self.full(value)
+        return self.half(value) if self.cache_type == TensorProto.FLOAT16 else self.fp32(value)
 
-    def full(self, value: str) -> str:
+    def fp32(self, value: str) -> str:
         return self._cast(value, TensorProto.FLOAT) if value in self._halves else value
 
     def _cast(self, value: str, element: int) -> str:
@@ -126,7 +127,10 @@ class Graph:
         return self._casts[value]
 
     def watch(self, site: str, taken: str, given: str) -> None:
-        for name, value in {INPUT_PEAK: taken, OUTPUT_PEAK: given}.items() if self.probe == "ranges" else ():
+        """Output the peaks of a site's input and output, if the graph records ranges."""
+        if self.instrument != "ranges":
+            return
+        for name, value in ((INPUT_PEAK, taken), (OUTPUT_PEAK, given)):
             self.op("ReduceMax", self.op("Abs", value), keepdims=0, into=self.output(site + name, []))
 
     def split(self, value: str, parts: int, axis: int) -> list[str]:

@@ -12,17 +12,19 @@ def write_head(graph: Graph, layers: Layers, hidden: str, network: Network, pena
     """All of it works on flat tensors, [tokens, n]."""
 
     def flat_input(name: str) -> str:
-        return layers.pack(graph.op("Flatten", graph.input(name), axis=2))
+        return graph.op("Flatten", graph.input(name), axis=2)
 
     def output(name: str, value: str, size: int | str, element: int = TensorProto.FLOAT) -> None:
         layers.unflatten_like(value, into=graph.output(name, ["batch", "block", size], element))
 
     states, projection = layers.scale(hidden, network.output_scale), network.projection
-    logits = graph.full(layers.linear(states, projection, contract.LOGITS))
+    logits = graph.fp32(layers.linear(states, projection, contract.LOGITS))
     unquantised = graph.stored[graph.weight(projection.weight, half=True)] if graph.is_int8 else None
     graph.fusion.extend(logits, logits, "head", penalty=penalty, unquantised=unquantised)
     wanted = (
-        logits if graph.probe else _first(graph, logits, graph.last_axis(graph.input(contract.ALL_LOGITS)))
+        logits
+        if graph.instrument
+        else _first(graph, logits, graph.last_axis(graph.input(contract.ALL_LOGITS)))
     )
     output(contract.LOGITS, wanted, "vocabulary")
 
@@ -62,7 +64,7 @@ def write_head(graph: Graph, layers: Layers, hidden: str, network: Network, pena
     output(contract.BEST_IDS, ids, "candidates", TensorProto.INT64)
     output(contract.NAMED_LOGITS, named_logits, "named")
     output(contract.LOG_SUM_EXP, total, 1)
-    output(contract.HIDDEN_STATES, graph.full(hidden), network.decoder.width)
+    output(contract.HIDDEN_STATES, graph.fp32(hidden), network.decoder.width)
 
 
 def _first(graph: Graph, logits: str, count: str) -> str:

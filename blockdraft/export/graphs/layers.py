@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
-from blockdraft.bundle import contract
-from blockdraft.export.graphs.graph import CONTRIB, Graph
+from blockdraft.export.graphs.graph import Graph
 from blockdraft.export.graphs.projection import project
 from blockdraft.export.spec import Attention, FeedForward, Linear, Norm, Stack, Weight
 
@@ -31,38 +29,24 @@ class Memory:
 
 
 class Layers:
-    """Writes the layers of one stack over `tokens`, [batch, length].
+    """Writes the layers of one stack over `tokens`, [batch, length]."""
 
-    If `packed`, flat states leave out padding, which is put back only for attention.
-    """
-
-    def __init__(self, graph: Graph, stack: Stack, tokens: str, *, packed: bool = False) -> None:
-        self._graph, self._packed = graph, packed
-        if packed:
-            graph.input(contract.PACKED)
-            graph.input(contract.UNPACKED)
+    def __init__(self, graph: Graph, stack: Stack, tokens: str) -> None:
+        self._graph = graph
         self.stack = stack
         self._tokens = tokens
         self._token_shape = graph.op("Shape", tokens)
         self._shapes: dict[tuple[int, ...], str] = {}
-        self._padded: dict[str, str] = {}
         self._mask_and_columns: tuple[str, str]  # set by `with_relative_bias`
 
     def embed(self, positions: str) -> str:
         graph, stack = self._graph, self.stack
-        # Widened like the output projection, so that a tied embedding is still stored once.
-        spare = self._spare_columns(stack.width)
-        small = graph.precision != "fp32" and not graph.probe
-        table = graph.weight(_widen(Linear(stack.embedding), spare).weight, half=small)
-        states = graph.op("Gather", table, self._tokens)
-        if spare:
-            states = graph.op("Slice", states, graph.ints([0]), graph.ints([stack.width]), graph.ints([2]))
-        rows = replace(graph.stored[table], shape=stack.embedding.shape)
-        states = self.scale(states, stack.embedding_scale)
-        graph.fusion.add("lookup", states, table=rows, scale=stack.embedding_scale)
+        table = graph.weight(stack.embedding, half=graph.precision != "fp32" and not graph.instrument)
+        states = self.scale(graph.op("Gather", table, self._tokens), stack.embedding_scale)
+        graph.fusion.add("lookup", states, table=graph.stored[table], scale=stack.embedding_scale)
         if stack.positions is not None:
             states = self.add_positions(states, stack.positions, positions, stack.positionless_token)
-        return self.norm(self.pack(self.flatten(states, stack.width)), stack.embedding_norm)
+        return self.norm(self.flatten(states, stack.width), stack.embedding_norm)
 
     def add_positions(self, states: str, table: Weight, positions: str, skipped: int | None = None) -> str:
         """To [batch, length, width]. Positions past the table share its last row."""
@@ -81,15 +65,6 @@ class Layers:
     def flatten(self, states: str, width: int) -> str:
         graph = self._graph
         return graph.fusion.defer(graph.op("Reshape", states, graph.ints([-1, width])), states)
-
-    def pack(self, padded: str) -> str:
-        """From [batch * length, n]."""
-        graph = self._graph
-        return (
-            graph.fusion.defer(graph.op("Gather", padded, contract.PACKED), padded)
-            if self._packed
-            else padded
-        )
 
     def mask(self, visible: str) -> str:
         return self._graph.op("Where", visible, self._graph.real(0), self._graph.real(MASKED))
@@ -113,19 +88,11 @@ class Layers:
 
     def self_attention(self, states: str, spec: Attention, remember: Callable[[str, str], Memory]) -> str:
         """`remember` turns the new keys and values, [batch, heads, length, head_size], into all of them."""
-        heads = self.to_heads(qkv := self._qkv(states, spec), 3 * self.stack.heads, self.stack.head_size)
+        qkv = self.linear(self._enter(states, spec.norm), _fuse(spec.query, spec.key, spec.value), "self.qkv")
+        heads = self.to_heads(qkv, 3 * self.stack.heads, self.stack.head_size)
         queries, keys, values = self._graph.split(heads, 3, axis=1)
         memory = remember(self._graph.cached(keys), self._graph.cached(values))
         return self._leave(states, self._attend(qkv, queries, memory, spec, "self"), spec.norm)
-
-    def fused_attention(self, states: str, spec: Attention) -> str:
-        """Without mask or bias, ONNX Runtime attends in tiles, and never stores all the scores."""
-        graph, stack = self._graph, self.stack
-        width, scale = stack.heads * stack.head_size, stack.head_size**-0.5 if stack.scale_scores else 1.0
-        parts = graph.split(self.unflatten(self._qkv(states, spec), 3 * width), 3, axis=2)
-        mixed = graph.op("MultiHeadAttention", *parts, domain=CONTRIB, num_heads=stack.heads, scale=scale)
-        mixed = graph.op("Reshape", mixed, graph.ints([-1, width]))
-        return self._leave(states, self.linear(mixed, spec.output, "self.output"), spec.norm)
 
     def cross_attention(self, states: str, spec: Attention, memory: Memory) -> str:
         flat = self.linear(self._enter(states, spec.norm), spec.query, "cross.query")
@@ -134,16 +101,14 @@ class Layers:
 
     def feed_forward(self, states: str, spec: FeedForward) -> str:
         graph, activation = self._graph, self.stack.activation
-        # Every activation keeps 0 at 0, so the wide hidden state gets its spare columns without a copy.
-        spare = self._spare_columns(len(spec.up.weight))
         inputs = self._enter(states, spec.norm)
         relu = activation == "relu" and not spec.gate
         # With a ReLU or a gate, the update scales as `up` does. So FP16 holds it scaled down.
         fits = graph.precision == "fp16" and (relu or spec.gate is not None)
         headroom = _HEADROOM if self.stack.overflows and fits else 1
-        hidden = self.linear(inputs, _divide(spec.up, headroom), "ff.up", spare=(0, spare))
+        hidden = self.linear(inputs, _divide(spec.up, headroom), "ff.up")
         if spec.gate:
-            gate = self.linear(inputs, spec.gate, "ff.gate", spare=(0, spare))
+            gate = self.linear(inputs, spec.gate, "ff.gate")
             gated = graph.op("Mul", self._activate(gate), hidden)
             hidden = graph.fusion.extend(gated, gate, activation=activation, gate=hidden)
         else:  # a ReLU is left to the next product
@@ -151,32 +116,11 @@ class Layers:
                 hidden if relu else self._activate(hidden), hidden, activation=activation
             )
         assert headroom == 1 or spec.down.bias is None
-        full = self.stack.overflows and not fits
-        update = self.linear(hidden, spec.down, "ff.down", full=full, relu=relu, spare=(spare, 0))
+        update = self.linear(hidden, spec.down, "ff.down", fp32=self.stack.overflows and not fits, relu=relu)
         return self._leave(states, self.scale(update, headroom), spec.norm)
 
-    def linear(
-        self,
-        states: str,
-        spec: Linear,
-        part: str,
-        *,
-        full: bool = False,
-        relu: bool = False,
-        spare: tuple[int, int] = (0, 0),
-    ) -> str:
-        """`spare` counts the zero columns that `states` has already, and those that the result is to have."""
-        graph, (outputs, inputs) = self._graph, spec.weight.shape
-        if padding := self._spare_columns(inputs + spare[0]):
-            if states not in self._padded:
-                self._padded[states] = graph.fusion.defer(
-                    graph.op("Pad", states, graph.ints([0, 0, 0, padding])), states
-                )
-            states = self._padded[states]
-        wide = _widen(spec, spare[0] + padding, spare[1])
-        result = project(graph, f"{graph.scope}.{part}", states, wide, full=full, relu=relu)
-        graph.fusion.trim(result, inputs, outputs)
-        return result
+    def linear(self, states: str, spec: Linear, part: str, *, fp32: bool = False, relu: bool = False) -> str:
+        return project(self._graph, f"{self._graph.scope}.{part}", states, spec, fp32=fp32, relu=relu)
 
     def norm(self, states: str, spec: Norm | None, *, before_products: bool = False) -> str:
         if spec is None:
@@ -211,16 +155,13 @@ class Layers:
     def unflatten(self, states: str, *sizes: int, into: str | None = None) -> str:
         """Flat states to [batch, length, *sizes]."""
         graph = self._graph
-        padded = graph.op("Gather", states, contract.UNPACKED) if self._packed else states
         if sizes not in self._shapes:
             self._shapes[sizes] = graph.op("Concat", self._token_shape, graph.ints(list(sizes)), axis=0)
-        return graph.fusion.defer(graph.op("Reshape", padded, self._shapes[sizes], into=into), states)
+        return graph.fusion.defer(graph.op("Reshape", states, self._shapes[sizes], into=into), states)
 
     def unflatten_like(self, values: str, *, into: str) -> str:
         """Flat values to [batch, length, n], where n is dynamic and may be 0."""
         graph = self._graph
-        if self._packed:
-            return graph.op("Gather", values, contract.UNPACKED, into=into)
         shape = graph.op("Concat", self._token_shape, graph.last_axis(values), axis=0)
         return graph.op("Reshape", values, shape, allowzero=1, into=into)
 
@@ -230,18 +171,13 @@ class Layers:
         order = [0, 2, 3, 1] if length_last else [0, 2, 1, 3]
         return self._graph.op("Transpose", self.unflatten(states, heads, size), perm=order, into=into)
 
-    def _qkv(self, states: str, spec: Attention) -> str:
-        return self.linear(
-            self._enter(states, spec.norm), _fuse(spec.query, spec.key, spec.value), "self.qkv"
-        )
-
     def _attend(self, flat: str, queries: str, memory: Memory, spec: Attention, part: str) -> str:
         """`flat` is the projection that `queries` come from."""
         graph, stack = self._graph, self.stack
         if stack.scale_scores:
             queries = self.scale(queries, stack.head_size**-0.5)
         site = f"{graph.scope}.{part}.scores"
-        queries = graph.full(queries) if site in graph.tuning.full else graph.cached(queries)
+        queries = graph.fp32(queries) if site in graph.tuning.fp32_sites else graph.cached(queries)
         graph.watch(site, queries, scores := graph.op("MatMul", queries, memory.keys))
         table, bias = stack.relative_bias if part == "self" else None, memory.bias
         if spec.relative_bias is not None:
@@ -260,7 +196,7 @@ class Layers:
             scale=stack.head_size**-0.5 if stack.scale_scores else 1.0,
             relative_bias=graph.store(table),
         )
-        return self.linear(self.pack(mixed), spec.output, f"{part}.output")
+        return self.linear(mixed, spec.output, f"{part}.output")
 
     def _activate(self, states: str) -> str:
         match self.stack.activation:
@@ -273,27 +209,12 @@ class Layers:
             case "silu":
                 return self._graph.op("Mul", states, self._graph.op("Sigmoid", states))
 
-    def _spare_columns(self, width: int) -> int:
-        """Zero columns to append to a Gemm's input.
-
-        Rows that lie a multiple of 4 KB apart fall into one set of a CPU's L1 cache, and ONNX Runtime's
-        kernel reads more rows at once than a set holds. One cache line of zeros a row spreads them out.
-        """
-        return 16 if width % 1024 == 0 and self._graph.precision == "fp32" else 0
-
     def _enter(self, states: str, norm: Norm) -> str:
         return self.norm(states, norm, before_products=True) if self.stack.pre_norm else states
 
     def _leave(self, states: str, update: str, norm: Norm) -> str:
         states = self._graph.fusion.extend(self._graph.op("Add", states, update), update, residual=states)
         return states if self.stack.pre_norm else self.norm(states, norm)
-
-
-def _widen(spec: Linear, inputs: int = 0, outputs: int = 0) -> Linear:
-    if not inputs and not outputs:
-        return spec
-    bias = None if spec.bias is None else np.pad(spec.bias, (0, outputs))
-    return Linear(np.pad(spec.weight, ((0, outputs), (0, inputs))), bias)
 
 
 def _divide(spec: Linear, factor: int) -> Linear:

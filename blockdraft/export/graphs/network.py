@@ -12,11 +12,11 @@ from blockdraft.export.graphs.layers import Layers, Memory
 from blockdraft.export.spec import Network, Stack
 
 
-def encoder_graph(network: Network, weights: WeightFile, *, fused: bool = False) -> Graph:
+def encoder_graph(network: Network, weights: WeightFile) -> Graph:
     graph, stack = Graph("encoder", weights), network.encoder
-    layers, states = write_encoder(graph, stack, fused=fused)
+    layers, states = write_encoder(graph, stack)
     name = graph.output(contract.ENCODER_STATES, ["batch", "source", stack.width])
-    layers.unflatten(graph.full(states), stack.width, into=name)
+    layers.unflatten(graph.fp32(states), stack.width, into=name)
     graph.fusion.add("output", input=states)
     write_cross_cache(graph, layers, states, network.decoder)
     return graph
@@ -24,8 +24,7 @@ def encoder_graph(network: Network, weights: WeightFile, *, fused: bool = False)
 
 def decoder_graph(network: Network, weights: WeightFile, repetition_penalty: float) -> Graph:
     graph = Graph("decoder", weights)
-    packed = graph.precision == "int8" and not graph.probe
-    layers, states = write_cached_decoder(graph, network.decoder, _tree_attention, packed=packed)
+    layers, states = write_cached_decoder(graph, network.decoder, _tree_attention)
     write_head(graph, layers, states, network, repetition_penalty)
     return graph
 
@@ -55,20 +54,16 @@ def chain_attention(
     return positions, layers.with_relative_bias(visible, positions, slots)
 
 
-def write_encoder(graph: Graph, stack: Stack, *, fused: bool = False) -> tuple[Layers, str]:
-    """A `fused` one takes no lengths, so its sources must not be padded."""
+def write_encoder(graph: Graph, stack: Stack) -> tuple[Layers, str]:
     tokens = graph.input(contract.SOURCE_IDS)
     layers = Layers(graph, stack, tokens)
     positions = graph.arange(tokens, 1)
-    attend = layers.fused_attention
-    if not fused:
-        bias = source_mask(graph, layers, positions)
-        bias = layers.with_relative_bias(bias, graph.unsqueeze(positions, 0), positions)
-        attend = partial(layers.self_attention, remember=partial(as_memory, graph, bias))
+    bias = source_mask(graph, layers, positions)
+    bias = layers.with_relative_bias(bias, graph.unsqueeze(positions, 0), positions)
     states = layers.embed(positions)
     for index, layer in enumerate(stack.layers):
         graph.scope = f"encoder.{index}"
-        states = attend(states, layer.self_attention)
+        states = layers.self_attention(states, layer.self_attention, partial(as_memory, graph, bias))
         states = layers.feed_forward(states, layer.feed_forward)
     graph.scope = "encoder.output"
     return layers, layers.norm(states, stack.final_norm)
@@ -90,11 +85,11 @@ def write_cross_cache(graph: Graph, layers: Layers, states: str, decoder: Stack)
 
 
 def write_cached_decoder(
-    graph: Graph, stack: Stack, attention: Callable[[Graph, Layers], tuple[str, str]], *, packed: bool = False
+    graph: Graph, stack: Stack, attention: Callable[[Graph, Layers], tuple[str, str]]
 ) -> tuple[Layers, str]:
     """`attention` gives each token's position, [batch, block], and its self-attention bias."""
     tokens, starts = graph.input(contract.TOKENS), graph.input(contract.CACHE_POSITIONS)
-    layers = Layers(graph, stack, tokens, packed=packed)
+    layers = Layers(graph, stack, tokens)
     cache_shape: Shape = ["batch", stack.heads, "capacity", stack.head_size]
     positions, bias = attention(graph, layers)
     source = source_mask(graph, layers, graph.arange(contract.cross_cache(0)[1], 2))

@@ -16,9 +16,9 @@ from blockdraft.export.spec import Linear, Weight
 _CPU_WEIGHT_LIMIT = 64
 
 
-def project(graph: Graph, site: str, states: str, spec: Linear, *, full: bool, relu: bool) -> str:
-    """`states` is [tokens, inputs], and goes through a ReLU first if `relu`. `full` rules out FP16."""
-    result, weight, scales = _product(graph, site, states, spec, full=full, relu=relu)
+def project(graph: Graph, site: str, states: str, spec: Linear, *, fp32: bool, relu: bool) -> str:
+    """`states` is [tokens, inputs], and goes through a ReLU first if `relu`. `fp32` rules out FP16."""
+    result, weight, scales = _product(graph, site, states, spec, fp32=fp32, relu=relu)
     stored = graph.stored[weight]
     if scales is not None:  # ONNX Runtime wants it transposed
         stored = replace(stored, shape=stored.shape[::-1], strides=stored.strides[::-1])
@@ -40,7 +40,7 @@ class _Product(NamedTuple):
     scales: str | None = None
 
 
-def _product(graph: Graph, site: str, states: str, spec: Linear, *, full: bool, relu: bool) -> _Product:
+def _product(graph: Graph, site: str, states: str, spec: Linear, *, fp32: bool, relu: bool) -> _Product:
     def rectified() -> str:
         return graph.op("Relu", states) if relu else states
 
@@ -48,9 +48,9 @@ def _product(graph: Graph, site: str, states: str, spec: Linear, *, full: bool, 
     if (
         not graph.is_int8
         or site in graph.tuning.unquantised
-        or (graph.probe and site.endswith(contract.LOGITS))
+        or (graph.instrument and site.endswith(contract.LOGITS))
     ):
-        half = graph.mixed and not full and site not in graph.tuning.full
+        half = graph.mixed and not fp32 and site not in graph.tuning.fp32_sites
         taken = rectified()
         product = _real(graph, taken, spec, half=half)
         graph.watch(site, taken, product.result)
@@ -59,7 +59,7 @@ def _product(graph: Graph, site: str, states: str, spec: Linear, *, full: bool, 
         product = _scaled_by_calibration(graph, rectified(), spec, graph.tuning.peaks[site])
     else:
         product = _scaled_by_row(graph, states, spec, relu=relu)
-    if graph.probe == "switches":
+    if graph.instrument == "switches":
         switch, real = graph.input(site, [], TensorProto.BOOL), _real(graph, rectified(), spec)
         return product._replace(result=graph.op("Where", switch, product.result, real.result))
     return product

@@ -22,7 +22,6 @@ _DRAFTER_PREFIX = "drafter-"
 class Writers(NamedTuple):
     encoder: Callable[[WeightFile], Graph]
     decoder: Callable[[WeightFile], Graph]
-    cpu_encoder: Callable[[WeightFile], Graph] | None = None
 
 
 def parse_precisions(listed: str, known: tuple[str, ...] = PRECISIONS) -> list[str]:
@@ -35,25 +34,23 @@ def parse_precisions(listed: str, known: tuple[str, ...] = PRECISIONS) -> list[s
 
 def verifier_writers(network: Network, rules: Rules) -> Writers:
     decoder = partial(decoder_graph, network, repetition_penalty=rules.repetition_penalty)
-    fused = partial(encoder_graph, network, fused=True) if network.encoder.relative_bias is None else None
-    return Writers(partial(encoder_graph, network), decoder, fused)
+    return Writers(partial(encoder_graph, network), decoder)
 
 
 def write_graphs(staging: Staging, writers: Writers, numerics: Numerics, prefix: str = "") -> Graphs:
     with (staging.folder / f"{prefix}weights.bin").open("wb") as stream:
         shared = WeightFile(stream, numerics)
-        graphs = {"encoder": writers.encoder(shared), "decoder": writers.decoder(shared)}
-        if writers.cpu_encoder and numerics.precision in CPU_PRECISIONS:
-            graphs["cpu_encoder"] = writers.cpu_encoder(shared)
-    weights = staging.adopt(f"{prefix}weights.bin")
-    files = {
-        name: staging.write(f"{prefix}{name}.onnx".replace("_", "-"), graph.serialise(weights.name))
-        for name, graph in graphs.items()
-    }
+        encoder, decoder = writers.encoder(shared), writers.decoder(shared)
+    weights, programs = staging.adopt(f"{prefix}weights.bin"), None
     if numerics.precision in CPU_PRECISIONS:
-        programs = Programs(graphs["encoder"].program(), graphs["decoder"].program())
-        files["programs"] = staging.write(f"{prefix}programs.json", msgspec.json.encode(programs))
-    return Graphs(weights=weights, **files)
+        content = msgspec.json.encode(Programs(encoder.program(), decoder.program()))
+        programs = staging.write(f"{prefix}programs.json", content)
+    return Graphs(
+        encoder=staging.write(f"{prefix}encoder.onnx", encoder.serialise(weights.name)),
+        decoder=staging.write(f"{prefix}decoder.onnx", decoder.serialise(weights.name)),
+        weights=weights,
+        programs=programs,
+    )
 
 
 def write_drafter(

@@ -36,7 +36,7 @@ class Peak:
 def highest_peak(bundle: Bundle, examples: Iterable[Example]) -> Peak:
     """Over the verifier's graphs."""
     graphs, peaks = bundle.manifest.precisions["fp16"], []
-    encoder, decoder = (_probe(bundle.folder / file.name) for file in (graphs.encoder, graphs.decoder))
+    encoder, decoder = (_with_peaks(bundle.folder / file.name) for file in (graphs.encoder, graphs.decoder))
     for example in examples:
         encoded = encoder.run([example], {})
         peaks += [
@@ -47,7 +47,7 @@ def highest_peak(bundle: Bundle, examples: Iterable[Example]) -> Peak:
     return max(peaks)
 
 
-def _probe(path: Path) -> InstrumentedGraph:
+def _with_peaks(path: Path) -> InstrumentedGraph:
     model = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False))
     graph, halves, nodes = model.graph, set(), []
     for value in [*graph.input, *graph.value_info, *graph.output]:

@@ -25,7 +25,7 @@ def sensitive_sites(
     writers: Writers, numerics: Numerics, examples: list[Example], scratch: Path, deadline: float = math.inf
 ) -> tuple[str, ...]:
     """Bisect groups of sites, highest KL divergence first. Groups left at the deadline are judged as one."""
-    with open_instrumented(writers, replace(numerics, probe="switches"), scratch) as (encoder, decoder):
+    with open_instrumented(writers, replace(numerics, instrument="switches"), scratch) as (encoder, decoder):
         divergence, found = _Divergence(encoder, decoder, examples), []
         groups = [(-divergence(sites), sites) for sites in (encoder.switches, decoder.switches)]
         heapq.heapify(groups)

@@ -1,21 +1,15 @@
 """What the page is told about the model: its tasks, languages and limits, and the server's defaults."""
 
-import re
 from typing import Any
 
-from msgspec.structs import replace
-
-from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.formats import has_full_verifier
 from blockdraft.bundle.manifest import NO_LANGUAGE, Manifest, bare_code
 from blockdraft.bundle.tasks import task_view
 from blockdraft.options import Options
-from blockdraft.serving.directions import Directions
 from blockdraft.serving.page.examples import ARTICLE, SENTENCES
 from blockdraft.serving.service import Service
-from blockdraft.text.checks import is_translator
 from blockdraft.text.sentences import iso_639_1
 
-_SUMMARISER = re.compile(r"summar|pegasus|cnn|xsum|samsum", re.IGNORECASE)
 _SHOWN_DEFAULTS = ("num_beams", "split_sentences", "protect", "truncate")
 
 
@@ -25,12 +19,12 @@ def describe(service: Service) -> dict[str, Any]:
     languages = _languages(task_view(manifest, defaults.task, defaults.prefix), defaults)
     positions = manifest.model.decoder_positions or service.max_tokens
     tasks = [
-        _purpose(Bundle(generator.bundle.folder, view), languages["source"] if languages else None)
+        _introduction(view, languages["source"] if languages else None)
         | {
             "fields": fields,
             "prefix": view.text.prefix,
             "max_tokens": min(defaults.max_new_tokens or view.rules.max_new_tokens, positions),
-            "num_beams": view.search.num_beams if view.search else 1,
+            "num_beams": view.search.num_beams,
         }
         for fields, view in _tasks(manifest, defaults)
     ]
@@ -40,7 +34,7 @@ def describe(service: Service) -> dict[str, Any]:
         "parameters": manifest.model.parameters,
         "precision": generator.precision,
         "has_trained_drafter": manifest.drafter is not None,
-        "has_beams": manifest.search is not None,
+        "has_beams": has_full_verifier(manifest),
         "max_source_tokens": (generator.gpu.limits if generator.gpu else manifest.model).max_source_tokens,
         "max_tokens": min(service.max_tokens, positions),
         "languages": languages,
@@ -61,19 +55,16 @@ def _tasks(manifest: Manifest, defaults: Options) -> list[tuple[dict[str, str], 
     return list(distinct.values())
 
 
-def _purpose(bundle: Bundle, source_code: str | None) -> dict[str, str | None]:
-    """A checkpoint does not say what it is for, so this goes by its prefix, family and name."""
-    manifest = bundle.manifest
-    origin, prefix = manifest.origin, manifest.text.prefix
-    if not prefix and any(task.prefix for task in manifest.tasks.values()):
-        return {"kind": "instruction", "example": f"translate English to German: {SENTENCES['en']}"}
-    if is_translator(manifest):
-        own = Directions(Bundle(bundle.folder, replace(manifest, tasks={})), Options())  # of this task alone
-        source, target = (codes[0] if len(codes) == 1 else None for codes in (own.sources, own.targets))
+def _introduction(manifest: Manifest, source_code: str | None) -> dict[str, str | None]:
+    """Return what the page says that the task in view does, and a text to try it on."""
+    source, target = manifest.purpose.source_language, manifest.purpose.target_language
+    if manifest.purpose.kind == "translation":
         example = SENTENCES.get(iso_639_1(source_code or source or "en"))
         return {"kind": "translation", "source": source, "target": target, "example": example}
-    if _SUMMARISER.search(prefix or f"{origin.task} {origin.name} {manifest.model.family}"):
+    if manifest.purpose.kind == "summarisation":
         return {"kind": "summary", "example": ARTICLE}
+    if not manifest.text.prefix and any(task.prefix for task in manifest.tasks.values()):
+        return {"kind": "instruction", "example": f"translate English to German: {SENTENCES['en']}"}
     return {"kind": "other", "example": SENTENCES["en"]}
 
 

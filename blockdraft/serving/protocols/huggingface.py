@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field
 from starlette import requests
 from starlette.responses import JSONResponse, Response
 
+from blockdraft.bundle.tasks import task_view
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import converted, form_fields, json_fields, separated, typed, without_neutral
@@ -25,7 +26,6 @@ _RENAMED = {
     "truncate": "truncation",
 }
 _SAMPLING = ("temperature", "top_k", "top_p")
-_ONLY_TRANSLATORS = ("marian", "m2m_100")  # other families are tuned to summarise too
 
 
 class _Body(Struct, forbid_unknown_fields=True):
@@ -121,9 +121,13 @@ class HuggingFaceAdapter(Adapter):
 
     def _keys(self) -> list[str]:
         """The two tasks' requests look the same, so where the model could do either, both keys are given."""
-        manifest, request = self.service.generator.bundle.manifest, self.request
-        prefix = self.service.directions.prefix if request.prefix is None else request.prefix
-        purpose = (request.task or prefix).lower()
-        if self._names_language or "translat" in purpose or manifest.model.family in _ONLY_TRANSLATORS:
+        names_task = self.request.task is not None or self.request.prefix is not None
+        asked = self.request if names_task else self.service.settings.options
+        view = task_view(self.service.generator.bundle.manifest, asked.task, asked.prefix)
+        # A multilingual model that is given no language may have been tuned to summarise, as mBART often is.
+        is_unsure = view.text.languages and not view.purpose.target_language
+        if self._names_language or (view.purpose.kind == "translation" and not is_unsure):
             return ["translation_text"]
-        return ["summary_text"] if "summar" in purpose else ["translation_text", "summary_text"]
+        return (
+            ["summary_text"] if view.purpose.kind == "summarisation" else ["translation_text", "summary_text"]
+        )

@@ -1,16 +1,16 @@
 """From a client's language codes to the fields that a bundle needs."""
 
-from types import SimpleNamespace
-
 import pytest
 from msgspec.structs import replace
 
 from blockdraft import Options
-from blockdraft.bundle.manifest import Languages, Origin
+from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.manifest import Languages
 from blockdraft.export import export_bundle
 from blockdraft.serving.directions import Directions
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.language_codes import closest
+from tests.bundle.manifests import as_exported
 from tests.tiny_fairseq import save_translator
 
 NAMES = ("src", "tgt")
@@ -29,21 +29,13 @@ CODES = [
 
 
 @pytest.fixture
-def directions(site):
-    """Of the shared bundle, had it been exported from another checkpoint."""
+def directions(bundle):
+    """Make the directions that the shared bundle would have, had it come from another checkpoint."""
 
-    def make(
-        family="marian", name="tuned", pair=(None, None), prefix="", languages=None, tasks=None, **defaults
-    ):
-        manifest = site.generator.bundle.manifest
-        manifest = replace(
-            manifest,
-            origin=Origin(name, source_language=pair[0], target_language=pair[1]),
-            model=replace(manifest.model, family=family),
-            text=replace(manifest.text, prefix=prefix, languages=languages),
-            tasks=manifest.tasks if tasks else {},
-        )
-        return Directions(SimpleNamespace(manifest=manifest), Options(**defaults))
+    def make(family="marian", *, has_tasks=False, defaults=None, **facts):
+        manifest = as_exported(Bundle.open(bundle), family, **facts).manifest
+        manifest = replace(manifest, tasks=manifest.tasks if has_tasks else {})
+        return Directions(Bundle(bundle, manifest), Options(**defaults or {}))
 
     return make
 
@@ -77,6 +69,7 @@ def test_a_code_finds_the_same_language_and_script(wanted, code):
         {"name": "Helsinki-NLP/opus-mt-tc-big-en-es"},
         {"pair": ("eng", "spa")},
         {"family": "t5", "prefix": "translate English to Spanish: "},
+        {"family": "bart", "prefix": "es: ", "purpose": "translation:en-es"},
     ],
 )
 def test_a_bundle_for_one_pair_accepts_that_alone(directions, bundle_is):
@@ -101,15 +94,18 @@ def test_marians_groups_of_languages(directions):
 def test_a_language_that_is_assumed_or_not_recorded_gives_a_warning(directions):
     coded = Languages({"en": 3, "de": 4}, "forced_bos", default_source="en")
     chosen = directions("m2m_100", languages=coded).choose(None, "DE", NAMES)
-    assert (chosen.source, "taken to be in en" in chosen.warnings[0]) == ("en", True)
-    tuned = directions("m2m_100", languages=coded, target_lang="none").choose("EN", "DE", NAMES)
-    assert (tuned.fields, "not checked" in tuned.warnings[0]) == ({"source_lang": "en"}, True)
+    assert chosen.source == "en"
+    assert "taken to be in en" in chosen.warnings[0]
+    tuned = directions("m2m_100", languages=coded, defaults={"target_lang": "none"}).choose("EN", "DE", NAMES)
+    assert tuned.fields == {"source_lang": "en"}
+    assert "not checked" in tuned.warnings[0]
     assert "`tgt` was not checked" in directions().choose(None, "DE", NAMES).warnings[0]
 
 
 def test_a_summariser_translates_only_through_another_task(directions):
-    for summariser in (directions("bart"), directions("t5", prefix="summarize: ")):
+    for summariser in (directions("bart", name="bart-large-cnn"), directions("t5", prefix="summarize: ")):
         with pytest.raises(ApiError, match="does not translate"):
             summariser.choose(None, "DE", NAMES)
-    served = directions("t5", prefix="translate English to German: ", tasks=True, task="summarization")
+    prefix = "translate English to German: "
+    served = directions("t5", prefix=prefix, has_tasks=True, defaults={"task": "summarization"})
     assert served.choose(None, "DE", NAMES).fields == {"task": "translation_en_to_de"}

@@ -26,7 +26,8 @@ def test_a_summary_is_asked_for_by_task_and_a_translation_is_never_called_one(si
     expected = generated(site, TEXT, task="summarization")
     assert [client(site, "?task=summarization").summarization(TEXT).summary_text] == expected
     summary = client(site).summarization(TEXT, generate_parameters={"task": "summarization"})
-    assert ([summary.summary_text], "translation_text" in summary) == (expected, False)
+    assert [summary.summary_text] == expected
+    assert "translation_text" not in summary
     assert client(site).summarization(TEXT).summary_text is None
     [either] = site.http.post("/", json={"inputs": TEXT, "parameters": {"prefix": "fix: "}}).json()
     assert either["summary_text"] == either["translation_text"]
