@@ -49,13 +49,10 @@ def find_bundle(model: str | Path, *, task: str | None, prefix: str | None, prec
     key = xxhash.xxh3_64_hexdigest(json.dumps([FORMAT_VERSION, request, files]).encode())
     destination = cache_folder() / f"{Path(name).name}-{key}"
 
-    def is_cached() -> bool:
-        return Bundle.exists(destination) and Bundle.open(destination).manifest.is_current
-
-    if not is_cached():
+    if not Bundle.exists(destination):
         try:
             with FileLock(cache_folder() / "locks" / key):
-                if not is_cached():  # or another process exported it while we waited
+                if not Bundle.exists(destination):  # or another process exported it while we waited
                     _export_in_child(request | {"destination": str(destination)})
         except OSError as error:
             raise BundleError(

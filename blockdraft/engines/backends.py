@@ -113,7 +113,7 @@ def open_on_cpu(
 
         fused = fused and not graphs.programs
         bundle.verified(graphs.weights)
-        files = graphs.cpu_encoder or graphs.encoder, graphs.decoder
+        files = graphs.encoder, graphs.decoder
         engines[role] = [OnnxRuntimeEngine(bundle.verified(file), threads) for file in files]
     return engines
 

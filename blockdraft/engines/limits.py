@@ -86,7 +86,7 @@ class Limits(Struct, frozen=True):
             )
             + history * bool(rules.no_repeat_ngram)
             + source * bool(rules.no_source_ngram)
-            for rules in manifest.all_rules + ([manifest.base_task.rules] if manifest.base_task else [])
+            for rules in [*manifest.all_rules, manifest.base_task.rules]
         )
         capacity = self.max_new_tokens + block + (beams - 1) * (self.max_new_tokens + block // 2)
         return {

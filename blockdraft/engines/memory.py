@@ -14,7 +14,6 @@ def source_bytes(manifest: Manifest, tokens: int, *, is_fused: bool) -> int:
     """An estimate for one source, besides the weights: on the fused engine, or else on ONNX Runtime."""
     model = manifest.model
     cache = 2 * model.decoder_layers * model.decoder_heads * model.head_size * tokens
-    is_fused = is_fused or all(graphs.cpu_encoder for graphs in manifest.precisions.values())
     return 4 * (2 * cache + (0 if is_fused else _SCORE_TENSORS * model.decoder_heads * tokens**2))
 
 

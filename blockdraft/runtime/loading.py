@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, cast
 
-from blockdraft.bundle import contract
+from blockdraft.bundle import contract, formats
 from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.backends import Backend
 from blockdraft.engines.base import DeviceEngine, HostEngine
@@ -23,9 +23,9 @@ from blockdraft.runtime.model.verifier import Verifier
 
 
 def load_verifier(bundle: Bundle, backend: Backend) -> Verifier:
-    kind = Format1Verifier if bundle.manifest.format_version == 1 else Verifier
-    signatures = kind.signatures(bundle.manifest, backend.precision)
-    verifier = kind(_model(bundle, backend, "verifier", signatures), bundle)
+    kind = Verifier if formats.has_full_verifier(bundle.manifest) else Format1Verifier
+    signatures = formats.verifier_signatures(bundle.manifest, backend.precision)
+    verifier = kind(_model(bundle, backend, "verifier", signatures), bundle, backend.precision)
     if backend.gpu:
         check_probes(verifier, bundle, backend)
     return verifier

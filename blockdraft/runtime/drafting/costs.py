@@ -80,7 +80,7 @@ class CostModel:
         # A relaxed output depends on its drafts, so it is planned as on ONNX Runtime.
         if setup.backend == FUSED:
             default = default_costs(manifest, ONNX_RUNTIME[setup.precision])
-            model.relaxed_prices = cls(known.get(replace(setup, backend="cpu"), default)).prices(1)
+            model.relaxed_prices = cls(known.get(replace(setup, backend="onnxruntime"), default)).prices(1)
         return model
 
     def prices(self, rows: int) -> Prices:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from blockdraft.bundle import contract
 from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.formats import retired_inputs
 from blockdraft.runtime.model.cached_model import Arrays, CachedModel, States, repeat_last
 from blockdraft.runtime.model.tree import DEFAULT_HEAD, BatchRow, Head, Tree
 
@@ -27,19 +28,15 @@ class Scores(NamedTuple):
 
 
 class Verifier:
-    signatures = staticmethod(contract.verifier_signatures)
-
-    def __init__(self, model: CachedModel[BatchRow], bundle: Bundle) -> None:
-        self.model, self._bundle = model, bundle
-        self._is_packed = (
-            contract.PACKED in model.decoder.inputs and not model.is_ragged
-        )  # ONNX Runtime's INT8
-        self.skips_padding = self._is_packed or model.is_ragged
+    def __init__(self, model: CachedModel[BatchRow], bundle: Bundle, precision: str) -> None:
+        self.model, self._bundle, self._precision = model, bundle, precision
+        self._is_onnx_int8 = precision == "int8" and not model.is_ragged
+        self.skips_padding = model.is_ragged
 
     @property
     def exact_on_branches(self) -> bool:
         """ONNX Runtime sums a side branch's attention in another order, and INT8 amplifies that last bit."""
-        return not self._is_packed
+        return not self._is_onnx_int8
 
     @property
     def max_width(self) -> int:
@@ -48,7 +45,7 @@ class Verifier:
         return self.model.max_block or max(_MIN_WIDTH, _MAX_LOGITS // vocabulary // len(self.model.rows))
 
     def clone(self) -> Self:
-        return type(self)(self.model.clone(), self._bundle)
+        return type(self)(self.model.clone(), self._bundle, self._precision)
 
     def recovers(self) -> bool:
         """Drop every row after a failure, and try whether a source of one token can still be decoded."""
@@ -77,17 +74,15 @@ class Verifier:
         head = _covering(head, {tree.head for tree in batch}, spec.candidates)
         sizes = [len(tree.tokens) for tree in batch]
         # ONNX Runtime multiplies a single query with another kernel, which also sums in another order.
-        width = max(*sizes, 2 if self._is_packed else 1)
+        width = max(*sizes, 2 if self._is_onnx_int8 else 1)
         capacity = self.model.reserve(max(starts) + width)
         inputs = dict(self._tree_inputs(batch, width, capacity, head))
         inputs[contract.BANNED] = _id_lists([tree.banned for tree in batch], width, spec.target_vocabulary)
         if contract.PENALISED in self.model.decoder.inputs:
             lists = [tree.penalised for tree in batch]
             inputs[contract.PENALISED] = _id_lists(lists, width, spec.target_vocabulary)
-        if self._is_packed:
-            is_real = np.arange(width) < np.array(sizes)[:, None]
-            inputs[contract.PACKED] = np.flatnonzero(is_real)
-            inputs[contract.UNPACKED] = is_real.cumsum().reshape(-1, width) - 1
+        if self._is_onnx_int8:
+            inputs |= retired_inputs(self.model.decoder.inputs, len(rows), width)
 
         columns = dict.fromkeys((contract.BEST_IDS, contract.BEST_SCORES), head.candidates or spec.candidates)
         if head.logprobs:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.formats import has_full_verifier
 from blockdraft.bundle.manifest import Manifest, Setup
 from blockdraft.bundle.tasks import for_task, task_view
 from blockdraft.engines.limits import Limits
@@ -22,13 +23,8 @@ from blockdraft.text.documents import Reader, Segment, read_document
 from blockdraft.text.languages import language_choice
 from blockdraft.text.prompt import Prompt, Prompter, require_text
 from blockdraft.text.protection import attempts
-from blockdraft.text.sentences import (
-    has_words,
-    split_instruction,
-    split_sentences,
-    stated_language,
-    unwrapped,
-)
+from blockdraft.text.purposes import purpose_of
+from blockdraft.text.sentences import has_words, split_instruction, split_sentences, unwrapped
 from blockdraft.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -133,7 +129,7 @@ class Intake:
 
     def _prompts(self, instruction: str, piece: Segment, options: Options) -> list[Prompt]:
         if options.protect:
-            guided = self.manifest.search is not None
+            guided = has_full_verifier(self.manifest)
             return list(attempts(instruction, piece, self.prompter, self.tokenizer, options, guided=guided))
         return [
             self.prompter.build(
@@ -143,9 +139,8 @@ class Intake:
 
     def _sentences(self, instruction: str, text: str, options: Options) -> list[str]:
         chosen = language_choice(self._for(options).text.languages, options)[0] or options.source_lang
-        return split_sentences(
-            text, chosen or self.tokenizer.language or stated_language(self._for(options), instruction)
-        )
+        stated = purpose_of(self._for(options), instruction).source_language
+        return split_sentences(text, chosen or stated or self.tokenizer.language)
 
     def _answer(self, parts: list[list[Prompt] | str], options: Options, warnings: list[Message]) -> Answer:
         tokenizer = self.tokenizer.variant(pretokenized=options.pretokenized)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from blockdraft.bundle.contract import MAX_CANDIDATES
 from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.formats import has_full_verifier
 from blockdraft.bundle.manifest import Manifest
 from blockdraft.engines.limits import Limits
 from blockdraft.errors import Message, OptionError
@@ -20,8 +21,8 @@ from blockdraft.text.prompt import Prompt
 
 def with_search_settings(options: Options, bundle: Bundle, limits: Limits | None) -> Options:
     """With the checkpoint's settings for beam search filled in."""
-    manifest = bundle.manifest
-    if (settings := manifest.search) is None:
+    manifest, settings = bundle.manifest, bundle.manifest.search
+    if not has_full_verifier(manifest):
         if options.uses_beams or options.logprobs or _rules_on_host(options, manifest, limits):
             raise OptionError(
                 f"{bundle.folder} was exported without beams, sampling, log-probabilities and some of the "
@@ -68,7 +69,7 @@ def search_factory(
 
 
 def _renormalises(options: Options, manifest: Manifest) -> bool:
-    return options.uses_beams and manifest.search is not None and manifest.search.renormalize_logits
+    return options.uses_beams and manifest.search.renormalize_logits
 
 
 def _rules_on_host(options: Options, manifest: Manifest, limits: Limits | None) -> bool:
