@@ -48,7 +48,6 @@ class DecodingOptions:
     length_penalty: float | None = _real(None, -10, 10)
     early_stopping: bool | Literal["never"] | None = None
     num_hypotheses: int = _count(1, 1, 128)
-    do_sample: bool = False
     temperature: float = _real(0.0, 0, 1000)
     top_k: int | None = _count(None, 0)
     top_p: float | None = _real(None, 0, 1)
@@ -75,7 +74,7 @@ class DecodingOptions:
 
     @property
     def samples(self) -> bool:
-        return bool(self.do_sample or self.temperature)
+        return self.temperature > 0
 
     def _conflicts(self) -> Iterator[str]:
         """Yield a reason for each conflict. The first option that it names becomes the error's field."""

@@ -21,7 +21,7 @@ _NEUTRAL: Neutral = {
     "suffix": ("",),
 }
 _NOT_PLAIN: Neutral = {"prompt": (), "stream": (False,), "logprobs": (False,), "spans": (False,)}
-_SERVER_ONLY = ("batch_size", "batch_tokens", "pretokenized", "do_sample")
+_SERVER_ONLY = ("batch_size", "batch_tokens", "pretokenized")
 # A request sets each other option by a field, which has the option's name unless OpenAI has its own.
 _FIELDS = {option.name: option.name for option in dataclasses.fields(Options)} | {
     "max_new_tokens": "max_tokens",

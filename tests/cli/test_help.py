@@ -29,7 +29,7 @@ def test_every_command_is_listed_with_its_whole_summary(cli):
 
 def test_every_option_has_a_flag():
     flags = {flag.name for flag in main.commands["generate"].params}
-    assert {field.name for field in fields(Options)} - flags <= {"do_sample"}
+    assert {field.name for field in fields(Options)} <= flags
 
 
 @pytest.mark.parametrize(("name", "size"), [("generate", 8), ("serve", 32), ("bench", 1)])
