@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from blockdraft import Options
+from blockdraft.bundle.contract import FORMAT_VERSION
 from blockdraft.errors import OptionError
 from blockdraft.export import export_bundle
 from tests.tiny import CORPUS, save_checkpoint
@@ -138,7 +139,7 @@ def test_export_then_info(cli, tiny, tmp_path):
     assert all(
         fact in described for fact in ("m2m_100", "at most 256 tokens", "deu_Latn eng_Latn fra_Latn", "fp32")
     )
-    assert json.loads(cli("info", tmp_path / "bundle", "--json").stdout)["format_version"] == 2
+    assert json.loads(cli("info", tmp_path / "bundle", "--json").stdout)["format_version"] == FORMAT_VERSION
 
 
 def test_check_passes_on_samples_and_on_the_users_text(cli, tiny, source):

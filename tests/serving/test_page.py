@@ -8,6 +8,7 @@ from msgspec import structs
 from playwright.sync_api import expect
 
 from blockdraft import Options
+from blockdraft.bundle.manifest import Purpose
 from blockdraft.serving.page.description import describe
 from blockdraft.serving.page.examples import ARTICLE, SENTENCES
 from tests.browser import chromium, new_page
@@ -382,23 +383,18 @@ def test_only_the_pages_own_files_are_served_and_none_may_run_inline_code(site):
 
 
 @pytest.mark.parametrize(
-    ("family", "name", "prefix", "kind", "example"),
+    ("purpose", "kind", "example"),
     [
-        ("marian", "Helsinki-NLP/opus-mt-de-en", "", "translation", SENTENCES["de"]),
-        ("marian", "Helsinki-NLP/opus-mt-fi-en", "", "translation", None),
-        ("t5", "t5-base", "translate French to German: ", "translation", SENTENCES["fr"]),
-        ("bart", "facebook/bart-large-cnn", "", "summary", ARTICLE),
-        ("t5", "summariser", "fix grammar: ", "other", SENTENCES["en"]),
+        (Purpose("translation", "de", "en"), "translation", SENTENCES["de"]),
+        (Purpose("translation", "fi", "en"), "translation", None),
+        (Purpose("summarisation"), "summary", ARTICLE),
+        (Purpose("other"), "other", SENTENCES["en"]),
     ],
+    ids=["German", "Finnish", "summary", "other"],
 )
-def test_the_example_suits_the_model(site, monkeypatch, family, name, prefix, kind, example):
+def test_the_example_suits_the_model(site, monkeypatch, purpose, kind, example):
     manifest = site.generator.bundle.manifest
-    changed = structs.replace(
-        manifest,
-        model=structs.replace(manifest.model, family=family),
-        origin=structs.replace(manifest.origin, name=name),
-        text=structs.replace(manifest.text, prefix=prefix, languages=None),
-    )
+    changed = structs.replace(manifest, purpose=purpose, text=structs.replace(manifest.text, languages=None))
     monkeypatch.setattr(site.generator, "bundle", replace(site.generator.bundle, manifest=changed))
     task = describe(site.service)["tasks"][0]
     assert task["kind"] == kind
