@@ -11,9 +11,9 @@ from blockdraft.bundle.manifest import Manifest
 
 FORMAT_VERSION = 3
 
-RERANKER_CONTEXT = 3  # tokens that the sequential head of a block drafter sees
-MAX_CANDIDATES = 64  # that every backend can return for a token: enough for 16 beams, and for top-k 50
-MAX_NAMED = 16  # tokens whose logits every backend can return for a token
+RERANKER_CONTEXT = 3  # The sequential head of a block drafter sees this many tokens.
+MAX_CANDIDATES = 64  # Every backend can return this many for a token, which covers 16 beams and top-k 50.
+MAX_NAMED = 16  # Every backend can return the logits of this many named tokens at each position.
 
 SOURCE_IDS = "source_ids"
 SOURCE_LENGTHS = "source_lengths"
@@ -29,7 +29,7 @@ ATTENTION_MASK = "attention_mask"  # bool: the slots of a token and of its ances
 # In the GPU's precisions the mask has these axes, and attention reads only the first `window` slots.
 WINDOWED_MASK = ("batch", "block", "window")
 BANNED = "banned"  # this list and the next are padded with the vocabulary's size
-PENALISED = "penalised"  # only with a repetition penalty
+PENALISED = "penalised"  # A graph has this only if the checkpoint has a repetition penalty.
 TOP_K = "top_k"  # only its length is read
 NAMED_IDS = "named_ids"  # with none named, the log-sum-exp is skipped too
 ALL_LOGITS = "all_logits"  # only its length is read: the vocabulary's, or 0 to skip LOGITS
@@ -72,22 +72,22 @@ class Tensor(NamedTuple):
 
     @property
     def width(self) -> int:
-        """The last axis, which must be static."""
+        """Return the size of the last axis, which must be static."""
         return int(self.shape[-1])
 
 
 def cross_cache(layer: int) -> tuple[str, str]:
-    """From the encoder: keys [batch, heads, head_size, source], values [batch, heads, source, head_size]."""
+    """Name a layer's keys [batch, heads, head_size, source] and values [batch, heads, source, head_size]."""
     return f"cross_key.{layer}", f"cross_value.{layer}"
 
 
 def self_cache(layer: int) -> tuple[str, str]:
-    """Both [batch, heads, capacity, head_size]."""
+    """Name a layer's keys and values, which are both [batch, heads, capacity, head_size]."""
     return f"self_key.{layer}", f"self_value.{layer}"
 
 
 def updated(name: str) -> str:
-    """The output that must be bound to the same address as this self-attention input."""
+    """Name the output that must be bound to the same address as this self-attention input."""
     return f"{name}.updated"
 
 

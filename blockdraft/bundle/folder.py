@@ -41,7 +41,7 @@ class Bundle:
         return f"blockdraft upgrade {shlex.quote(str(self.folder))}"
 
     def verified(self, file: File) -> Path:
-        """The file's path, once its content is known to be what export wrote."""
+        """Return the file's path, once its content is known to be what export wrote."""
         path = self.folder / file.name
         try:
             if (size := path.stat().st_size) != file.size:

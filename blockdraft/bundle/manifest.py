@@ -16,8 +16,8 @@ Duration = Annotated[float, Meta(gt=0)]
 
 GPU_INT8 = "int8-qdq"  # the graphs that `--precision int8` stands for on TensorRT
 FUSED, ONNX_RUNTIME = "fused", "onnxruntime"  # the CPU's two engines, as a `Setup` names them
-CPU_PRECISIONS = ("fp32", "int8")  # the others are only simulated there
-NO_LANGUAGE = "none"  # as a target language: no token is forced
+CPU_PRECISIONS = ("fp32", "int8")  # The CPU only simulates the others.
+NO_LANGUAGE = "none"  # As a target language, this forces no token.
 
 _TAGGED_CODE = re.compile(r">>(\S{1,40})<<|__([a-z]{2,3}(?:[_-]\w{2,8})?)__|<2([a-zA-Z][\w-]{1,38})>")
 _TEXT_FILES = {
@@ -41,9 +41,9 @@ class Origin(Struct, frozen=True):
     revision: str | None = None
     folder: str | None = None
     task: str | None = None
-    source_language: str | None = None  # of a model for one pair, if its tokenizer names it
+    source_language: str | None = None  # Marian's tokenizer names these two.
     target_language: str | None = None
-    base: str | None = None  # of an adapter, if the user named one: a Hub id, or a folder like `folder`
+    base: str | None = None  # an adapter's base, if the user named one: a Hub id, or a relative folder
 
 
 class Model(Struct, frozen=True):
@@ -121,7 +121,7 @@ class Task(Struct, frozen=True, kw_only=True):
     purpose: Purpose
     rules: Rules
     search: SearchSettings
-    target_lang: str | None = None  # whose token its rules force
+    target_lang: str | None = None  # the language whose token the task's rules force
 
 
 class Languages(Struct, frozen=True):
@@ -130,7 +130,7 @@ class Languages(Struct, frozen=True):
     target_slot: Literal["forced_bos", "start_token", "source"]
     default_source: str | None = None  # its token stands in `Text.before` or `Text.after`
     default_target: str | None = None
-    spellings: dict[str, str] | UnsetType = UNSET  # of codes in a source, if not all are Marian's
+    spellings: dict[str, str] | UnsetType = UNSET  # how a source spells each code, if not as Marian does
 
     def spelling(self, code: str) -> str:
         return (self.spellings or {}).get(code, f">>{code}<<")
@@ -207,7 +207,7 @@ class Tuning(Struct, frozen=True, kw_only=True):
     # The sites that FP16 could overflow, and `cache` if the KV cache could.
     fp32_sites: tuple[str, ...] = field(default=(), name="full")
     unquantised: tuple[str, ...] = ()  # sites that are too sensitive for INT8
-    peaks: dict[str, float] = field(default_factory=dict)  # of each site's input, for static INT8 scales
+    peaks: dict[str, float] = field(default_factory=dict)  # each site's highest input, for static INT8 scales
 
 
 class Setup(Struct, frozen=True):
@@ -224,7 +224,7 @@ class Setup(Struct, frozen=True):
 
 
 class Costs(Struct, frozen=True):
-    """Times in ms. Sizes ascend."""
+    """The measured time of a pass, in milliseconds, by rows and by width. Both lists of sizes ascend."""
 
     rows: Annotated[list[Count], Meta(min_length=1)]
     widths: Annotated[list[Count], Meta(min_length=2)]
@@ -245,7 +245,7 @@ class Preset(Struct, frozen=True, kw_only=True):
     tau: float
     metric: str
     budget: float
-    loss: float  # on samples that the search did not use
+    loss: float  # It was measured on samples that the search did not use.
     setup: Setup
 
 
@@ -262,7 +262,7 @@ class Calibration(Struct, frozen=True, kw_only=True):
 
 
 class Probe(Struct, frozen=True):
-    """After each of `decoder_ids`, the checkpoint's best token under no rules, and its log-probability."""
+    """The checkpoint's best token after each of `decoder_ids`, under no rules, with its log-probability."""
 
     source_ids: Annotated[list[TokenId], Meta(min_length=1)]
     decoder_ids: Annotated[list[TokenId], Meta(min_length=1)]
@@ -290,7 +290,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     probes: list[Probe] = field(default_factory=list)
     drafter: AttachedDrafter | None = None
     calibration: Calibration = field(default_factory=Calibration)
-    versions: dict[str, str] = field(default_factory=dict)  # of the packages that exported it
+    versions: dict[str, str] = field(default_factory=dict)  # the versions of the packages that exported it
 
     def __post_init__(self) -> None:
         if missing := _TEXT_FILES[self.text.kind] - self.text.files.keys():
@@ -302,12 +302,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def graph_rules(self) -> Rules:
-        """Those that the graphs were written for."""
+        """Return the rules that the graphs were written for."""
         return self.exported_rules or self.rules
 
     @property
     def all_rules(self) -> list[Rules]:
-        """Whichever task is in view."""
+        """Return the rules of the exported task and of every named task, whichever is in view."""
         return [self.graph_rules, *(task.rules for task in self.tasks.values())]
 
     @property
@@ -320,13 +320,13 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
 
 def bare_code(tag: str) -> str:
-    """`fra` from `>>fra<<`, `__fra__` or `<2fra>`. Any other spelling stays."""
+    """Return `fra` for `>>fra<<`, `__fra__` or `<2fra>`, and any other spelling as it is."""
     found = _TAGGED_CODE.fullmatch(tag)
     return found[found.lastindex or 0] if found else tag
 
 
 def changed_fields(struct: Struct) -> dict[str, object]:
-    """Those that do not have their default."""
+    """Return the fields that do not have their default values."""
     values = ((spec, getattr(struct, spec.name)) for spec in structs.fields(struct))
     return {spec.name: value for spec, value in values if value != spec.default}
 

@@ -23,9 +23,8 @@ class Operation(Struct, frozen=True):
     kind: Literal[
         "lookup", "norm", "linear", "attention", "store", "input", "output", "head", "pointer", "masks"
     ]
-    arguments: dict[
-        str, Weight | bool | int | float | str
-    ]  # a value is the index of the operation that makes it
+    # An argument that names a value holds the index of the operation that makes it.
+    arguments: dict[str, Weight | bool | int | float | str]
 
 
 class Program(Struct, frozen=True):

@@ -83,7 +83,7 @@ def _purpose_of_model(manifest: Manifest, folder: Path) -> Purpose:
             return _SUMMARISATION
         if family != "mbart" and not (text.languages and len(text.languages.tokens) > 1):
             return OTHER
-    codes = (_standard_code(name or "") for name in _stated_pair(manifest, folder))
+    codes = (_standard_code((name or "").lower()) for name in _stated_pair(manifest, folder))
     # Marian also names groups of languages, such as `mul` and `gem`, and those have no code of two letters.
     source, target = (code if code and len(code) == 2 else None for code in codes)
     return Purpose("translation", source, target)

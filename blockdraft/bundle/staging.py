@@ -43,7 +43,7 @@ class Staging:
         return File(path.name, path.stat().st_size, digest)
 
     def preview(self, manifest: Manifest) -> Bundle:
-        """The staging folder as a complete bundle, with any missing files taken from the destination."""
+        """Return the staging folder as a complete bundle, taking any missing files from the destination."""
         for file in manifest.files():
             if not (path := self.folder / file.name).exists():
                 try:
@@ -59,7 +59,7 @@ class Staging:
         _flush_to_disk(self.folder / MANIFEST)
 
     def publish(self, manifest: Manifest) -> None:
-        """Files of `manifest` that were not staged must be in the destination already."""
+        """Switch the destination to `manifest`. Any of its files that was not staged must be there."""
         self._write_manifest(manifest)
         if not self.destination.exists():
             self.folder.rename(self.destination)
@@ -75,7 +75,7 @@ class Staging:
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Staging]:
-    """A private folder on the destination's file system. Only `Staging.publish` changes the bundle."""
+    """Yield a private folder on the destination's file system. Only `publish` changes the bundle."""
     destination = destination.resolve()
     # Inside a folder that exists, since it may be a mount point, which a rename cannot cross.
     parent = destination if destination.is_dir() else destination.parent

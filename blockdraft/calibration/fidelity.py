@@ -16,7 +16,7 @@ from blockdraft.options import Options
 from blockdraft.results import Result
 from blockdraft.runtime.scoring import Scorer
 
-_GROUP_CHARACTERS = 2000  # decoded together, between checks of the deadline
+_GROUP_CHARACTERS = 2000  # This much text is decoded between checks of the deadline.
 _MAX_SAMPLES = 500
 
 
@@ -46,13 +46,13 @@ class Baseline:
 
     @property
     def references(self) -> list[str]:
-        """The user's references, or else the baseline's own output."""
+        """Return the user's references, or else the baseline's own output."""
         pairs = zip(self.samples, self.results, strict=True)
         return [result.text if sample.reference is None else sample.reference for sample, result in pairs]
 
 
 def forced_choices(generator: Generator, examples: list[Example]) -> list[int]:
-    """The top token at each position of each example, with teacher forcing and no generation rules."""
+    """Return the best token at each position of each example, with teacher forcing and no rules."""
     scores = starmap(Scorer(generator).score, examples)
     return [token for scored in scores for token in scored.best_ids[:, 0].tolist()]
 
@@ -65,7 +65,7 @@ def measure_fidelity(
     options: Options,
     seconds: float,
 ) -> Fidelity:
-    """`choices` are the baseline's `forced_choices` for the first examples."""
+    """Compare a precision with the baseline, whose `forced_choices` for the first examples are `choices`."""
     texts, results, ours = [sample.source for sample in baseline.samples], baseline.results, choices
     if generator.precision != baseline.precision:
         results, ours, examples = generator.generate(texts, options), [], iter(baseline.examples)

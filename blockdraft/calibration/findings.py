@@ -13,7 +13,7 @@ class Fidelity(Struct, kw_only=True):
 
     precision: str
     samples: int
-    token_agreement: float  # with the baseline, under teacher forcing on its outputs
+    token_agreement: float  # the share of the baseline's tokens that it chooses, with teacher forcing
     same_outputs: float
     steady_samples: int
     steady_outputs: float  # share of drafted, batched outputs that equal plain decoding at batch 1
@@ -27,7 +27,7 @@ class Trial(Struct, kw_only=True):
 
     name: str
     block_size: int | None
-    speed_up: float  # over plain decoding
+    speed_up: float  # the speed relative to plain decoding
     tokens_per_second: float
     tokens_per_pass: float
 
@@ -58,7 +58,7 @@ class Relaxation(Struct, kw_only=True):
     beta: int
     tau: float
     samples: int
-    speed_up: float  # over exact verification
+    speed_up: float  # the speed relative to exact verification
     loss: float
 
 
@@ -68,7 +68,7 @@ class Search(Struct, kw_only=True):
     metric: str
     budget: float
     searched: list[Relaxation]
-    confirmations: list[Relaxation]  # on other samples
+    confirmations: list[Relaxation]  # trials on the samples that the search did not use
     chosen: Relaxation | None
 
     @property
@@ -85,7 +85,7 @@ class Search(Struct, kw_only=True):
 class Findings(Struct, kw_only=True):
     model: str
     baseline: str  # the precision that the others are compared with
-    has_references: bool  # or else scores are against the baseline's exact output
+    has_references: bool  # Without them, scores are against the baseline's exact output
     precisions: list[Fidelity]
     drafting: list[Drafting]
     search: Search | None

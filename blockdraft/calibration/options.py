@@ -19,7 +19,7 @@ class CalibrationOptions:
     backend: str = "auto"
     threads: int | None = None
     engine_dir: str | None = None
-    decoding: Options = field(default_factory=Options)  # for its languages and lengths
+    decoding: Options = field(default_factory=Options)  # Its languages and lengths apply.
 
     def __post_init__(self) -> None:
         if not 0 < self.minutes < math.inf:

@@ -12,12 +12,12 @@ from blockdraft.runtime.scoring import Scorer
 
 _ROWS = (1, 2, 8, 32)
 _WIDTHS = [1, 2, 3, 4, 6, 8, 12, 16]
-_SOURCE_TOKENS = 2048  # per batch, since each row has to be encoded
+_SOURCE_TOKENS = 2048  # A batch holds at most this many, since each row has to be encoded.
 _ROUNDS = 15
 
 
 def measure_costs(generator: Generator, samples: list[Sample], options: Options, seconds: float) -> Costs:
-    """With a source of median length in every row."""
+    """Time the verifier and the drafter, with a source of median length in every row."""
     prompt = generator.prompter.build(
         sorted((sample.source for sample in samples), key=len)[len(samples) // 2], options
     )

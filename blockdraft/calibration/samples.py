@@ -25,7 +25,7 @@ class Sample(NamedTuple):
 
 
 def read_samples(sources: InputFile, references: InputFile | None) -> list[Sample]:
-    """Shuffled, so that any prefix of the list is a fair sample."""
+    """Return distinct samples in random order, so that any prefix of the list is a fair sample."""
     kept: list[Sample] = []
     rng, count = random.Random(0), 0
     lines = iter_texts(sources)
@@ -64,7 +64,7 @@ def decodable(samples: list[Sample], generator: Generator, options: Options) -> 
 
 
 def for_seconds(items: Iterable[Item], seconds: float, min_items: int = 1) -> Iterator[Item]:
-    """Stops when one more item, at the pace so far, would overrun."""
+    """Yield items until one more, at the pace so far, would overrun the time."""
     start = time.monotonic()
     for count, item in enumerate(items, 1):
         yield item

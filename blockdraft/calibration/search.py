@@ -19,7 +19,7 @@ _SETTINGS = ((2, 0.1), (2, 0.4), (3, 1.0), (4, 2.0), (5, 3.0))  # beta and tau, 
 def search_relaxation(
     generator: Generator, samples: list[Sample], metric: str, options: CalibrationOptions, seconds: float
 ) -> Search:
-    """If the winner fails on the other half of the samples, only stricter settings are tried there."""
+    """Search on half of the samples and confirm on the rest. After a failure, try only stricter settings."""
     budget = options.max_quality_loss or 0.0
 
     def compare(subset: list[Sample], pairs: Iterable[tuple[int, float]], seconds: float) -> list[Relaxation]:

@@ -15,16 +15,16 @@ from blockdraft.export.precision.sensitivity import sensitive_sites
 logger = logging.getLogger(__name__)
 
 _CACHED = (".self.qkv", ".key", ".value")  # the sites whose output goes into a KV cache
-_SENSITIVITY_TOKENS = 320  # of source and output, padding included, that each trial runs on
-_MAX_SOURCE_TOKENS, _MAX_OUTPUT_TOKENS = 96, 48  # of each example in those trials
+_SENSITIVITY_TOKENS = 320  # Each trial runs on this many tokens of source, output and padding.
+_MAX_SOURCE_TOKENS, _MAX_OUTPUT_TOKENS = 96, 48  # Each example in a trial is cut to these lengths.
 
-Peaks = dict[str, tuple[float, float]]  # of each site's input and output
+Peaks = dict[str, tuple[float, float]]  # the highest input and output of each site
 
 
 def tune(
     precisions: list[str], writers: Writers, examples: list[Example], staging: Staging, seconds: float
 ) -> dict[str, Tuning]:
-    """Each of the searches that `precisions` need gets `seconds`."""
+    """Return a tuning for each low precision. Each search that this takes may run for `seconds`."""
     tunings = {}
     if {"fp16", GPU_INT8}.intersection(precisions):
         logger.info("Recording activation ranges")
@@ -45,7 +45,7 @@ def tune(
 def record_peaks(
     writers: Writers, precision: str, examples: list[Example], staging: Staging, seconds: float
 ) -> Peaks:
-    """In FP32, the longest sources first."""
+    """Record each site's peaks in FP32, starting with the longest sources."""
     highest: dict[str, float] = {}
     numerics = Numerics(
         "fp16" if precision == "fp16" else "fp32", instrument="ranges"

@@ -5,12 +5,12 @@ import shlex
 
 from blockdraft.bundle.manifest import Manifest
 
-# From checkpoints to the smallest that has their vocabulary and their training.
+# Each pattern maps to the smallest checkpoint that has the same vocabulary and training.
 _SIBLINGS = {
     r"(google-t5/)?t5-(base|large|3b|11b)": "google-t5/t5-small",
     r"google/flan-t5-(base|large|xl|xxl)": "google/flan-t5-small",
 }
-_GOOD_SPEED_UP = 2.0  # over plain decoding; trained drafters exceed it on text like their training text
+_GOOD_SPEED_UP = 2.0  # A trained drafter is faster than this on text like its training text.
 _MAX_BATCH_SIZE = 4  # in larger batches on a CPU, no drafter gains much
 
 

@@ -7,43 +7,46 @@ import click
 
 from blockdraft.cli.advice import after_export
 from blockdraft.cli.flags import prefix_flag, task_flag
+from blockdraft.cli.help import Command, Section
 
 logger = logging.getLogger(__name__)
 
-_file_flag = partial(click.option, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+_file_flag = partial(Section.FILES.option, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+_code_flag = partial(Section.MODEL.option, metavar="CODE")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("checkpoint")
-@click.option("-o", "--output", "destination", required=True, metavar="BUNDLE", help="The folder to write.")
+@click.option("-o", "--output", "destination", required=True, metavar="BUNDLE", help="Write this folder.")
 @task_flag
-@prefix_flag
 @click.option(
     "--purpose",
-    metavar="PURPOSE",
-    help="What the model is for: translation, a pair as in translation:en-de, summarisation or other.  "
-    "[default: inferred]",
+    help="Say what the model is for: translation, a pair as in translation:en-de, summarisation or other. "
+    "By default, this is inferred.",
 )
-@click.option(
-    "--precision", default="fp32", show_default=True, help="The precisions to write: any of fp32,fp16,int8."
+@click.option("--precision", default="fp32", help="Write any of fp32,fp16,int8. The default is fp32.")
+@click.option("--drafter", metavar="CHECKPOINT", help="Attach this drafter, such as a smaller sibling.")
+@prefix_flag
+@Section.MODEL.option("--max-source-tokens", type=int, help="Use this source limit, not the checkpoint's.")
+@Section.MODEL.option(
+    "--base", metavar="CHECKPOINT", help="Merge a LoRA adapter into this, not its own base."
 )
-@click.option("--drafter", metavar="CHECKPOINT", help="A drafter to attach, such as a smaller sibling.")
-@click.option("--max-source-tokens", type=int, help="The longest source to accept.  [default: the model's]")
-@click.option("--base", metavar="CHECKPOINT", help="A LoRA adapter's base.  [default: the one that it names]")
-@_file_flag("--source-dict", help="A fairseq model's source dictionary.  [default: beside the checkpoint]")
-@_file_flag("--target-dict", help="Its target dictionary.  [default: --source-dict, or beside it]")
-@_file_flag("--bpe-codes", help="Its BPE codes.  [default: beside the checkpoint]")
-@click.option("--source-lang", metavar="CODE", help="Its source language.  [default: the checkpoint's]")
-@click.option("--target-lang", metavar="CODE", help="Its target language.  [default: the checkpoint's]")
+@_code_flag("--source-lang", help="Name a fairseq model's source language, if its checkpoint does not.")
+@_code_flag("--target-lang", help="Name a fairseq model's target language, if its checkpoint does not.")
+@_file_flag("--source-dict", help="Read a fairseq model's source dictionary here, not beside the checkpoint.")
+@_file_flag("--target-dict", help="Read its target dictionary here. The default is --source-dict, if given.")
+@_file_flag("--bpe-codes", help="Read its BPE codes here, not beside the checkpoint.")
 def export(**flags: Any) -> None:
-    """Turn a Hugging Face Hub id, a checkpoint or LoRA folder, or a fairseq .pt file into a bundle.
+    """Turn a checkpoint into a bundle.
+
+    CHECKPOINT is a Hugging Face Hub id, the folder of a model or a LoRA adapter, or a fairseq .pt file.
 
     \b
     blockdraft export google-t5/t5-small --task translation_en_to_de -o en-de
     blockdraft export my-lora --purpose translation:en-fi -o tuned
     blockdraft export verifier.pt --drafter drafter.pt -o paper
     """
-    from blockdraft.export import FairseqText, export_bundle  # imports torch
+    from blockdraft.export import FairseqText, export_bundle  # This imports torch.
 
     text = FairseqText(**{name: flags.pop(name) for name in vars(FairseqText())})
     bundle = export_bundle(fairseq_text=text, **flags)

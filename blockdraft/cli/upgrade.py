@@ -1,15 +1,17 @@
 import click
 
+from blockdraft.cli.flags import checkpoint_flag
+
 
 @click.command()
 @click.argument("bundle")
-@click.option("--checkpoint", help="The bundle's checkpoint, if it has moved since the export.")
+@checkpoint_flag
 def upgrade(bundle: str, checkpoint: str | None) -> None:
     """Give a bundle from an early release the features that it lacks. Its drafter and calibration are kept.
 
     \b
     blockdraft upgrade en-de
     """
-    from blockdraft.export import upgrade_bundle  # imports torch
+    from blockdraft.export import upgrade_bundle  # This imports torch.
 
     upgrade_bundle(bundle, checkpoint)

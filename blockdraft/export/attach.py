@@ -41,7 +41,7 @@ def with_drafter(manifest: Manifest, drafter: AttachedDrafter | None) -> Manifes
 
 
 def stage_drafter(name: str, verifier: Bundle, staging: Staging) -> AttachedDrafter | None:
-    """`name` is a checkpoint, a trained drafter's safetensors file, a bundle that holds one, or `none`."""
+    """Stage a checkpoint, a trained drafter's file or another bundle's drafter, or nothing for `none`."""
     path = Path(name)
     if name == NO_DRAFTER:
         return None
@@ -57,7 +57,7 @@ def stage_drafter(name: str, verifier: Bundle, staging: Staging) -> AttachedDraf
 
 
 def carry_over(manifest: Manifest, staging: Staging) -> Manifest:
-    """With the drafter of the bundle that is being overwritten. A trained one is never dropped silently."""
+    """Add the drafter of the bundle that is being overwritten. A trained one is never dropped silently."""
     try:
         old = Bundle.open(staging.destination)
         if (drafter := old.manifest.drafter) is None:
@@ -104,7 +104,7 @@ def _for_new_graphs(calibration: Calibration, old: AttachedDrafter, new: Attache
 
 
 def drafter_for(precision: str, bundle: Bundle, staging: Staging) -> AttachedDrafter | None:
-    """The bundle's drafter, with graphs to go with one more precision of the verifier."""
+    """Return the bundle's drafter, with graphs to go with one more precision of the verifier."""
     drafter, manifest = bundle.manifest.drafter, bundle.manifest
     if drafter is None or precision in drafter.precisions:
         return drafter

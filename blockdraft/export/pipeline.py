@@ -173,7 +173,7 @@ def _write_text(
 
 
 def _earlier_calibration(staging: Staging, manifest: Manifest) -> Calibration:
-    """The calibration of the bundle that is being overwritten, if it holds the same model."""
+    """Return the calibration of the bundle that is being overwritten, if it holds the same model."""
     try:
         old = Bundle.open(staging.destination).manifest
     except BundleError:

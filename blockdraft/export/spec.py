@@ -85,7 +85,7 @@ class Network:
     output_scale: float = 1.0  # applied to the decoder's states before the projection
 
     def fingerprint(self) -> str:
-        """Identifies the trained weights. Computed tables are left out: their rounding varies by platform."""
+        """Return a checksum of the trained weights, without tables whose rounding varies by platform."""
         digest = xxhash.xxh3_64()
         for stack in (self.encoder, self.decoder):
             for weight in weights_of([stack.embedding, stack.layers]):
@@ -94,7 +94,7 @@ class Network:
 
 
 def weights_of(part: object) -> Iterator[Weight]:
-    """Every array within a description, in the order of its fields."""
+    """Yield every array within a description, in the order of its fields."""
     if isinstance(part, np.ndarray):
         yield part
     elif isinstance(part, list) or is_dataclass(part):
@@ -103,7 +103,7 @@ def weights_of(part: object) -> Iterator[Weight]:
 
 
 def sinusoids(length: int, width: int) -> Weight:
-    """As in fairseq: all the sines, then all the cosines."""
+    """Return fairseq's table of positions, which has all the sines and then all the cosines."""
     half = width // 2
     frequencies = np.exp(np.arange(half, dtype=np.float32) * np.float32(-np.log(10000) / (half - 1)))
     angles = np.outer(np.arange(length, dtype=np.float32), frequencies)

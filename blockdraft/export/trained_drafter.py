@@ -16,10 +16,10 @@ from blockdraft.export.tensor_files import write_tensors
 
 Kind = Literal["step", "block"]
 
-CANDIDATES = 4  # of any drafter: for branches, and for when the checkpoint's rules ban the best
+CANDIDATES = 4  # A drafter's other choices make branches, and stand in when the rules ban its best.
 RERANKED_CANDIDATES = 16
 
-_FORMAT_KEY = "blockdraft_drafter_1"  # of the metadata; a change of format takes a new key
+_FORMAT_KEY = "blockdraft_drafter_1"  # A change of format takes a new key in the metadata.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class VerifierIdentity:
 
 @dataclass(frozen=True)
 class Bridge:
-    """From an encoder's states to what the drafter attends to."""
+    """The layers that turn an encoder's states into what the drafter attends to."""
 
     mean: Weight  # these two standardise each feature, and are not trained
     scale: Weight
@@ -52,7 +52,7 @@ class Bridge:
 
 @dataclass(frozen=True)
 class RerankerWeights:
-    """See `runtime/drafting/reranker.py`."""
+    """The weights of a block drafter's sequential head, which `runtime/drafting/reranker.py` runs."""
 
     up: Linear
     down: Linear
@@ -76,7 +76,7 @@ class TrainedDrafter:
 
     @property
     def candidates(self) -> int:
-        """That a run gives for each position."""
+        """Return how many candidates a run gives for each position."""
         return RERANKED_CANDIDATES if self.reranker else CANDIDATES
 
     @property
@@ -84,7 +84,7 @@ class TrainedDrafter:
         return len(self.decoder.embedding) - 1
 
     def slots(self, vocabulary: int) -> NDArray[np.int64]:
-        """Each token's index in the shortlist, or the shortlist's length if it has none."""
+        """Return each token's index in the shortlist, or the shortlist's length if it is not listed."""
         slots = np.full(max(vocabulary, len(self.bias)), len(self.shortlist), np.int64)
         slots[self.shortlist] = np.arange(len(self.shortlist))
         return slots

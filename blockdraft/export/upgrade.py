@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def upgrade_bundle(bundle: str | Path, checkpoint: str | None = None) -> Bundle:
-    """Needs the checkpoint that the bundle was exported from, or `checkpoint` if that has moved."""
+    """Add what a bundle lacks, from the checkpoint that it was exported from or else from `checkpoint`."""
     if is_current((current := Bundle.open(bundle)).manifest):
         logger.info("%s has every feature already, and needs no upgrade", bundle)
         return current

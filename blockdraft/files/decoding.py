@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def decode_records(
     generator: "Generator", records: Iterator[Record], options: Options, *, may_wait: bool = False
 ) -> Iterator[tuple[Record, Result]]:
-    """With `may_wait` (reading can block), available records are decoded without waiting for more."""
+    """Yield each record with its result. If reading `may_wait`, decode what has arrived without delay."""
     ahead, errors = ReadAhead(records) if may_wait else None, list[FileError]()
     readable = _until_error(ahead or records, errors)
     more_is_coming = ahead.more_is_coming if ahead else lambda: True
@@ -37,7 +37,7 @@ def decode_records(
 
 
 def _until_error(records: Iterable[Record], errors: list[FileError]) -> Iterator[Record]:
-    """Records that were read before a read error are still decoded."""
+    """Yield records until a read fails, so that those before the error are still decoded."""
     try:
         yield from records
     except FileError as error:

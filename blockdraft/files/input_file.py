@@ -47,7 +47,7 @@ class InputFile:
 
     @property
     def is_stream(self) -> bool:
-        """Whether it can be read only once, and may keep the reader waiting."""
+        """Return whether the file can be read only once, and may keep the reader waiting."""
         path = Path(self.path)
         return self.path == "-" or (path.exists() and not path.is_file() and not path.is_dir())
 

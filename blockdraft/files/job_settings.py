@@ -27,7 +27,7 @@ class JobSettings:
     output: Output
 
     def stored(self) -> dict[str, object]:
-        """Keyed as messages name them. Defaults are left out, so that a new option fits an old job."""
+        """Return the settings by their names in messages. Defaults are left out, so old jobs still fit."""
         source = self.source or InputFile("-")
         flags = self.changed_options() | {
             "precision": self.precision,
@@ -42,7 +42,7 @@ class JobSettings:
         return identity | {as_flag(name): value for name, value in flags.items()}
 
     def difference(self, stored: dict[str, object]) -> str | None:
-        """The first setting that differs."""
+        """Return the name of the first setting that differs, if any does."""
         ours = json.loads(json.dumps(self.stored()))
         return next((name for name in ours | stored if ours.get(name) != stored.get(name)), None)
 
@@ -57,7 +57,7 @@ class JobSettings:
         return {field.name: value for field, value in values if value != field.default}
 
     def _model_checksum(self) -> str:
-        """By content, so that a bundle may be moved, upgraded or given a drafter."""
+        """Identify the model by its content, so that a bundle may be moved, upgraded or given a drafter."""
         manifest, options = self.manifest, self.options
         parts: list[object] = [
             manifest.model.fingerprint,

@@ -18,7 +18,7 @@ JOURNAL_VERSION = 2
 
 
 class Entry(NamedTuple):
-    input: str  # checksums
+    input: str  # This and `output` are checksums.
     output: str
     status: str  # `ok` or `failed`
 

@@ -24,7 +24,7 @@ def dump_object(fields: dict[str, Any]) -> str:
 
 
 def extended(row: str, added: dict[str, Any], reserved: Collection[str]) -> str:
-    """One line. A field of `row` that has a reserved name is kept as `input_NAME`."""
+    """Return `row` with fields added, as one line. A field with a reserved name is kept as `input_NAME`."""
     keys, pieces, copied = list(_keys(row)), [], 0
     taken, renamed = {key for key, _, _ in keys}.union(reserved), dict[str, str]()
     for key, start, end in keys:
@@ -38,7 +38,7 @@ def extended(row: str, added: dict[str, Any], reserved: Collection[str]) -> str:
 
 
 def _keys(row: str) -> Iterator[tuple[str, int, int]]:
-    """Of a valid object, each with its span."""
+    """Yield each key of a valid JSON object, with where it starts and ends."""
 
     def skip(index: int) -> int:
         found = _PUNCTUATION.match(row, index)

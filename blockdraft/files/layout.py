@@ -13,7 +13,7 @@ OUTPUT_FIELD = "output"
 
 
 class Record(NamedTuple):
-    number: int  # of its first line
+    number: int  # the number of its first line
     text: str
     error: str | None = None
     fields: Any = None  # whatever its layout needs to write it again
@@ -25,18 +25,18 @@ class Layout(ABC):
     records: Iterator[Record]
 
     def preamble(self, output_field: str) -> str:
-        """What the output starts with, before any record."""
+        """Return what the output starts with, before any record."""
         return ""
 
     @abstractmethod
     def render(self, record: Record, result: Result, output_field: str) -> str: ...
 
     def as_object(self, record: Record) -> str:
-        """Its fields in JSON."""
+        """Return the record's fields as a JSON object."""
         return "{}"
 
     def split_output(self, lines: Iterable[bytes]) -> Iterator[bytes]:
-        """What `render` wrote for each record, without a last one that is torn."""
+        """Yield what `render` wrote for each record, except a last one that is torn."""
         return whole_lines(lines)
 
 

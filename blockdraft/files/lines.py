@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from blockdraft.errors import FileError, summarise
 from blockdraft.files.input_file import InputFile
 
-MAX_LINE_CHARACTERS = 1_000_000  # with all of its fields
+MAX_LINE_CHARACTERS = 1_000_000  # This counts all of a line's fields.
 
 _NOT_TEXT = {
     b"PK\x03\x04": "a ZIP archive, or an Office document",
@@ -36,7 +36,7 @@ class Line(NamedTuple):
 
 
 def _mark_bytes(error: UnicodeError) -> tuple[str, int]:
-    """Like `surrogateescape`, for any encoding: a bad byte then costs only its own line."""
+    """Act like `surrogateescape` for any encoding, so that a bad byte costs only its own line."""
     assert isinstance(error, UnicodeDecodeError)
     return "".join(chr(0xDC80 | byte) for byte in error.object[error.start : error.end]), error.end
 
@@ -45,7 +45,7 @@ codecs.register_error("blockdraft", _mark_bytes)
 
 
 class Lines:
-    """Opened at once, so that a missing file is refused before any work. Reading to the end closes it."""
+    """A file's lines. It opens at once, to refuse a missing file early, and closes when it has been read."""
 
     def __init__(self, source: InputFile) -> None:
         self._source, self._stack = source, ExitStack()

@@ -35,15 +35,15 @@ _CONTENTS = {
     "LaTeX": r"^\\(?:documentclass|usepackage|begin\{|section\{)",
 }
 _SNIFFED_LINES = 60
-_SNIFFED_CHARACTERS = 250  # of a line
+_SNIFFED_CHARACTERS = 250  # Only this much of each line is looked at.
 _WRAPPED_COLUMNS = range(20, 161)
-_MIN_FILL = 0.7  # of the width, with the next word
-_MIN_WRAPPED_SHARE = 1 / 3  # of the breaks; the others follow a stop or come before a capital
+_MIN_FILL = 0.7  # With the next word, a wrapped line fills this share of the width.
+_MIN_WRAPPED_SHARE = 1 / 3  # The other breaks follow a stop or come before a capital.
 _MAX_LINES_A_SENTENCE = 10  # lists of titles, names or queries have hardly a stop
 
 
 def with_warnings(lines: Iterator[Line], source: InputFile) -> Iterator[Line]:
-    """At most one. The lines are watched as they pass, so that a slow pipe is never kept waiting."""
+    """Return the lines, and warn at most once. They are watched as they pass, so a pipe never waits."""
     if kind := next((kind for kind, names in _SUFFIXES.items() if source.suffix in names.split()), None):
         _warn_of_structure(source, kind)
         return lines

@@ -18,13 +18,13 @@ from blockdraft.results import Result
 
 
 class Output:
-    """Locked at once, and changed only by the first result, so that a refusal leaves it as it was."""
+    """A job's output. It is locked at once but changed only by the first result, so a refusal spares it."""
 
     def __init__(self, path: str, layout: Layout, field: str, *, as_json: bool) -> None:
         self.name = "standard output" if path == "-" else path
         self.layout, self.field, self.as_json = layout, field, as_json
         self.preamble = _encode("" if as_json else layout.preamble(field))
-        self.kept = 0  # bytes of an earlier run
+        self.kept = 0  # the bytes that are kept from an earlier run
         self.journal: Journal | None = None
         self._path, self._started = Path(path), False
         self._is_stdout, self._is_new = path == "-", path != "-" and not os.path.lexists(path)
@@ -109,5 +109,5 @@ def check_destination(output: str, source: InputFile | None) -> None:
 
 
 def _encode(text: str) -> bytes:
-    """Bytes that could not be decoded, in a row that failed, go out as they came."""
+    """Encode text as UTF-8. Bytes that could not be decoded, in a row that failed, go out as they came."""
     return text.encode(errors="surrogateescape")

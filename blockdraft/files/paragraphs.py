@@ -15,7 +15,7 @@ _OVER_LIMIT = f"is over the limit of {MAX_CHARACTERS:,} characters for one input
 
 
 class Paragraphs(Layout):
-    """A record's `fields` is what parts it from the one before."""
+    """Text that is read a paragraph at a time. A record's `fields` is the separator before it."""
 
     format = "text"
 
@@ -58,7 +58,7 @@ class WholeFile(Layout):
 
 
 def _groups(lines: Iterable[Line]) -> Iterator[Iterator[Line]]:
-    """Lazy, so that a pipe gets its answer at the first blank line."""
+    """Group lines into paragraphs lazily, so that a pipe gets its answer at the first blank line."""
     runs = groupby(lines, lambda line: bool(line.error or line.text.strip()))
     return (group for has_text, group in runs if has_text)
 

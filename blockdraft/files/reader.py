@@ -17,7 +17,7 @@ from blockdraft.text.sentences import has_words
 
 logger = logging.getLogger(__name__)
 
-_SNIFF_LINES = 100  # of a JSON file, read to find its fields
+_SNIFF_LINES = 100  # This many lines of a JSON file are read to find its fields.
 # Sorting a run of combining marks takes quadratic time, so a run longer than any word is cut.
 _RUN_OF_MARKS = re.compile(r"([^\w\s]{64})")
 
@@ -49,7 +49,7 @@ def open_source(source: InputFile, *, quiet: bool = False, keep_layout: bool = F
 
 
 def normalise_nfc(text: str) -> str:
-    """Accents in NFC, the form that models were trained on."""
+    """Compose accents into NFC, the form that models were trained on."""
     if text.isascii():
         return text
     return "".join(unicodedata.normalize("NFC", part) for part in _RUN_OF_MARKS.split(text))
@@ -60,7 +60,7 @@ def text_of(record: Record) -> str:
 
 
 def iter_texts(source: InputFile, *, quiet: bool = False) -> Iterator[str]:
-    """One for each record. A bad one is logged and left blank, so that aligned files stay aligned."""
+    """Yield each record's text. A bad one is logged and left blank, so that aligned files stay aligned."""
     for record in open_source(source, quiet=quiet).records:
         if record.error and not quiet:
             logger.warning("Line %d of %s is left out: %s", record.number, source, record.error)

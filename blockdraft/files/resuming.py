@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 Decode = Callable[[Iterator[Record]], Iterator[tuple[Record, Result]]]
 
-_SPOT_CHECKS = 8  # records
+_SPOT_CHECKS = 8  # This many records are decoded again if there are no checksums.
 
 
 def kept_records(output: Output, settings: JobSettings, decode: Decode) -> Iterator[tuple[Record, bool]]:
@@ -73,7 +73,7 @@ def _require_same_settings(output: Output, journal: Journal, settings: JobSettin
 
 
 def _spot_check(output: Output, kept: list[tuple[Record, bytes]], decode: Decode) -> None:
-    """A few may differ, since in low precision an output can depend on its batch."""
+    """Decode the last records again. A few may differ, since in low precision the batch can matter."""
     same = sum(
         _answer_in(output, output.render(*answer)) == _answer_in(output, written)
         for answer, (_, written) in zip(decode(record for record, _ in kept), kept, strict=True)

@@ -15,9 +15,9 @@ from blockdraft.results import Result
 
 DELIMITERS = ",;\t|"
 
-_TITLE_ROWS = 20  # may stand above the header
+_TITLE_ROWS = 20  # This many rows may stand above the header.
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_MIN_ROW_SHARE = 0.75  # of the lines between two quotes; if so many look like rows, the quotes are stray
+_MIN_ROW_SHARE = 0.75  # Two quotes are stray if this share of the lines between them look like rows.
 _INCHES = re.compile(r'\d"\s*\Z')
 
 
@@ -124,7 +124,7 @@ class Table(Layout):
         return Record(lines[0].number, text, error, cells, warning)
 
     def _swallows_rows(self, lines: list[Line], cells: list[str]) -> bool:
-        """Whether a stray quote has met another, which is valid CSV too."""
+        """Return whether a stray quote has met another, which is valid CSV too."""
         if len(lines) == 1:
             return False
         if len(cells) != len(self._header) and self._fits(lines[0]):
@@ -137,7 +137,7 @@ class Table(Layout):
         return sum(fits) >= _MIN_ROW_SHARE * len(fits)
 
     def _fits(self, line: Line) -> bool:
-        """Whether it looks like a whole row. A comma or a semicolon before a space may be prose."""
+        """Return whether a line looks like a whole row. A comma or semicolon before a space may be prose."""
         count = line.text.count(self._delimiter)
         in_prose = 0 if self._delimiter == "\t" else line.text.count(f"{self._delimiter} ")
         if count == 1 and line.text.endswith(",") and line.text[-2:-1].isalpha():  # as in "Dear Sir,"
@@ -145,7 +145,7 @@ class Table(Layout):
         return bool(line.text.strip()) and count - in_prose == len(self._header) - 1
 
     def _feed(self, taken: list[Line]) -> Iterator[str]:
-        """The first of `taken`, then as many more lines as an open quote asks for, within the limit."""
+        """Yield the line in `taken`, then as many more as an open quote asks for, within the limit."""
         size = 0
         while (size := size + len(taken[-1].text) + 1) <= MAX_LINE_CHARACTERS + 1:
             yield taken[-1].text + "\n"
@@ -161,7 +161,7 @@ class Table(Layout):
 def tsv_delimiters(
     lines: Iterator[Line], field: str | None, *, is_stream: bool
 ) -> tuple[str, Iterator[Line]]:
-    """Those to try, and the lines again. Where there are tabs, a comma in a title or a header is text."""
+    """Return the delimiters to try, and the lines again. Where there are tabs, a comma is only text."""
     first: list[Line] = []
     for line in islice(lines, _TITLE_ROWS + 1):
         first.append(line)

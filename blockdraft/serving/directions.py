@@ -17,7 +17,7 @@ _ASSUMED = "The source was taken to be in {code}, since no language is detected.
 
 @dataclass(frozen=True)
 class _Direction:
-    """From any of `sources` to any of `targets`. An empty list stands for languages that are not known."""
+    """A way to translate any of `sources` to any of `targets`. A list is empty if they are not known."""
 
     sources: list[str]
     targets: list[str]
@@ -26,8 +26,8 @@ class _Direction:
 
 
 class Chosen(NamedTuple):
-    fields: dict[str, str]  # of a request
-    source: str | None  # given, or else assumed; nothing is detected
+    fields: dict[str, str]  # the request's fields that choose the direction
+    source: str | None  # It is given or assumed, and never detected.
     warnings: list[str]
 
 
@@ -48,7 +48,7 @@ class Directions:
         self.targets = sorted({code for direction in self._all for code in direction.targets})
 
     def choose(self, source: str | None, target: str, names: tuple[str, str]) -> Chosen:
-        """`names` are the protocol's for the two."""
+        """Return the fields that ask for this pair. `names` are the protocol's names for its two sides."""
         if not self._all:
             remedy = "Serve one that does, or correct this one's purpose with `export --purpose`"
             raise ApiError(400, f"This model does not translate, so it has no `{names[1]}`. {remedy}.")

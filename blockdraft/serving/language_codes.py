@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from blockdraft.text.sentences import iso_639_1
 
-Code = Annotated[str, Meta(max_length=40)]  # in a request
+Code = Annotated[str, Meta(max_length=40)]  # a language code in a request
 
 _SYNONYMS = {"no": "nb", "fil": "tl"}
 _TRADITIONAL_CHINESE = {"tw", "hk", "mo"}
@@ -34,12 +34,12 @@ class Tag(NamedTuple):
 
     @property
     def name(self) -> str:
-        """In English."""
+        """Return the language's name in English."""
         return _names().get(self.language, self.language)
 
 
 def closest(wanted: str, codes: Iterable[str]) -> str | None:
-    """The code of the same language and script; of several, that of the same region, or else of none."""
+    """Return the code of the same language and script, preferring the same region and then no region."""
     if wanted in (codes := list(codes)):
         return wanted
     tag = Tag.of(wanted)

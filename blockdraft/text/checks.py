@@ -18,8 +18,8 @@ SPLIT_SUMMARY = Message(
     "This model summarises, and {split_sentences} makes it summarise each sentence alone. Leave that out."
 )
 
-_NAMED, _MAX_SHOWN = 8, 100  # spans in a warning, and the characters of each
-_MIN_RATIO = 0.5  # of tokens, which unlike characters compare across scripts
+_NAMED, _MAX_SHOWN = 8, 100  # A warning names this many spans, and shows this many characters of each.
+_MIN_RATIO = 0.5  # Lengths are compared in tokens, which unlike characters compare across scripts.
 _MIN_SOURCE_TOKENS = 8  # below this, the ratio says nothing
 _EMPTY = Message(
     "The model's output is empty, or has no word. Rephrase the source, or try {split_sentences}."
@@ -54,11 +54,8 @@ def span_warnings(expected: tuple[str, ...], output: str) -> list[Message]:
         return []
     lost = [*Counter(expected) - Counter(output[mark.start : mark.end] for mark in find_marks(output))]
     named = ", ".join(repr(span[:_MAX_SHOWN]) for span in lost[:_NAMED]) + " and more" * (len(lost) > _NAMED)
-    return (
-        [Message("The output has lost or changed {named}. Use {protect} to keep such spans.", named=named)]
-        if lost
-        else []
-    )
+    warning = "The output has lost or changed {named}. Use {protect} to keep such spans."
+    return [Message(warning, named=named)] if lost else []
 
 
 class Output(NamedTuple):
@@ -70,7 +67,7 @@ class Output(NamedTuple):
 def output_warnings(
     output: Output, unknown: int | None, translated_tokens: int, options: Options
 ) -> list[str | Message]:
-    """`translated_tokens` counts the source without its instruction, and is 0 unless the model translates."""
+    """Check an output. `translated_tokens` counts a translator's source without its instruction, or is 0."""
     warnings: list[str | Message] = [_GAP] * (unknown in output.token_ids)
     count, is_cut = len(output.token_ids), output.finish_reason == "length" and options.max_new_tokens is None
     is_short = translated_tokens >= max(_MIN_SOURCE_TOKENS, (count + 1) / _MIN_RATIO)

@@ -234,7 +234,10 @@ def test_it_can_be_checked_and_given_a_drafter_again(cli, release, copy):
 @pytest.mark.parametrize("name", ["step", "sibling"])
 def test_calibration_leaves_it_whole(release, copy, sources, name):
     before = Bundle.open(bundle := copy(name)).manifest
-    calibrate_bundle(bundle, sources, options=CalibrationOptions(precision="int8", minutes=0.03, threads=1))
+    options = CalibrationOptions(
+        precision="int8", minutes=0.03, threads=1, decoding=Options(max_new_tokens=8)
+    )
+    calibrate_bundle(bundle, sources, options=options)
     after = Bundle.open(bundle).manifest
     assert after.purpose == before.purpose
     assert after.drafter.trained == before.drafter.trained

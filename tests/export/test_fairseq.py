@@ -145,7 +145,8 @@ def change_weights(change):
 def test_a_bad_file_is_explained(cli, folder, tmp_path, damage, message):
     damage(folder)
     done = cli("export", folder / "verifier.pt", "-o", tmp_path / "bundle")
-    assert (done.exit_code, message in done.stderr) == (1, True), done.stderr
+    assert done.exit_code == 1
+    assert message in done.stderr
     assert not (tmp_path / "bundle").exists()
 
 

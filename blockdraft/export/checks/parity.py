@@ -35,12 +35,12 @@ class Finding:
 
 
 def sample_options(manifest: Manifest, options: Options) -> Options:
-    """Options under which any bundle can decode `SAMPLES`."""
+    """Return options under which any bundle can decode `SAMPLES`."""
     return replace(with_any_language(manifest, options), truncate=True)
 
 
 def load_origin(bundle: Bundle, checkpoint: str | None = None) -> Checkpoint:
-    """The checkpoint that a bundle was exported from, or `checkpoint` in its place."""
+    """Load the checkpoint that a bundle was exported from, or `checkpoint` in its place."""
     origin = bundle.manifest.origin
     base = origin.base
     if base and (bundle.folder / base).is_dir():
@@ -62,7 +62,7 @@ def compare(
     settings: dict[str, Options],
     progress: Callable[[list[str]], Iterable[str]] = iter,
 ) -> Iterator[Finding]:
-    """Every difference from the checkpoint, under named settings that may differ only in speed."""
+    """Yield every difference from the checkpoint, under named settings that may differ only in speed."""
     options = next(iter(settings.values()))
     manifest = for_task(generator.bundle, options.task, options.prefix).manifest
     reference = Reference(replace(checkpoint, task=manifest.origin.task), manifest, options)

@@ -31,7 +31,7 @@ class Difference:
     index: int
     expected: int
     actual: int
-    margin: float  # by which the checkpoint prefers its token; infinite if its rules forbid ours
+    margin: float  # how far the checkpoint prefers its token, which is infinite if its rules forbid ours
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Expected:
 
 
 class Reference:
-    """Takes its rules from the checkpoint, not from the bundle, so that a misread rule shows."""
+    """The checkpoint's own decoding. Its rules do not come from the bundle, so a misread rule shows."""
 
     def __init__(self, checkpoint: Checkpoint, manifest: Manifest, options: Options) -> None:
         self.model, self.tokenizer = checkpoint.model, checkpoint.tokenizer
@@ -70,7 +70,7 @@ class Reference:
         return list(self.tokenizer(prompt, truncation=True, max_length=limit)["input_ids"])
 
     def decode(self, prompt: Prompt) -> Expected:
-        """Of the prompt's rules, only the ids of the caller's own texts are used."""
+        """Decode a prompt. Its rules supply only the start token and the ids of the caller's banned words."""
         source, settings = torch.tensor([prompt.source_ids]), dict(self.settings)
         if prompt.target_prefix:
             settings["decoder_input_ids"] = torch.tensor([[prompt.rules.start_token, *prompt.target_prefix]])
@@ -104,7 +104,7 @@ class Reference:
         )
 
     def logprobs(self, prompt: Prompt, output_ids: list[int]) -> list[float]:
-        """Teacher-forced, under no rules."""
+        """Return the log-probability of each output token, with teacher forcing and no rules."""
         decoder_ids = torch.tensor([[prompt.rules.start_token, *output_ids[:-1]]])
         logits = self.model(
             torch.tensor([prompt.source_ids]), decoder_input_ids=decoder_ids, use_cache=False
@@ -145,9 +145,7 @@ class Reference:
         if languages is None:
             return
         if source is not None:
-            if hasattr(
-                self.tokenizer, "lang_code_to_token"
-            ):  # M2M100's knows only the codes that it came with
+            if hasattr(self.tokenizer, "lang_code_to_token"):  # M2M100's knows only its original codes.
                 token = self.tokenizer.convert_ids_to_tokens(languages.tokens[source])
                 self.tokenizer.lang_code_to_token.setdefault(source, token)
                 self.tokenizer.lang_token_to_id.setdefault(token, languages.tokens[source])

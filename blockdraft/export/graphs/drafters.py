@@ -128,7 +128,7 @@ def sibling_decoder_graph(network: Network, weights: WeightFile) -> Graph:
 def fairseq_decoder_graph(
     network: Network, copy: Weight | None, mask_token: int, weights: WeightFile
 ) -> Graph:
-    """The paper's decoder: attention runs both ways over the output and the masks, so nothing is cached."""
+    """Write the paper's decoder. It attends both ways over the output and the masks, so it has no cache."""
     graph, stack, encoder = Graph("decoder", weights), network.decoder, network.encoder
     assert stack.positions is not None
     assert encoder.positions is not None
@@ -170,12 +170,12 @@ def fairseq_decoder_graph(
 
 
 def _rows(graph: Graph, table: Weight, indices: str) -> str:
-    """Positions past the table share its last row."""
+    """Look up positions in a table. Those past its end share its last row."""
     return graph.op("Gather", graph.weight(table), graph.op("Min", indices, graph.ints(len(table) - 1)))
 
 
 def _last_read(graph: Graph) -> str:
-    """Where each row ends, [batch, 1]. What follows is padding."""
+    """Return where each row ends, [batch, 1]. What follows is padding."""
     return graph.op("Gather", contract.READS, graph.ints([-1]), axis=1)
 
 
@@ -196,7 +196,7 @@ def _project(graph: Graph, layers: Layers, states: str, projection: Linear) -> s
 
 
 def _select_best(graph: Graph, probs: str, tokens: str | None = None, count: int = CANDIDATES) -> None:
-    """`tokens` says which token each column stands for, if not its own index."""
+    """Output the best tokens. `tokens` gives each column's token, if that is not its index."""
     shape: Shape = ["batch", "draft", count]
     best = graph.output(contract.BEST_PROBS, shape)
     ids = graph.output(contract.BEST_IDS, shape, TensorProto.INT64)

@@ -28,20 +28,20 @@ class Fusion:
     _deferred: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def add(self, kind: str, result: str = "", **arguments: Any) -> str:
-        """Arguments that are None are left out."""
+        """Record an operation that makes `result`. Arguments that are None are left out."""
         self._makers[result] = step = _Step(kind, {**arguments, **self._resolved(arguments.get("input"))})
         self._deferred.pop(result, None)
         self._steps.append(step)
         return result
 
     def defer(self, result: str, value: str, **arguments: Any) -> str:
-        """With no arguments, `result` is `value` in another shape."""
+        """Leave the work that makes `result` to its user. With no arguments, it is `value` reshaped."""
         if result != value:
             self._deferred[result] = {**self._resolved(value), **arguments}
         return result
 
     def extend(self, result: str, value: str, kind: str | None = None, **arguments: Any) -> str:
-        """The operation that makes `value` goes on to make `result`."""
+        """Let the operation that makes `value` go on to make `result`."""
         self._makers[result] = step = self._makers[self._resolved(value)["input"]]
         step.kind, step.arguments = kind or step.kind, step.arguments | arguments
         return result

@@ -40,10 +40,10 @@ class Numerics:
 
 
 class WeightFile:
-    """Stores each distinct array once, which is what keeps tied embeddings tied."""
+    """A file that stores each distinct array once, which is what keeps tied embeddings tied."""
 
     def __init__(self, stream: BinaryIO, numerics: Numerics) -> None:
-        self.numerics = numerics  # of every graph that uses it
+        self.numerics = numerics  # Every graph that uses this file shares them.
         self._stream = stream
         self._offsets: dict[bytes, int] = {}
 
@@ -109,13 +109,13 @@ class Graph:
         return outputs
 
     def half(self, value: str) -> str:
-        """`value` for a matrix product: in FP16, if the graph is of mixed precision."""
+        """Return `value` for a matrix product, which takes FP16 if the graph is of mixed precision."""
         if self.mixed and value not in self._halves:
             self._halves.add(value := self._cast(value, TensorProto.FLOAT16))
         return value
 
     def cached(self, value: str) -> str:
-        """`value` in the type of the KV cache."""
+        """Return `value` in the type of the KV cache."""
         return self.half(value) if self.cache_type == TensorProto.FLOAT16 else self.fp32(value)
 
     def fp32(self, value: str) -> str:
@@ -141,12 +141,12 @@ class Graph:
         return self.op("Unsqueeze", value, self.ints(list(axes)))
 
     def arange(self, value: str, axis: int) -> str:
-        """0, 1, ... along one axis of `value`."""
+        """Return the indices along one axis of `value`."""
         size = self.op("Gather", self.op("Shape", value), self.ints(axis))
         return self.op("Range", self.ints(0), size, self.ints(1))
 
     def last_axis(self, value: str) -> str:
-        """Its size, [1]."""
+        """Return the size of the last axis of `value`, [1]."""
         return self.op("Shape", value, start=-1)
 
     def ints(self, value: int | list[int]) -> str:
@@ -184,7 +184,7 @@ class Graph:
         return self._initializers[key]
 
     def store(self, values: NDArray[Any] | None) -> Weight | None:
-        """For a fused operation."""
+        """Store an array for a fused operation, and return where it lies."""
         return None if values is None else stored_as(values, self._weights.add(values))
 
     def program(self) -> Program:

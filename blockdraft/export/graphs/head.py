@@ -9,7 +9,7 @@ from blockdraft.export.spec import Linear, Network
 
 
 def write_head(graph: Graph, layers: Layers, hidden: str, network: Network, penalty: float) -> None:
-    """All of it works on flat tensors, [tokens, n]."""
+    """Write the projection, the rules and the outputs. All of it works on flat tensors, [tokens, n]."""
 
     def flat_input(name: str) -> str:
         return graph.op("Flatten", graph.input(name), axis=2)
@@ -81,14 +81,14 @@ def _penalise(graph: Graph, logits: str, penalty: float) -> str:
 
 
 def _log_sum_exp(graph: Graph, logits: str) -> str:
-    """Spelt out, since ONNX Runtime's ReduceLogSumExp takes ten times as long."""
+    """Write the log-sum-exp out in steps, since ONNX Runtime's ReduceLogSumExp takes ten times as long."""
     peak = graph.op("ReduceMax", logits, graph.ints([1]))
     total = graph.op("ReduceSum", graph.op("Exp", graph.op("Sub", logits, peak)), graph.ints([1]))
     return graph.op("Add", graph.op("Log", total), peak)
 
 
 def _unquantised(graph: Graph, states: str, projection: Linear, tokens: str) -> str:
-    """The logits of a few tokens, from FP16 weights."""
+    """Compute the logits of a few tokens from FP16 weights."""
     rows = graph.op("Gather", graph.weight(projection.weight, half=True), tokens)
     logits = graph.op("Squeeze", graph.op("MatMul", rows, graph.unsqueeze(states, 2)), graph.ints([2]))
     if projection.bias is None:

@@ -25,11 +25,11 @@ class Memory:
     keys: str  # [batch, heads, head_size, length]
     values: str  # [batch, heads, length, head_size]
     bias: str  # broadcasts to [batch, heads, queries, length]
-    layer: int | None = None  # of the KV cache that holds them
+    layer: int | None = None  # the layer of the KV cache that holds them
 
 
 class Layers:
-    """Writes the layers of one stack over `tokens`, [batch, length]."""
+    """A writer of the layers of one stack over `tokens`, [batch, length]."""
 
     def __init__(self, graph: Graph, stack: Stack, tokens: str) -> None:
         self._graph = graph
@@ -49,7 +49,7 @@ class Layers:
         return self.norm(self.flatten(states, stack.width), stack.embedding_norm)
 
     def add_positions(self, states: str, table: Weight, positions: str, skipped: int | None = None) -> str:
-        """To [batch, length, width]. Positions past the table share its last row."""
+        """Add position vectors to [batch, length, width]. Positions past the table share its last row."""
         graph = self._graph
         vectors = graph.op(
             "Gather", graph.weight(table), graph.op("Min", positions, graph.ints(len(table) - 1))
@@ -153,14 +153,14 @@ class Layers:
         )
 
     def unflatten(self, states: str, *sizes: int, into: str | None = None) -> str:
-        """Flat states to [batch, length, *sizes]."""
+        """Reshape flat states to [batch, length, *sizes]."""
         graph = self._graph
         if sizes not in self._shapes:
             self._shapes[sizes] = graph.op("Concat", self._token_shape, graph.ints(list(sizes)), axis=0)
         return graph.fusion.defer(graph.op("Reshape", states, self._shapes[sizes], into=into), states)
 
     def unflatten_like(self, values: str, *, into: str) -> str:
-        """Flat values to [batch, length, n], where n is dynamic and may be 0."""
+        """Reshape flat values to [batch, length, n], where n is dynamic and may be 0."""
         graph = self._graph
         shape = graph.op("Concat", self._token_shape, graph.last_axis(values), axis=0)
         return graph.op("Reshape", values, shape, allowzero=1, into=into)
@@ -172,7 +172,7 @@ class Layers:
         return self._graph.op("Transpose", self.unflatten(states, heads, size), perm=order, into=into)
 
     def _attend(self, flat: str, queries: str, memory: Memory, spec: Attention, part: str) -> str:
-        """`flat` is the projection that `queries` come from."""
+        """Attend to `memory` and project the result. `flat` is the projection that `queries` come from."""
         graph, stack = self._graph, self.stack
         if stack.scale_scores:
             queries = self.scale(queries, stack.head_size**-0.5)

@@ -45,7 +45,7 @@ def _tree_attention(graph: Graph, layers: Layers) -> tuple[str, str]:
 def chain_attention(
     graph: Graph, layers: Layers, horizon: Callable[[str], str] = lambda positions: positions
 ) -> tuple[str, str]:
-    """`horizon` gives the last cache slot that each position may see, which is its own by default."""
+    """Return a chain's positions and bias. `horizon` gives the last cache slot that each may see."""
     positions = graph.op(
         "Add", graph.unsqueeze(contract.CACHE_POSITIONS, 1), graph.arange(contract.TOKENS, 1)
     )
@@ -87,7 +87,7 @@ def write_cross_cache(graph: Graph, layers: Layers, states: str, decoder: Stack)
 def write_cached_decoder(
     graph: Graph, stack: Stack, attention: Callable[[Graph, Layers], tuple[str, str]]
 ) -> tuple[Layers, str]:
-    """`attention` gives each token's position, [batch, block], and its self-attention bias."""
+    """Write a decoder. `attention` gives each token's position, [batch, block], and its attention bias."""
     tokens, starts = graph.input(contract.TOKENS), graph.input(contract.CACHE_POSITIONS)
     layers = Layers(graph, stack, tokens)
     cache_shape: Shape = ["batch", stack.heads, "capacity", stack.head_size]
@@ -131,7 +131,7 @@ def write_decoder_layer(
 
 
 def cross_cache(decoder: Stack, layer: int) -> list[tuple[str, Shape]]:
-    """Keys are stored with the source axis last, as every pass multiplies by them."""
+    """Return a layer's names and shapes. Keys have the source axis last, as each pass multiplies by them."""
     keys, values = contract.cross_cache(layer)
     return [
         (keys, ["batch", decoder.heads, decoder.head_size, "source"]),

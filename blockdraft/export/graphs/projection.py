@@ -17,7 +17,7 @@ _CPU_WEIGHT_LIMIT = 64
 
 
 def project(graph: Graph, site: str, states: str, spec: Linear, *, fp32: bool, relu: bool) -> str:
-    """`states` is [tokens, inputs], and goes through a ReLU first if `relu`. `fp32` rules out FP16."""
+    """Multiply `states`, [tokens, inputs], by a weight, after a ReLU if `relu`. `fp32` rules out FP16."""
     result, weight, scales = _product(graph, site, states, spec, fp32=fp32, relu=relu)
     stored = graph.stored[weight]
     if scales is not None:  # ONNX Runtime wants it transposed
@@ -92,7 +92,7 @@ def _scaled_by_row(graph: Graph, states: str, spec: Linear, *, relu: bool) -> _P
 
 
 def _scaled_by_calibration(graph: Graph, states: str, spec: Linear, peak: float) -> _Product:
-    """Symmetric Q/DQ pairs around a Gemm, which TensorRT fuses into an INT8 kernel."""
+    """Write symmetric Q/DQ pairs around a Gemm, which TensorRT fuses into an INT8 kernel."""
     step, zero = graph.real((peak or 1) / 127), graph.constant(np.array(0, np.int8))
     states = graph.op("DequantizeLinear", graph.op("QuantizeLinear", states, step, zero), step, zero)
     quantised, factors = _quantise(spec.weight, 127)
@@ -106,6 +106,6 @@ def _biased(graph: Graph, product: str, spec: Linear) -> str:
 
 
 def _quantise(weight: Weight, limit: int) -> tuple[NDArray[np.int8], Weight]:
-    """Symmetric, with a scale for each output."""
+    """Quantise a weight symmetrically, with a scale for each output."""
     scales = np.maximum(np.abs(weight).max(axis=1), np.float32(1e-20)) / np.float32(limit)
     return np.rint(weight / scales[:, None]).astype(np.int8), scales

@@ -56,7 +56,7 @@ def write_graphs(staging: Staging, writers: Writers, numerics: Numerics, prefix:
 def write_drafter(
     staging: Staging, writers: Writers, precisions: Iterable[str], *, quantise: bool
 ) -> dict[str, Graphs]:
-    """Graphs to go with each of the verifier's precisions. A tiny drafter is no faster in INT8."""
+    """Write graphs to go with each of the verifier's precisions. A tiny drafter is no faster in INT8."""
     substitutes = {GPU_INT8: "fp16", "int8": "int8" if quantise else "fp32"}
     own = {name: substitutes.get(name, name) for name in precisions}
     written = {

@@ -53,7 +53,7 @@ class InstrumentedGraph:
         self.switches: list[str] = [arg.name for arg in self._session.get_inputs() if not arg.shape]
 
     def run(self, examples: list[Example], given: Mapping[str, NDArray[Any]]) -> Values:
-        """All of each example in one block, with empty caches and no rules but a ban on token 0."""
+        """Run each example as one block, with empty caches and no rules but a ban on token 0."""
         sources, blocks = map(list, zip(*examples, strict=True))
         rows, width = (tokens := padded(blocks)).shape
         values = {
@@ -78,7 +78,7 @@ class InstrumentedGraph:
 def open_instrumented(
     writers: Writers, numerics: Numerics, scratch: Path
 ) -> Iterator[tuple[InstrumentedGraph, InstrumentedGraph]]:
-    """An encoder and a decoder. Their weights are kept in a temporary folder under `scratch`."""
+    """Yield an encoder and a decoder, whose weights lie in a temporary folder under `scratch`."""
     with TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
         with (Path(name) / "weights").open("wb") as stream:
             shared = WeightFile(stream, numerics)

@@ -19,14 +19,14 @@ from blockdraft.options import Options
 
 logger = logging.getLogger(__name__)
 
-_REPEATS = 8  # of the samples, for a source of about 400 tokens
+_REPEATS = 8  # The samples are repeated to make a source of about 400 tokens.
 _OUTPUT_TOKENS = 24
 
 
 def with_low_precisions(
     manifest: Manifest, precisions: list[str], writers: Writers, staging: Staging
 ) -> Manifest:
-    """`manifest` has staged FP32 graphs."""
+    """Stage the low precisions beside the FP32 graphs, which `manifest` must have staged already."""
     tunings, graphs = dict(manifest.calibration.tunings), dict(manifest.precisions)
     wanted = [name for name in precisions if name != "fp32"] + [GPU_INT8] * (
         "int8" in precisions and GPU_INT8 in tunings

@@ -34,7 +34,7 @@ class Peak:
 
 
 def highest_peak(bundle: Bundle, examples: Iterable[Example]) -> Peak:
-    """Over the verifier's graphs."""
+    """Return the highest value that the verifier's graphs would hold in FP16 on these examples."""
     graphs, peaks = bundle.manifest.precisions["fp16"], []
     encoder, decoder = (_with_peaks(bundle.folder / file.name) for file in (graphs.encoder, graphs.decoder))
     for example in examples:

@@ -18,7 +18,7 @@ from blockdraft.export.precision.instrumented import Example, InstrumentedGraph,
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 0.004  # KL divergence in nats a token, from one site
-_MIN_HALVINGS = 24  # even past the deadline: enough to single out the worst few of 150 sites
+_MIN_HALVINGS = 24  # These run even past the deadline, and single out the worst few of 150 sites.
 
 
 def sensitive_sites(

@@ -25,7 +25,7 @@ def read_pegasus(model: Any) -> Network:
 
 
 def read_m2m100(model: Any) -> Network:
-    """M2M100 and NLLB, whose positions count from just past the pad token's id."""
+    """Read M2M100 or NLLB, whose positions count from just past the pad token's id."""
     pad = model.config.pad_token_id
     return _network(model, lambda table: table.weights[pad + 1 :], pre_norm=True, positionless_token=pad)
 

@@ -25,7 +25,7 @@ from blockdraft.export.readers.fairseq.pickles import read_pickle
 from blockdraft.export.readers.modules import array
 from blockdraft.export.spec import Network, Weight
 
-_MAX_QUOTED = 1000  # characters of a library's message, whose advice often comes after its first line
+_MAX_QUOTED = 1000  # A library's message is cut to this length. Its advice often follows its first line.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Fairseq:
 
     settings: dict[str, Any]
     is_drafter: bool
-    copy_weight: Weight | None  # with which a drafter's masks attend to the source's embeddings
+    copy_weight: Weight | None  # A drafter's masks attend to the source's embeddings with this.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Checkpoint:
     tokenizer: Any  # None for fairseq, whose text `transformers` does not handle
     task: str | None
     fairseq: Fairseq | None = None
-    base: str | None = None  # that the user named for an adapter
+    base: str | None = None  # the base that the user named for an adapter
 
     def __post_init__(self) -> None:
         _require_task(self.name, self.tasks, self.task)
@@ -91,7 +91,7 @@ class Checkpoint:
         return READERS[self.model.config.model_type](self.model)
 
     def generation_settings(self) -> dict[str, Any]:
-        """What the checkpoint, then the task, sets for `transformers`' `generate`."""
+        """Return the checkpoint's settings for `transformers`' `generate`, with the task's over them."""
         settings = self.model.generation_config.to_dict() | self.task_settings
         return {key: value for key, value in settings.items() if value is not None and key != "prefix"}
 
@@ -111,7 +111,7 @@ def _relative(path: str, bundle_folder: Path) -> str:
 
 
 def _find_config(name: str, revision: str | None, files: tuple[str, ...]) -> Path:
-    """The first of `files` that the model has."""
+    """Return the first of `files` that the model has."""
     if found := next(filter(None, (_find_file(name, revision, file) for file in files)), None):
         return found
     if Path(name).is_dir():

@@ -13,7 +13,7 @@ _MAX_PLAIN_CODES = 50  # more added words than this are vocabulary
 
 
 def read_languages(tokenizer: Any, settings: dict[str, Any], vocabulary: int) -> Languages | None:
-    """If the model has no embedding for the tokenizer's `src_lang`, that is set to a code that it has."""
+    """Read the codes. If the model lacks the tokenizer's `src_lang`, set that to a code that it has."""
     is_marian, has_sources = type(tokenizer).__name__ == "MarianTokenizer", hasattr(tokenizer, "src_lang")
     pieces = {piece: token for piece, token in tokenizer.get_vocab().items() if token < vocabulary}
     tags = {piece: token for piece, token in pieces.items() if bare_code(piece) != piece}
@@ -67,7 +67,7 @@ def _without_roles(tokenizer: Any, pieces: dict[str, int]) -> dict[str, int]:
 
 
 def _source(tokenizer: Any, codes: dict[str, int], vocabulary: int) -> str:
-    """The code whose token the tokenizer puts beside a source."""
+    """Return the code whose token the tokenizer puts beside a source."""
     around = tokenizer("")["input_ids"]
     if code := next((code for code, token in codes.items() if token in around), None):
         return code

@@ -33,7 +33,7 @@ def _stack(stack: Any, config: Any) -> Stack:
 
 
 def _relative_bias(attention: Any) -> Weight | None:
-    """UMT5 has one in every layer, and the others share the first layer's."""
+    """Return a layer's bias table. UMT5 has one in every layer, and the others share the first layer's."""
     if not attention.has_relative_attention_bias:
         return None
     # Buckets stop changing beyond `reach`, so the row of one query in the middle covers every distance.

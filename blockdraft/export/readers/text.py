@@ -70,7 +70,7 @@ def _write_tables(
 
 
 def _special_tokens_around(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Found by trial, since tokenizers differ in where they keep their template."""
+    """Return the tokens before and after a source. Tokenizers keep their templates in different places."""
     bare = tokenizer("a b", add_special_tokens=False)["input_ids"]
     full = tokenizer("a b")["input_ids"]
     start = next(index for index in range(len(full)) if full[index : index + len(bare)] == bare)

@@ -45,7 +45,7 @@ def describe(service: Service) -> dict[str, Any]:
 
 
 def _tasks(manifest: Manifest, defaults: Options) -> list[tuple[dict[str, str], Manifest]]:
-    """One for each prefix, with the request's fields that choose it. The server's default comes first."""
+    """Return a view for each prefix, with the fields that choose it. The server's default comes first."""
     choices = [(dict[str, str](), task_view(manifest, defaults.task, defaults.prefix))]
     choices += [({"task": name}, task_view(manifest, name, None)) for name in manifest.tasks]
     choices.append(({"prefix": ""}, task_view(manifest, None, "")))
@@ -69,7 +69,7 @@ def _introduction(manifest: Manifest, source_code: str | None) -> dict[str, str 
 
 
 def _languages(manifest: Manifest, defaults: Options) -> dict[str, Any] | None:
-    """The model's codes, each with its ISO 639-1 code, and the two to start with, if it takes them."""
+    """Return the model's codes with their ISO 639-1 codes, and the pair to start with, if it has codes."""
     if (languages := manifest.text.languages) is None:
         return None
     codes = {code: iso_639_1(code) for code in languages.tokens}

@@ -31,7 +31,7 @@ _SAMPLING = ("temperature", "top_k", "top_p")
 class _Body(Struct, forbid_unknown_fields=True):
     inputs: str | Annotated[list[str], Meta(min_length=1)]
     parameters: dict[str, Any] | None = None
-    options: dict[str, Any] | None = None  # about the Hub's cache and cold starts
+    options: dict[str, Any] | None = None  # These concern the Hub's cache and cold starts, and are ignored.
     stream: Literal[False] | None = None
 
 
@@ -40,7 +40,7 @@ class _Nested(Struct):
 
 
 class _Parameters(Struct):
-    """Those that `transformers` spells or means differently. Any other is a field of ours."""
+    """The parameters that `transformers` spells or means differently. Any other is a field of ours."""
 
     src_lang: Code | None = None
     tgt_lang: Code | None = None
@@ -51,7 +51,7 @@ class _Parameters(Struct):
     min_length: Annotated[int, Meta(ge=0)] | None = None
     num_return_sequences: int | None = None
     do_sample: bool | None = None
-    use_cache: bool | None = None  # changes nothing
+    use_cache: bool | None = None  # This changes no output.
 
 
 def add_routes(app: FastAPI, service: Service) -> None:

@@ -30,7 +30,7 @@ class _Inert:
 
 
 def read_pickle(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """The weights and the model's settings."""
+    """Return the weights and the model's settings."""
     try:
         stand_ins: list[Any] = [(_stand_in(name), name) for name in set(_named_globals(path))]
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
@@ -84,7 +84,7 @@ def _globals_of(stream: IO[bytes]) -> Iterator[str]:
 
 
 def _fields(node: object) -> dict[str, Any]:
-    """A dictionary, a namespace or an omegaconf tree as a dictionary; anything else as an empty one."""
+    """Convert a dictionary, a namespace or an omegaconf tree to a dictionary. Anything else is empty."""
     fields = _unwrapped(node)
     return {str(key): _unwrapped(value) for key, value in fields.items()} if isinstance(fields, dict) else {}
 

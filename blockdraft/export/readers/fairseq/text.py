@@ -113,7 +113,7 @@ def _symbols(side: Side, checkpoint: Path, path: Path | None, size: int) -> list
 
 
 def _read_codes(path: Path) -> tuple[str, list[tuple[str, str]]]:
-    """The subword-nmt version header, and the merges. fastBPE's are version 0.2 with a count."""
+    """Return subword-nmt's version header and the merges. fastBPE's codes are version 0.2 with counts."""
     header, merges = "#version: 0.1", []
     for number, line in enumerate(_read_lines(path), 1):
         fields = line.strip(" ").split(" ")
@@ -157,6 +157,6 @@ def _read_lines(path: Path) -> list[str]:
 
 
 def _only(paths: Iterable[Path]) -> Path | None:
-    """One of the files, provided that they are all the same."""
+    """Return one of the files, provided that they are all the same."""
     by_content = {path.read_bytes(): path for path in sorted(paths) if path.is_file()}
     return next(iter(by_content.values())) if len(by_content) == 1 else None
