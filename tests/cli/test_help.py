@@ -7,10 +7,8 @@ import pytest
 from blockdraft import Options
 from blockdraft.cli import main
 
-PENDING = ("export", "info", "upgrade")
 
-
-@pytest.mark.parametrize("name", [name for name in main.commands if name not in PENDING])
+@pytest.mark.parametrize("name", main.commands)
 def test_each_flag_is_listed_once_and_described_in_a_sentence(cli, name):
     shown = cli(name, "--help").stdout
     assert len(main.commands[name].params) < 6 or "\nCommon options:\n" in shown
