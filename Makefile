@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := blockdraft/engines/native/kernels
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 DEMO := google-t5/t5-small --task summarization -i examples/articles.txt
 # The tests compile the few modules that they import, once, which is quicker than pip compiling all.
 unexport PYTHONDONTWRITEBYTECODE
@@ -13,22 +14,24 @@ demo: .venv/.user
 	$(BIN)/blockdraft generate $(DEMO)
 	$(BIN)/blockdraft bench $(DEMO)
 
-# Side by side, since the linters use one core for two minutes.
+# The linters run beside the tests, since they use only one core.
 test: .venv/.dev
 	$(MAKE) --jobs 2 --no-print-directory lint pytest
 
 pytest: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) --numprocesses 2
 
+# The largest models are all in one file, so only one worker ever holds them. A second needs spare memory.
+test-large: WORKERS ?= $(shell $(BIN)/python -c 'import psutil; print(1 + (psutil.virtual_memory().available > 14e9))')
 test-large: .venv/.dev
-	$(BIN)/pytest -m large
+	$(PYTEST) --numprocesses $(WORKERS) -m large
 
 lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS)/*
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)/* tests/engines/native/*.cpp
 	$(BIN)/clang-tidy --quiet $(KERNELS)/avx512.cpp $(KERNELS)/module.cpp -- -std=c++20 -Wall -Wextra \
 	    $$($(BIN)/python -c 'import nanobind, sysconfig; print("-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include"))')
 

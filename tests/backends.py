@@ -1,4 +1,4 @@
-"""The backends that the decoding suite runs on."""
+"""The decoding suite runs on each of these backends."""
 
 import sys
 from contextlib import ExitStack, contextmanager
@@ -24,6 +24,35 @@ UNDER_TEST = ["cpu", "onnxruntime", "double", *(pytest.param(name, marks=pytest.
 LARGE_LIMITS = {"max_block_size": 49, "max_new_tokens": 512}
 
 _selected = SimpleNamespace(name="cpu", folder=None, machine=None, generators={})
+
+
+def repeats(items):
+    """Return the cases that `make test` leaves to `make test-large`.
+
+    The fused engine runs every case. ONNX Runtime and the doubles run every test, but only on T5 and BART,
+    since export checks every family's graphs. Of a test's other `parametrize` cases they run only the last,
+    unless the test is marked `every_backend`.
+    """
+    repeated, last = [], {}
+    for item in items:
+        case = item.callspec.params if hasattr(item, "callspec") else {}
+        if case.get("backend") not in ("double", "onnxruntime") or item.get_closest_marker("large"):
+            continue
+        if case.get("family", "t5") not in ("t5", "bart"):
+            repeated.append(item)
+        elif not item.get_closest_marker("every_backend"):
+            varied = _parametrized(item) - {"backend", "family"}
+            key = item.function, repr([value for name, value in case.items() if name not in varied])
+            if key in last:
+                repeated.append(last[key])
+            last[key] = item
+    return repeated
+
+
+def _parametrized(item):
+    """Return the names that a test's `parametrize` marks vary. Fixtures' parameters are not among them."""
+    listed = [mark.args[0] for mark in item.iter_markers("parametrize")]
+    return {name for names in listed for name in ([names] if isinstance(names, str) else names)}
 
 
 @contextmanager
@@ -80,7 +109,7 @@ def selected(name, folder):
 
 
 def load(bundle, threads=1):
-    """In FP32 on the selected backend, once for each bundle."""
+    """Load the bundle in FP32 on the selected backend. Later calls return the same generator."""
     name, generators = _selected.name, _selected.generators
     if bundle not in generators:
         with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Headless Chromium, from PATH."""
+"""Browser tests run headless Chromium, which must be on PATH."""
 
 import shutil
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ def chromium():
 
 @contextmanager
 def new_page(browser, **settings):
-    """A blank page, and the addresses that it has asked for. A script error fails the test."""
+    """Yield a blank page and the addresses that it has asked for. A script error fails the test."""
     with browser.new_page(**settings) as page:
         requests, errors = [], []
         page.on("request", lambda request: requests.append(request.url))
@@ -35,7 +35,7 @@ def new_page(browser, **settings):
 
 @contextmanager
 def open_page(address):
-    """As `new_page`, at this address in a browser of its own."""
+    """Open the address in a browser of its own, and yield what `new_page` does."""
     with chromium() as browser, new_page(browser) as (page, requests):
         page.goto(address)
         yield page, requests

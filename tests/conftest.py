@@ -27,14 +27,11 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Without a GPU its cases are deselected, so that a skip always means something is missing."""
-    for item in items:  # export checks every family's ONNX graphs, so these two need only a few
-        case = item.callspec.params if hasattr(item, "callspec") else {}
-        if case.get("backend") in ("double", "onnxruntime") and case.get("family", "t5") not in (
-            "t5",
-            "bart",
-        ):
-            item.add_marker("large")
+    for item in backends.repeats(items):
+        item.add_marker("large")
+    # Workers take whole files in this order. With short files last, neither waits long for the other.
+    items.sort(key=lambda item: item.path.parent.name in ("files", "text"))
+    # Without a GPU its cases are deselected, so that a skip always means that something is missing.
     try:
         Cuda()
     except EngineError:
@@ -49,7 +46,7 @@ def pytest_collection_finish():
 
 @dataclass(eq=False)
 class Exported:
-    """A checkpoint in `transformers`, which is the reference, and its bundle."""
+    """This pairs a bundle with its reference, which is the checkpoint in `transformers`."""
 
     checkpoint: Path | str
     bundle: Path
@@ -182,6 +179,12 @@ def trained(shared, tiny, sources):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BLOCKDRAFT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """Training sets this for the whole process. Beside another worker, a second thread only spins."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ SOURCES, REFERENCES = "multi30k/test_2016_flickr.en", "multi30k/test_2016_flickr
 
 @pytest.fixture
 def benchmark(tmp_path):
-    """Runs one, with the two sentences in place of all public data."""
+    """Run a benchmark, with the two sentences in place of all public data."""
     files = {
         SOURCES: ENGLISH,
         REFERENCES: GERMAN,
@@ -83,7 +83,8 @@ def test_the_breakdown_accounts_for_the_whole_request(benchmark, every_precision
     # Python is the remainder, so a run that was missed or counted twice would show there.
     assert 0 < float(shares["Python"]) < float(shares["Verifier passes"])
     assert float(shares["Encoder"]) > 0
-    assert ("A token of 512 takes" in printed, printed.count("times its floor")) == (True, 4)
+    assert "A token of 512 takes" in printed
+    assert printed.count("times its floor") == 4
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")

@@ -1,4 +1,4 @@
-"""What the docs tell a new user to run."""
+"""What the docs tell a new user to run works."""
 
 import re
 import shlex
@@ -21,9 +21,10 @@ def test_the_readmes_commands_parse_and_their_files_exist():
         main.commands[name].make_context(name, arguments)
     assert files
     assert all((ROOT / file).is_file() for file in files)
-    assert TextFiles.survey(
-        InputFile(str(ROOT / "examples/sentences.txt")), None
-    ).held_out  # enough to train on
+
+
+def test_the_example_sentences_are_enough_to_train_on():
+    assert TextFiles.survey(InputFile(str(ROOT / "examples/sentences.txt")), None).held_out
 
 
 @pytest.mark.real

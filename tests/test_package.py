@@ -1,4 +1,4 @@
-"""The wheel, installed outside the checkout."""
+"""The wheel works when it is installed outside the checkout."""
 
 import os
 import re
@@ -20,10 +20,10 @@ NO_GPU = "(no usable GPU|CUDA cannot be loaded).*driver 580"
 
 @pytest.fixture(scope="module")
 def bare(tmp_path_factory):
-    """An environment with no extra, and the wheel as a machine without a compiler builds it."""
+    """This environment has no extra, and the wheel that a machine without a compiler builds."""
     folder = tmp_path_factory.mktemp("installed")
     venv.create(folder / "venv")
-    install(folder / "venv", build_wheel(folder, CC="missing", CXX="missing"))
+    install(folder / "venv", build_wheel(folder, isolated=True, CC="missing", CXX="missing"))
     return folder / "venv"
 
 
@@ -34,7 +34,7 @@ def install(environment, *arguments):
 
 @pytest.fixture
 def with_extra(bare, tmp_path):
-    """Installs an extra's packages beside that environment, and returns what runs the command with them."""
+    """Install an extra's packages beside that environment, and return what runs the command with them."""
 
     def add(extra, without=r"$^"):
         listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][
@@ -58,13 +58,14 @@ def with_extra(bare, tmp_path):
         shutil.rmtree(folder, ignore_errors=True)
 
 
+@pytest.mark.large
 @pytest.mark.skipif(sys.platform != "linux", reason="the GPU packages are for Linux")
 @pytest.mark.parametrize(
     ("extra", "backend", "without", "refusal"),
     [
-        pytest.param("tensorrt-rtx", "tensorrt-rtx", r"$^", NO_GPU, marks=pytest.mark.large),
+        ("tensorrt-rtx", "tensorrt-rtx", r"$^", NO_GPU),
         # Both leave out what cannot be installed here: 2 GB of libraries, and a package that is not on PyPI.
-        pytest.param("gpu", "cuda", r"\[cuda,cudnn]", NO_GPU, marks=pytest.mark.large),
+        ("gpu", "cuda", r"\[cuda,cudnn]", NO_GPU),
         ("tensorrt", "tensorrt", r"^tensorrt.*", "tensorrt cannot be loaded.*blockdraft.tensorrt"),
     ],
     ids=["tensorrt-rtx", "gpu", "tensorrt"],
@@ -75,12 +76,14 @@ def test_a_gpu_extra_alone_imports_and_refuses_clearly(
     run, bundle = with_extra(extra, without), tiny("t5", max_length=14).bundle
     assert not list(tmp_path.glob("*/onnxruntime-*"))
     done = run("generate", bundle, "Hi", "--backend", backend)
-    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
     assert re.search(refusal, done.stderr), done.stderr
     if extra == "tensorrt-rtx":
         assert run("build", bundle, "--engine-dir=engines").returncode == 0
 
 
+@pytest.mark.large
 def test_with_cpu_alone_the_wheel_is_small_and_decodes_offline_from_a_read_only_bundle(
     cli, tiny, bare, with_extra, bundle_copy, tmp_path
 ):
@@ -94,9 +97,8 @@ def test_with_cpu_alone_the_wheel_is_small_and_decodes_offline_from_a_read_only_
     assert not [path for path in installed if path.parts[-2:] == ("torch", "version.py")]
 
     bundle = bundle_copy(tiny("t5", max_length=14).bundle)
-    before = {
-        path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]
-    }  # root can write anywhere
+    # Root can write anywhere, so the times are compared too.
+    before = {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]}
     bundle.chmod(0o555)
     done = run("generate", bundle, CORPUS[0])
     assert done.stdout == cli("generate", bundle, CORPUS[0]).stdout != ""

@@ -1,4 +1,4 @@
-"""Building the wheel as an install from a git URL does: from a copy of the source, with nothing built."""
+"""Build the wheel as an install from a git URL does: from a copy of the source, with nothing built."""
 
 import os
 import shutil
@@ -10,7 +10,8 @@ ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 
-def build_wheel(folder, **environment):
+def build_wheel(folder, *, isolated=False, **environment):
+    """If `isolated`, pip first installs what the build declares that it needs, which takes seconds."""
     source = folder / "source"
     shutil.copytree(
         ROOT / "blockdraft", source / "blockdraft", ignore=shutil.ignore_patterns("*.so", "*.pyc")
@@ -18,5 +19,7 @@ def build_wheel(folder, **environment):
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     command = [*PIP, "wheel", "--no-deps", "--wheel-dir", folder, source]
+    if not isolated:
+        command.append("--no-build-isolation")
     subprocess.run(command, check=True, env=os.environ | environment)
     return next(folder.glob("*.whl"))

@@ -22,7 +22,7 @@ from tests.browser import open_page
 from tests.doubles.cuda import Machine
 from tests.tiny import CORPUS
 
-QUICK = ("--minutes=0.05", "--threads=1")
+QUICK = ("--minutes=0.005", "--threads=1")
 MARKUP = "<script>document.title='taken'</script><b id=intruder>"
 
 
@@ -33,10 +33,10 @@ def model(tiny):
 
 @pytest.fixture(scope="module")
 def calibrated(model, trained, sources, tmp_path_factory):
-    """Every precision, and a search in which each relaxed setting counts as faster."""
+    """Calibrate every precision, with a search in which each relaxed setting counts as faster."""
     folder = tmp_path_factory.mktemp("calibrated")
     bundle = export_bundle(model.checkpoint, folder / "bundle", drafter=trained("step")[0]).folder
-    options = CalibrationOptions(precision="fp32,fp16,int8", minutes=0.1, max_quality_loss=100, threads=1)
+    options = CalibrationOptions(precision="fp32,fp16,int8", minutes=0.02, max_quality_loss=100, threads=1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "MIN_SPEED_UP", 0)
         return bundle, calibrate_bundle(bundle, sources, options=options)
@@ -109,26 +109,30 @@ def test_a_setting_that_fails_on_other_samples_is_not_chosen(model, monkeypatch)
     found = search.search_relaxation(
         model.generator, samples, "bleu", CalibrationOptions(max_quality_loss=1), 1
     )
-    assert ([entry.tau for entry in found.confirmations], found.chosen.tau) == ([2, 1], 1)
+    assert [entry.tau for entry in found.confirmations] == [2, 1]
+    assert found.chosen.tau == 1
 
 
 def test_calibration_survives_another_export_and_runs_on_tensorrt(model, calibrated, bundle_copy, sources):
     before, bundle = Bundle.open(calibrated[0]).manifest, bundle_copy(calibrated[0])
     after = export_bundle(model.checkpoint, bundle, precision="fp32,fp16,int8").manifest
-    assert (after.calibration, after.precisions) == (before.calibration, before.precisions)
+    assert after.calibration == before.calibration
+    assert after.precisions == before.precisions
     with simulated(Machine()):
         options = CalibrationOptions(
             precision="int8-qdq",
             backend="tensorrt",
-            minutes=0.02,
+            minutes=0.005,
             threads=1,
             checkpoint=str(model.checkpoint),
         )
         [drafting] = calibrate_bundle(bundle, sources, options=options).drafting
         build_engines(bundle, precision="int8")
         with Generator.load(bundle, precision="int8") as generator:
-            assert (generator.setup, generator.planner.costs.measured) == (drafting.setup, True)
-    assert (drafting.setup.backend, len(Bundle.open(bundle).manifest.calibration.costs)) == ("tensorrt", 3)
+            assert generator.setup == drafting.setup
+            assert generator.planner.costs.measured
+    assert drafting.setup.backend == "tensorrt"
+    assert len(Bundle.open(bundle).manifest.calibration.costs) == 3
 
 
 def test_the_report_shows_text_as_text_and_needs_nothing_else(cli, model, bundle_copy, tmp_path):
@@ -142,7 +146,8 @@ def test_the_report_shows_text_as_text_and_needs_nothing_else(cli, model, bundle
     with open_page(report.as_uri()) as (page, requests):
         assert page.locator("svg").count() == 4
         assert MARKUP in page.locator(".source").first.inner_text()
-        assert (page.locator("#intruder").count(), page.title().startswith("Calibration")) == (0, True)
+        assert page.locator("#intruder").count() == 0
+        assert page.title().startswith("Calibration")
         spans = findings["drafting"][0]["outputs"][0]["spans"]
         assert spans
         assert page.locator(".output").first.inner_text() == "".join(text for text, _ in spans)
@@ -174,7 +179,8 @@ def test_an_interrupted_run_leaves_the_bundle_as_it_was(cli, model, bundle_copy,
         *QUICK,
     )
     assert "Writing int8" in done.stderr
-    assert (done.exit_code != 0, files(bundle)) == (True, files(model.bundle))
+    assert done.exit_code != 0
+    assert files(bundle) == files(model.bundle)
 
 
 def test_without_fp32_or_the_checkpoint_it_does_what_it_can(cli, model, sources, tmp_path):
@@ -184,7 +190,8 @@ def test_without_fp32_or_the_checkpoint_it_does_what_it_can(cli, model, sources,
     assert "fp32" not in Bundle.open(bundle).manifest.precisions
     shutil.rmtree(checkpoint)
     done = cli("calibrate", bundle, "--samples", sources, *QUICK)
-    assert (done.exit_code, "measured as they are" in done.stderr) == (0, True)
+    assert done.exit_code == 0
+    assert "measured as they are" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -206,17 +213,17 @@ def test_refusals(cli, tiny, model, bundle_copy, tmp_path, monkeypatch, lines, f
     (tmp_path / "one.txt").write_text("x\n")
     (tmp_path / "other").symlink_to(tiny("t5").checkpoint)
     done = cli("calibrate", bundle := bundle_copy(model.bundle), "--samples=samples.txt", *flags)
-    assert (done.exit_code != 0, message in done.stderr, files(bundle)) == (True, True, files(model.bundle))
+    assert done.exit_code != 0
+    assert message in done.stderr
+    assert files(bundle) == files(model.bundle)
 
 
 def test_samples_are_a_bounded_choice_from_all_over_a_long_file(tmp_path):
     (path := tmp_path / "long.txt").write_text("".join(f"{index}\n" for index in range(50_000)))
     samples = read_samples(InputFile.of(path), InputFile.of(path))
     assert all(sample.source == sample.reference for sample in samples)
-    assert (len(samples), {int(sample.source) // 10_000 for sample in samples[:100]}) == (
-        2000,
-        {0, 1, 2, 3, 4},
-    )
+    assert len(samples) == 2000
+    assert {int(sample.source) // 10_000 for sample in samples[:100]} == {0, 1, 2, 3, 4}
 
 
 def test_rouge_is_the_f1_of_the_longest_common_subsequence():

@@ -30,7 +30,7 @@ def model(tiny):
 
 @pytest.fixture
 def built(machine, trained, bundle_copy):
-    """That model with a step drafter, and engines for both kinds of TensorRT."""
+    """This bundle has that model, a step drafter, and engines for both kinds of TensorRT."""
     bundle = bundle_copy(trained("step")[0])
     for backend in ("tensorrt", "tensorrt-rtx"):
         build_engines(bundle, backend=backend, **SMALL)

@@ -1,4 +1,4 @@
-"""`build`, with the real TensorRT-RTX builder. It needs no GPU; the engines are not run."""
+"""`build` runs the real TensorRT-RTX builder, which needs no GPU. The engines are not run."""
 
 import json
 import sys
@@ -30,14 +30,18 @@ pytestmark = pytest.mark.skipif(
 
 
 def build(bundle, folder, **settings):
-    """In this process, since each child would take seconds to load the builder."""
+    """Build in this process, since each child would take seconds to load the builder."""
     with patch("blockdraft.engines.tensorrt.build.compile_in_child", compile_graph):
         engines = build_engines(bundle, backend="tensorrt-rtx", engine_dir=folder / "engines", **settings)
-    assert all(engine.read_bytes().startswith(b"vtrt") for engine in engines)  # the format's magic number
+    assert {engine.read_bytes()[:4] for engine in engines} == {b"vtrt"}  # This is the format's magic number.
     return [engine.stem for engine in engines]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def large_except(cases, *usual):
+    return [pytest.param(case, marks=[] if case in usual else pytest.mark.large) for case in cases]
+
+
+@pytest.mark.parametrize("family", large_except(FAMILIES, "t5", "bart", "nllb"))
 def test_every_family_compiles_in_fp16(tiny, family, tmp_path):
     assert build(tiny(family, "fp32,fp16").bundle, tmp_path) == [
         "verifier-encoder-fp16",
@@ -51,41 +55,42 @@ def test_the_command_compiles_fp32_with_a_penalty_records_it_and_then_skips_it(c
     assert "Building verifier-decoder-fp32.engine (2 of 2)" in cli(*command).stderr
     record = json.loads(next(bundle.glob("engines/*/*/verifier-decoder-fp32.json")).read_text())
     assert record["graph"] == Bundle.open(bundle).manifest.precisions["fp32"].decoder.xxh3
-    assert (record["profile"]["block"], record["profile"]["capacity"]) == ([1, 16, 32], [280, 280, 280])
+    assert record["profile"]["block"] == [1, 16, 32]
+    assert record["profile"]["capacity"] == [280, 280, 280]
     assert cli(*command).stderr.count("is up to date") == 2
 
 
-def test_every_kind_of_drafter_compiles_in_fp16(tiny, trained, tmp_path):
-    checkpoint = tiny("t5", calm=True, max_length=14).checkpoint
-    drafters = [checkpoint, trained("step")[0], trained("block", True)[0]]
-    for verifier, drafter in [
-        *((checkpoint, path) for path in drafters),
-        save_translator(tmp_path / "paper"),
-    ]:
-        export_bundle(verifier, tmp_path / "bundle", precision="fp16", drafter=drafter)
-        assert build(tmp_path / "bundle", tmp_path)[-2:] == ["drafter-encoder-fp16", "drafter-decoder-fp16"]
+@pytest.mark.parametrize("kind", large_except(["sibling", "step", "block", "fairseq"], "block"))
+def test_every_kind_of_drafter_compiles_in_fp16(tiny, trained, tmp_path, kind):
+    if kind == "fairseq":
+        verifier, drafter = save_translator(tmp_path / "paper")
+    else:
+        verifier = tiny("t5", calm=True, max_length=14).checkpoint
+        drafter = verifier if kind == "sibling" else trained(kind, kind == "block")[0]
+    export_bundle(verifier, tmp_path / "bundle", precision="fp16", drafter=drafter)
+    assert build(tmp_path / "bundle", tmp_path)[-2:] == ["drafter-encoder-fp16", "drafter-decoder-fp16"]
 
 
-@pytest.mark.parametrize("family", ["t5-1.1", "bart"])
+@pytest.mark.parametrize("family", large_except(["t5-1.1", "bart"], "bart"))
 def test_calibrated_int8_compiles(cli, tiny, family, bundle_copy, sources, tmp_path):
     bundle = bundle_copy(tiny(family, max_length=8).bundle)
     assert "--precision int8-qdq" in cli("build", bundle, "--backend=tensorrt-rtx", "--precision=int8").stderr
     options = CalibrationOptions(
-        precision="int8", minutes=0.05, checkpoint=str(tiny(family, max_length=8).checkpoint), threads=1
+        precision="int8", minutes=0.005, checkpoint=str(tiny(family, max_length=8).checkpoint), threads=1
     )
     with pytest.MonkeyPatch.context() as patch:  # random weights are too sensitive for much to be quantised
         patch.setattr("blockdraft.export.precision.sensitivity.TOLERANCE", 100)
         calibrate_bundle(bundle, sources, options=options)
     graph = onnx.load(bundle / Bundle.open(bundle).manifest.precisions["int8-qdq"].decoder.name).graph
     kinds = Counter(node.op_type for node in graph.node)
-    assert kinds["DequantizeLinear"] == 2 * kinds["QuantizeLinear"] == 2 * kinds["Gemm"]
+    assert kinds["DequantizeLinear"] == 2 * kinds["QuantizeLinear"] == 2 * kinds["Gemm"] > 0
     assert build(bundle, tmp_path, precision="int8") == [
         "verifier-encoder-int8-qdq",
         "verifier-decoder-int8-qdq",
     ]
 
 
-@pytest.mark.parametrize("family", ["t5", "t5-1.1", "bart"])
+@pytest.mark.parametrize("family", large_except(["t5", "t5-1.1", "bart"], "t5"))
 def test_with_fp32_sums_every_weight_stays_fp16_and_no_layer_writes_a_whole_cache(tiny, family):
     bundle = Bundle.open(tiny(family, "fp32,fp16").bundle)
     layers = decoder_layers(bundle, "fp16")
@@ -96,7 +101,12 @@ def test_with_fp32_sums_every_weight_stays_fp16_and_no_layer_writes_a_whole_cach
     }
     capacity = Limits.of(bundle.manifest).axes(bundle.manifest, "verifier")["capacity"]
     written = [name for layer in layers for name, (shape, _) in layer.outputs.items() if capacity in shape]
-    assert all(name.endswith(".updated") for name in written)
+    # Only the caches themselves have that size, and they are updated in place.
+    assert sorted(written) == [
+        f"self_{part}.{layer}.updated"
+        for part in ("key", "value")
+        for layer in range(bundle.manifest.model.decoder_layers)
+    ]
 
 
 def test_every_fp16_product_asks_for_fp32_sums_and_computes_the_same(tiny):

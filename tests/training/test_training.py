@@ -1,4 +1,4 @@
-"""`train`, from text to an attached drafter."""
+"""`train` goes from text to an attached drafter."""
 
 import logging
 import re
@@ -23,6 +23,7 @@ from tests.drafters import Recorded, full_ids, tokens_per_pass
 from tests.tiny import CORPUS
 
 QUICK = TrainingOptions(epochs=0.2, width=64, block_size=4, device="cpu", threads=1)
+BRIEF = ("--epochs=0.01", "--width=32", "--threads=1")
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 
 
@@ -63,7 +64,7 @@ def test_acceptance_rises_and_tokens_per_pass_is_what_decoding_gives(
     assert outcome.tokens_per_pass == pytest.approx(decoded, rel=0.01)
 
 
-@pytest.mark.parametrize("kind", ["step", "block"])
+@pytest.mark.parametrize("kind", ["step", pytest.param("block", marks=pytest.mark.large)])
 def test_progress_shows_the_rise(cli, bundle, sources, kind):
     done = cli(
         "train", bundle, "--sources", sources, "--kind", kind, "--epochs=4", "--width=64", "--threads=1"
@@ -141,7 +142,7 @@ def test_an_interrupted_run_resumes_without_distilling_again(bundle, sources, mo
 
 
 def test_the_minutes_bound_preparation_and_training(bundle, sources, monkeypatch, caplog):
-    """On a clock that moves a second each time that it is read."""
+    """The clock moves a second each time that it is read."""
     caplog.set_level(logging.INFO)
     clock = iter(range(1, 10**6))
     fake = type("Clock", (), {"monotonic": lambda: next(clock)})
@@ -168,6 +169,7 @@ def test_training_continues_from_the_attached_drafter(cli, trained, bundle_copy,
         "--block-size=4",
         "--kind=step",
         "--width=64",
+        "--threads=1",
     )
     assert "Continuing the attached step drafter" in done.stderr
     assert logged_tokens_per_pass(done.stderr)[0] > 0.8 * outcome.tokens_per_pass > 1.2  # a chain, and a tree
@@ -179,15 +181,16 @@ def test_weights_that_cannot_be_attached_are_named_with_the_command(cli, bundle,
             return attach_if_better(*arguments)
 
     monkeypatch.setattr("blockdraft.training.pipeline.attach_if_better", locked)
-    done = cli("train", bundle, "--sources", sources, "--epochs=0.01", "--width=32")
-    assert (done.exit_code, "Another process is writing" in done.stderr) == (1, True)
+    done = cli("train", bundle, "--sources", sources, *BRIEF)
+    assert done.exit_code == 1
+    assert "Another process is writing" in done.stderr
     assert cli(*shlex.split(done.stderr.rpartition("with: blockdraft")[2])).exit_code == 0
 
 
 def test_a_worse_drafter_is_attached_only_when_asked(cli, trained, bundle_copy, sources):
     bundle = bundle_copy(trained("step")[0])
     better = Bundle.open(bundle).manifest.drafter
-    command = ["train", bundle, "--sources", sources, "--epochs=0.01", "--width=32", "--fresh"]
+    command = ["train", bundle, "--sources", sources, *BRIEF, "--fresh"]
     done = cli(*command)
     assert done.stdout.startswith("Did not attach")
     assert Bundle.open(bundle).manifest.drafter == better
@@ -213,12 +216,14 @@ def test_a_worse_drafter_is_attached_only_when_asked(cli, trained, bundle_copy, 
 def test_bad_input_is_refused_before_any_work(cli, model, tmp_path, lines, flags, message):
     (tmp_path / "text.txt").write_text("".join(f"{line}\n" for line in lines))
     done = cli("train", model.bundle, "--sources", tmp_path / "text.txt", *flags)
-    assert (done.exit_code, message in done.stderr) == (1, True), done.stderr
+    assert done.exit_code == 1
+    assert message in done.stderr
     assert not (tmp_path / "cache").exists()
 
 
 def test_a_line_that_is_not_utf8_is_left_out_and_named(cli, bundle, sources, tmp_path):
     (tmp_path / "text.txt").write_bytes(b"caf\xe9\n" + sources.read_bytes())
-    done = cli("train", bundle, "--sources", tmp_path / "text.txt", "--epochs=0.1")
-    assert (done.exit_code, "is left out: The line is not valid UTF-8" in done.stderr) == (0, True)
+    done = cli("train", bundle, "--sources", tmp_path / "text.txt", *BRIEF)
+    assert done.exit_code == 0
+    assert "is left out: The line is not valid UTF-8" in done.stderr
     assert "Line 1 of" in done.stderr

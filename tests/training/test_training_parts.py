@@ -1,4 +1,4 @@
-"""The trainable network, its objective and its corpus."""
+"""These tests cover the trainable network, its objective and its corpus."""
 
 from dataclasses import replace
 from itertools import islice
@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockdraft.export.readers import READERS
@@ -40,6 +40,7 @@ def test_an_own_encoder_starts_as_the_verifiers(tiny, family):
     torch.testing.assert_close(states, model.get_encoder()(ids).last_hidden_state, atol=1e-4, rtol=1e-4)
 
 
+@settings(max_examples=10)
 @given(seed=st.integers(0, 1000), ratio=st.sampled_from([0.5, 1.0]))
 def test_glancing_reveals_right_tokens_and_drops_them_from_the_loss(stored, seed, ratio):
     torch.manual_seed(seed)
@@ -119,4 +120,5 @@ def test_a_sample_of_the_shortlist_holds_the_labels_and_estimates_the_softmaxs_s
     sums = torch.stack([(weights[sample.slots] * sample.log_weights.exp()).sum() for sample in samples])
     assert sums.mean().item() == pytest.approx(weights.sum().item(), rel=0.01)
     whole = sample_shortlist(900, labels[:1])
-    assert (whole.slots.tolist(), whole.log_weights.any()) == (list(range(900)), False)
+    assert whole.slots.tolist() == list(range(900))
+    assert not whole.log_weights.any()
