@@ -16,7 +16,7 @@ from blockdraft.errors import InputError, TrainingError
 from blockdraft.generator import Generator
 from blockdraft.options import Options
 from blockdraft.runtime.scoring import Scorer
-from blockdraft.text.prompt import Prompt
+from blockdraft.text.prompt import Prompt, require_text
 from blockdraft.training.corpus import Corpus, Shard
 from blockdraft.training.progress import Ticker
 from blockdraft.training.text_files import Line, TextFiles
@@ -112,8 +112,7 @@ class Distiller:
     def _prompts(self, lines: Iterable[Line]) -> Iterator[Item]:
         for line in lines:
             try:
-                if line.target is not None and any("\udc80" <= char <= "\udcff" for char in line.target):
-                    raise InputError("The target is not valid UTF-8. Save it as UTF-8.")
+                require_text(line.target or "", "target")
                 yield line, self._generator.prompter.build(line.source, self._options)
             except InputError as error:
                 self._left_out = self._left_out or [f"line {line.number}: {error}"]

@@ -1,5 +1,6 @@
 """`train` goes from text to an attached drafter."""
 
+import json
 import logging
 import re
 import shlex
@@ -219,6 +220,16 @@ def test_bad_input_is_refused_before_any_work(cli, model, tmp_path, lines, flags
     assert done.exit_code == 1
     assert message in done.stderr
     assert not (tmp_path / "cache").exists()
+
+
+def test_a_target_that_is_not_unicode_is_left_out_and_named(bundle, sources, tmp_path, caplog):
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    targets = ["the \ud800", "the ferry"] * 300
+    (path := tmp_path / "targets.jsonl").write_text(
+        "".join(json.dumps({"text": text}) + "\n" for text in targets)
+    )
+    train_drafter(bundle, sources, InputFile(str(path), field="text"), replace(QUICK, epochs=0.01))
+    assert re.search(r"left out, such as line \d+: The target is not valid Unicode", caplog.text)
 
 
 def test_a_line_that_is_not_utf8_is_left_out_and_named(cli, bundle, sources, tmp_path):
