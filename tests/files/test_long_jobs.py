@@ -1,4 +1,4 @@
-"""`generate` on files and pipes, and when it is cut short."""
+"""`generate` works on files and pipes, and resumes when it is cut short."""
 
 import csv
 import json
@@ -26,12 +26,19 @@ def bundle(tiny):
     return tiny("bart", max_length=7).bundle
 
 
-@pytest.fixture
-def long_file(tmp_path):
-    (path := tmp_path / "long.txt").write_text(
-        "".join(f"{CORPUS[index % 5][:30]} {index}\n" for index in range(1500)), "utf-8"
-    )
+def write_lines(path, count):
+    path.write_text("".join(f"{CORPUS[index % 5][:30]} {index}\n" for index in range(count)), "utf-8")
     return path
+
+
+@pytest.fixture(scope="module")
+def long_job(bundle, tmp_path_factory):
+    """Return an input file, and the output of a job on it that nothing interrupts."""
+    source = write_lines(tmp_path_factory.mktemp("long") / "long.txt", 800)
+    with start(bundle, "-i", source, stdout=subprocess.PIPE) as job:
+        whole = job.communicate()[0].decode()
+    assert len(whole.splitlines()) == 800
+    return source, whole
 
 
 def start(bundle, *flags, **settings):
@@ -80,33 +87,35 @@ def test_a_job_cut_at_any_byte_resumes_to_the_same_output_and_status(
     assert cli(*command).exit_code == 1
     whole = out.read_bytes()
     out.write_bytes(whole[: round(fraction * len(whole))])
-    assert (cli(*command, "--resume").exit_code, out.read_bytes()) == (1, whole)
+    assert cli(*command, "--resume").exit_code == 1
+    assert out.read_bytes() == whole
 
 
 @pytest.mark.parametrize("ending", ["kill", "interrupt", "full disk"])
-def test_a_job_that_dies_resumes_to_the_uninterrupted_output(cli, bundle, long_file, tmp_path, ending):
+def test_a_job_that_dies_resumes_to_the_uninterrupted_output(cli, bundle, long_job, tmp_path, ending):
     def prepare():
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs inherit it ignored
         if ending == "full disk":
             resource.setrlimit(resource.RLIMIT_FSIZE, (3001, 3001))
 
-    flags, whole = (
-        ("-i", long_file, "-o", out := tmp_path / "out.txt"),
-        cli("generate", bundle, "-i", long_file).stdout,
-    )
+    source, whole = long_job
+    flags = "-i", source, "-o", (out := tmp_path / "out.txt"), "--threads=1"
     with start(bundle, *flags, preexec_fn=prepare) as job:
         if ending != "full disk":
             eventually(lambda: out.exists() and out.stat().st_size)
             job.send_signal(signal.SIGKILL if ending == "kill" else signal.SIGINT)
         stderr = job.stderr.read().decode()
     assert job.returncode == {"kill": -9, "interrupt": 130, "full disk": 1}[ending]
-    assert ("--resume" in stderr, "Traceback" in stderr) == (ending == "full disk", False)
+    assert ("--resume" in stderr) == (ending == "full disk")
+    assert "Traceback" not in stderr
     assert (
         "another model, input or flags"
         in cli("generate", bundle, *flags, "--resume", "--max-new-tokens=3").stderr
     )
     done = cli("generate", bundle, *flags, "--resume")
-    assert (done.exit_code, "from before" in done.stderr, out.read_text("utf-8")) == (0, True, whole)
+    assert done.exit_code == 0
+    assert "from before" in done.stderr
+    assert out.read_text("utf-8") == whole
     assert [path.name for path in tmp_path.glob(".*")] == [".out.txt.job"]
 
 
@@ -117,13 +126,15 @@ def test_a_slow_pipe_gets_each_answer_at_once_and_a_closed_one_ends_quietly(cli,
             assert job.stdout.readline().decode() == cli("generate", bundle, text).stdout
         job.stdout.close()
         job.stdin.write(b"More.\n")
-        assert (job.wait(60), [line for line in job.stderr if not line.startswith(b"Line ")]) == (1, [])
+        assert job.wait(60) == 1
+        assert [line for line in job.stderr if not line.startswith(b"Line ")] == []
 
 
-def test_a_terminal_gets_a_bar_and_then_a_summary(bundle, long_file, tmp_path):
+def test_a_terminal_gets_a_bar_and_then_a_summary(bundle, tmp_path):
+    source = write_lines(tmp_path / "long.txt", 1500)
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
-    with start(bundle, "-i", long_file, "-o", tmp_path / "out", "--max-new-tokens=1", stderr=theirs):
+    with start(bundle, "-i", source, "-o", tmp_path / "out", "--max-new-tokens=1", stderr=theirs):
         shown = b""
         while b"failed." not in shown:
             shown += os.read(ours, 4096)
@@ -137,7 +148,10 @@ def test_json_rows_keep_a_tables_fields(cli, bundle):
     row = json.loads(
         cli("generate", bundle, "--field=text", "--json", stdin="id;Text;error\n7;Hello.;no\n").stdout
     )
-    assert (row["id"], row["Text"], row["input_error"], "error" in row) == ("7", "Hello.", "no", False)
+    assert row["id"] == "7"
+    assert row["Text"] == "Hello."
+    assert row["input_error"] == "no"
+    assert "error" not in row
     assert row["text"] == cli("generate", bundle, "Hello.").stdout.strip("\n")
 
 
@@ -153,4 +167,5 @@ def test_every_command_reads_the_same_files(cli, tiny, bundle_copy, sources, tmp
         ("train", "--sources", table, "--target-field=target", "--epochs=0.2", "--width=32"),
     ):
         done = cli(command, bundle, *flags, *reading)
-        assert (done.exit_code, "left out" in done.stderr) == (0, False), done.stderr
+        assert done.exit_code == 0, done.stderr
+        assert "left out" not in done.stderr

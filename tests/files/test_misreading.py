@@ -85,4 +85,5 @@ def test_ordinary_lines_give_none(warnings, lines):
 
 
 def test_a_second_reading_is_quiet(saved, caplog):
-    assert (len(list(open_source(saved("{\n}", "a.json"), quiet=True).records)), caplog.messages) == (2, [])
+    assert len(list(open_source(saved("{\n}", "a.json"), quiet=True).records)) == 2
+    assert caplog.messages == []

@@ -1,4 +1,4 @@
-"""Files as people save them. No model is involved."""
+"""The reader takes files as people save them. No model is involved."""
 
 import csv
 import gzip
@@ -79,7 +79,9 @@ def test_a_mark_overrides_the_named_encoding_and_the_byte_order_need_not_be_name
 
 def test_a_line_past_the_limit_affects_no_other(saved):
     [first, (_, error), last] = read(saved(f"a\n{'x' * 3 * MAX_LINE_CHARACTERS}\nb"))
-    assert (first, "1,000,000 characters" in error, last) == (("a", None), True, ("b", None))
+    assert first == ("a", None)
+    assert "1,000,000 characters" in error
+    assert last == ("b", None)
 
 
 @given(
@@ -151,7 +153,8 @@ def test_a_cell_with_line_breaks_stays_one_input(saved, cell, order):
 
 def test_a_cell_that_may_be_rows_gives_a_warning_with_its_lines(saved):
     [record] = open_source(saved('text\n"Great TV\nA radio\nso-called"\n', "input.csv", field="text")).records
-    assert (record.number, "quote in this line ends in line 4" in record.warning) == (2, True)
+    assert record.number == 2
+    assert "quote in this line ends in line 4" in record.warning
 
 
 @given(
@@ -192,12 +195,11 @@ def test_json_lines_keep_their_fields_and_their_positions(saved):
     ]
     written = rewritten(saved("\n".join(lines), "input.jsonl", field="text")).encode().decode().splitlines()
     first, blank, *rest = [json.loads(line or "null") for line in written]
-    assert (first, blank) == ({"id": 1, "Text": "a\u2028b", "input_output": 7, "output": "A\u2028B"}, None)
-    assert (["error" in row for row in rest], rest[0]["line"], rest[1]["id"]) == (
-        [True, True, True, False],
-        "{oops",
-        2,
-    )
+    assert first == {"id": 1, "Text": "a\u2028b", "input_output": 7, "output": "A\u2028B"}
+    assert blank is None
+    assert ["error" in row for row in rest] == [True, True, True, False]
+    assert rest[0]["line"] == "{oops"
+    assert rest[1]["id"] == 2
 
 
 @pytest.mark.parametrize(

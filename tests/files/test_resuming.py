@@ -19,7 +19,7 @@ def bundle(tiny):
 
 @pytest.fixture
 def job(cli, bundle, tmp_path):
-    """Runs it again. Its output has 6 of 12 lines, and `whole` is what it should come to."""
+    """`job()` runs a job again. Its output has 6 of 12 lines, and `job.whole` is the complete output."""
 
     def run(*flags, model=bundle):
         return cli("generate", model, "-i", run.source, "-o", run.output, "--threads=1", *flags)
@@ -36,7 +36,9 @@ def job(cli, bundle, tmp_path):
 def assert_refused(job, cause, *flags, **settings):
     before = job.output.read_bytes()
     done = job("--resume", *flags, **settings)
-    assert (done.exit_code, cause in done.stderr, job.output.read_bytes()) == (1, True, before), done.stderr
+    assert done.exit_code == 1, done.stderr
+    assert cause in done.stderr
+    assert job.output.read_bytes() == before
 
 
 @pytest.mark.parametrize(
@@ -52,7 +54,8 @@ def test_another_input_is_refused_and_the_first_still_resumes(job, lines, cause)
     job.source.write_text("".join(lines), "utf-8")
     assert_refused(job, cause)
     job.source.write_text("".join(LINES), "utf-8")
-    assert (job("--resume").exit_code, job.output.read_bytes()) == (0, b"".join(job.whole))
+    assert job("--resume").exit_code == 0
+    assert job.output.read_bytes() == b"".join(job.whole)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +139,7 @@ def test_a_job_killed_20_times_equals_the_uninterrupted_one(cli, translator, tmp
             eventually(lambda: output.exists() and output.stat().st_size >= size)  # noqa: B023
             process.kill()
         killed += process.returncode == -9
-    assert (killed, len(output.read_bytes()) < len(whole)) == (20, True)
+    assert killed == 20
+    assert len(output.read_bytes()) < len(whole)
     assert cli("generate", translator.bundle, "--threads=1", *flags, "-o", output, "--resume").exit_code == 0
     assert output.read_bytes() == whole

@@ -1,4 +1,4 @@
-"""`--unit`: a paragraph or a whole file as one input."""
+"""`--unit` makes a paragraph or a whole file one input."""
 
 import json
 import textwrap
@@ -49,8 +49,12 @@ def test_headings_and_items_keep_their_lines_if_asked(saved):
 def test_a_bad_paragraph_affects_no_other_and_a_bad_file_is_refused(saved):
     content = b"One\n\nA\ncaf\xe9\nbar\n\n" + b"word\n" * MAX_CHARACTERS + b"\nLast\n"
     first, undecoded, long, last = open_source(saved(content, unit="paragraph")).records
-    assert (first.text, last.text, undecoded.number, long.number) == ("One", "Last", 3, 7)
-    assert ("line 4" in undecoded.error, "200,000 characters" in long.error) == (True, True)
+    assert first.text == "One"
+    assert last.text == "Last"
+    assert undecoded.number == 3
+    assert long.number == 7
+    assert "line 4" in undecoded.error
+    assert "200,000 characters" in long.error
     with pytest.raises(FileError, match=r"Line 4 .*--encoding"):
         open_source(saved(content, unit="file"))
 
@@ -65,7 +69,8 @@ def test_a_huge_input_is_never_held_in_memory(saved):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert (record.text, peak < 2_000_000) == ("", True)
+    assert record.text == ""
+    assert peak < 2_000_000
 
 
 @pytest.mark.parametrize("settings", [{"path": "a.csv"}, {"field": "text"}, {"format": "jsonl"}])
@@ -103,7 +108,8 @@ def test_a_job_cut_at_or_beside_any_line_end_resumes(cli, bundle, saved, tmp_pat
     assert len(ends) == 4
     for cut in {end + offset for end in ends for offset in (0, 1)}:
         output.write_bytes(whole[:cut])
-        assert (cli(*command, f"--unit={unit}").exit_code, output.read_bytes()) == (0, whole)
+        assert cli(*command, f"--unit={unit}").exit_code == 0
+        assert output.read_bytes() == whole
     assert "0 lines after" in cli(*command, f"--unit={unit}").stderr
     assert "the --unit differs" in cli(*command).stderr
     output.write_bytes(whole[:-1] + b" edited\n")
