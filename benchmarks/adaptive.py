@@ -28,7 +28,6 @@ class AlwaysWrong:
 @click.option("--blocks", default="", help="Fixed sizes, with commas.")
 @click.option("--plain/--no-plain", default=True, help="Plain decoding, and the wrong drafter.")
 @click.option("--threads", type=click.IntRange(min=1))
-@click.option("--num-beams", type=click.IntRange(min=1), default=1, show_default=True)
 @precision_flag
 @device_flag
 def main(
@@ -38,11 +37,10 @@ def main(
     blocks: str,
     plain: bool,
     threads: int | None,
-    num_beams: int,
     precision: str | None,
     device: str,
 ) -> None:
-    texts, options = read_inputs(inputs)[:limit], Options(truncate=True, num_beams=num_beams)
+    texts, options = read_inputs(inputs)[:limit], Options(truncate=True)
     settings = (
         {"Plain": replace(options, drafter="none"), "Always wrong": replace(options, drafter=AlwaysWrong())}
         if plain
@@ -66,11 +64,6 @@ def main(
         [name, record.speed_over(first), record.tokens_per_pass(), record.agreement(first)]
         for name, record in records.items()
     ]
-    if num_beams > 1 and plain:  # plain beam search takes one step a pass
-        steps = sum(output.passes for output in first.outputs)
-        table[0][2] = "Beam steps a pass"
-        for row, record in zip(table[1:], records.values(), strict=True):
-            row[2] = f"{steps / sum(output.passes for output in record.outputs):.2f}"
     click.echo(report(generator, len(texts), 1, table))
 
 

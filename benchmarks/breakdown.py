@@ -20,8 +20,8 @@ import torch
 from benchmarks.race import SETTLE_SECONDS, load_on, precision_flag, report
 from benchmarks.workload import read_inputs
 from blockdraft import Generator, Options
-from blockdraft.engines.native.engine import NativeEngine
-from blockdraft.runtime.model.tree import BatchRow, Tree
+from blockdraft.engines.native.program import NativeGraph
+from blockdraft.engines.rows import Row, Tree
 from blockdraft.runtime.scoring import Scorer
 
 ENCODER, VERIFIER, DRAFTER, PYTHON = "Encoder", "Verifier passes", "Drafter", "Python"
@@ -44,7 +44,7 @@ def machine_rates(precision: str, threads: int) -> tuple[float, float]:
     return large.nbytes / reading, 2 * SIDE**3 / multiplying
 
 
-def floor_of(engine: NativeEngine, bandwidth: float, arithmetic: float) -> Callable[[int], float]:
+def floor_of(engine: NativeGraph, bandwidth: float, arithmetic: float) -> Callable[[int], float]:
     """Maps a run's token count to its minimum time in seconds."""
     size, weights = engine.program.weight_bytes, engine.program.weight_count
     return lambda tokens: max(size / bandwidth, 2 * weights * tokens / arithmetic)
@@ -52,15 +52,18 @@ def floor_of(engine: NativeEngine, bandwidth: float, arithmetic: float) -> Calla
 
 def passes_over_floor(generator: Generator, text: str, options: Options) -> list[tuple[float, float]]:
     """For each of `WIDTHS`, the median seconds and ratio to the floor, which each round measures anew."""
-    rounds = []
-    with Scorer(generator).timers(generator.prompter.build(text, options), options, 1) as (time_pass, _):
+    prompt, decoder = generator.prompter.build(text, options), generator.runtime.loop.verifier.decoder
+
+    def measure(time_pass: Callable[[int], float], time_drafter: object) -> list[list[np.ndarray]]:
+        rounds = []
         for _ in range(_ROUNDS):
-            floor = floor_of(
-                generator.verifier.model.decoder, *machine_rates(generator.precision, generator.threads)
-            )
+            floor = floor_of(decoder, *machine_rates(generator.precision, generator.threads))
             time.sleep(SETTLE_SECONDS)
             times = np.median([list(map(time_pass, WIDTHS)) for _ in range(7)], 0)
             rounds.append([times, times / list(map(floor, WIDTHS))])
+        return rounds
+
+    rounds = Scorer(generator).with_timers(prompt.source_ids, prompt.rules, 1, measure)
     return list(zip(*np.median(rounds, 0).tolist(), strict=True))
 
 
@@ -68,20 +71,20 @@ def profile(
     generator: Generator, texts: list[str], options: Options
 ) -> tuple[Counter[str], dict[str, list[int]]]:
     """Seconds by part, and the tokens of each of the model's runs."""
-    verifier, seconds, tokens = generator.verifier, Counter[str](), {ENCODER: [], VERIFIER: []}
-    parts = {verifier.model.encoder.program: ENCODER, verifier.model.decoder.program: VERIFIER}
-    add, score = verifier.add, verifier.score
+    verifier, seconds, tokens = generator.runtime.loop.verifier, Counter[str](), {ENCODER: [], VERIFIER: []}
+    parts = {verifier.encoder.program: ENCODER, verifier.decoder.program: VERIFIER}
+    add, score = verifier.encode, verifier.score
 
     def timed(kernels: Callable[..., None], *arguments: object) -> None:
         start = time.perf_counter()
         kernels(*arguments)
         seconds[parts.get(kernels.__self__, DRAFTER)] += time.perf_counter() - start
 
-    def counted_add(rows: list[BatchRow]) -> object:
-        tokens[ENCODER].append(sum(len(row.source_ids) for row in rows))
+    def counted_add(rows: list[Row]) -> object:
+        tokens[ENCODER].append(sum(row.source.length for row in rows))
         return add(rows)
 
-    def counted_score(trees: dict[BatchRow, Tree]) -> object:
+    def counted_score(trees: dict[Row, Tree]) -> object:
         tokens[VERIFIER].append(sum(len(tree.tokens) for tree in trees.values()))
         return score(trees)
 
@@ -89,8 +92,8 @@ def profile(
     if generator.precision == "fp32":  # the INT8 drafter packs its weights once, which is not Python's time
         generator.generate(texts[0], replace(options, drafter="int8", block_size=2))
     with (
-        patch("blockdraft.runtime.model.native._call", timed),
-        patch.multiple(verifier, add=counted_add, score=counted_score),
+        patch("blockdraft.engines.native.engine._call", timed),
+        patch.multiple(verifier, encode=counted_add, score=counted_score),
     ):
         start = time.perf_counter()
         generator.generate(texts, options)
@@ -104,7 +107,7 @@ def long_over_short(generator: Generator, text: str, options: Options) -> float:
     def seconds_per_token(length: int) -> float:
         fixed = replace(options, drafter="none", min_new_tokens=length, max_new_tokens=length)
         starts = []
-        with patch.object(generator.scheduler, "on_step", lambda rows: starts.append(time.perf_counter())):
+        with patch.object(generator.runtime.loop, "on_step", lambda rows: starts.append(time.perf_counter())):
             generator.generate(text, fixed)
         return (starts[-1] - starts[1]) / (len(starts) - 2)
 
@@ -125,7 +128,7 @@ def long_over_short(generator: Generator, text: str, options: Options) -> float:
 def main(bundle: str, inputs: str, limit: int, with_long: bool, precision: str | None) -> None:
     texts, options = read_inputs(inputs)[:limit], Options(truncate=True, batch_size=1)
     with load_on("cpu", bundle, None, precision=precision) as generator:
-        if not isinstance((model := generator.verifier.model).decoder, NativeEngine):
+        if not isinstance((model := generator.runtime.loop.verifier).decoder, NativeGraph):
             raise click.ClickException("This measures the fused engine. Build that, and upgrade the bundle.")
         seconds, tokens = profile(generator, texts, options)
         passes = passes_over_floor(generator, texts[0], options)

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.engines.limits import Limits
+from blockdraft.engines.gpu.limits import Limits
 from blockdraft.engines.tensorrt.build import BuildJob, profile_for
 from blockdraft.engines.tensorrt.compile import compile_graph
 

@@ -18,7 +18,7 @@ from benchmarks.null_gpu import DRAFT_LEN, step_times
 from benchmarks.workload import read_inputs
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
-from blockdraft.engines.limits import Limits
+from blockdraft.engines.gpu.limits import Limits
 from blockdraft.engines.precision import choose_precision
 from blockdraft.engines.setup import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines

@@ -14,9 +14,9 @@ from polygraphy.logger import G_LOGGER
 from blockdraft.bundle import contract
 from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.backends import Backend
-from blockdraft.engines.base import DeviceEngine
-from blockdraft.engines.cuda import Device
-from blockdraft.runtime.model.device_graph import DeviceGraph
+from blockdraft.engines.gpu.buffers import GraphBuffers
+from blockdraft.engines.gpu.cuda import Device
+from blockdraft.engines.gpu.graph import DeviceGraph
 
 _BLOCK = 16
 _TOLERANCE = 0.05  # of the mean error, absolute or relative
@@ -26,11 +26,11 @@ _COMPARED = (contract.ENCODER_STATES, contract.HIDDEN_STATES, contract.LOGITS, c
 class EngineRunner(BaseRunner):
     """Polygraphy's own TensorRT runner would not bind a cache's input and output to one address."""
 
-    def __init__(self, engine: DeviceEngine, device: Device, axes: dict[str, int]) -> None:
+    def __init__(self, engine: DeviceGraph, device: Device, axes: dict[str, int]) -> None:
         super().__init__(name="gpu")
         self._engine, self._device = engine, device
         shape = (axes[name] for name in ("batch", "source", "block", "window"))
-        self._binding = DeviceGraph(engine, device, axes).shaped(*shape).binding
+        self._binding = GraphBuffers(engine, device, axes).shaped(*shape).binding
 
     def get_input_metadata_impl(self) -> TensorMetadata:
         metadata = TensorMetadata()
@@ -80,7 +80,8 @@ def parity(bundle: Bundle, backend: Backend) -> Iterator[str]:
         contract.ATTENTION_MASK: np.tri(len(tokens), axes["capacity"]),
     }
     files = manifest.precisions["fp32"].encoder, manifest.precisions["fp32"].decoder
-    for file, engine in zip(files, backend.engines["verifier"], strict=True):
+    verifier = backend.engines["verifier"]
+    for file, engine in zip(files, (verifier.encoder, verifier.decoder), strict=True):
         feed = {name: np.zeros(tensor.sized(axes), tensor.dtype) for name, tensor in engine.inputs.items()}
         for name in feed.keys() & values.keys():
             feed[name][...] = values[name]

@@ -22,7 +22,7 @@ from benchmarks.workload import read_inputs
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.backends import open_backend
-from blockdraft.engines.cuda import Cuda
+from blockdraft.engines.gpu.cuda import Cuda
 from blockdraft.engines.names import MODULES
 from blockdraft.engines.setup import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
@@ -70,7 +70,7 @@ class Report:
 
     def capture(self) -> Iterator[str]:
         with self._load() as generator:
-            graphs = generator.gpu.graphs
+            graphs = generator.runtime.backend.gpu.graphs
             for label in ("From load", "Again"):
                 graphs.replayed_runs = graphs.uncaptured_runs = 0
                 generator.generate(self._texts, self._options)

@@ -41,7 +41,7 @@ class _NullCuda(SimpleNamespace):
 class _Zeros(Proposer):
     """For a bundle without a drafter."""
 
-    def draft(self, batch: list, limits: list[int]) -> list[Draft]:
+    def draft(self, batch: list, limits: list[int], estimates: list) -> list[Draft]:
         return [Draft([0] * limit, [0.9] * limit) for limit in limits]
 
 
@@ -55,7 +55,7 @@ def _null_generator(bundle: Bundle, precision: str, engine_dir: str) -> Iterator
         simulated(Machine()),
         patch.dict(sys.modules, {"cuda.bindings.runtime": _NullCuda()}),
         patch.object(tensorrt.IExecutionContext, "execute_async_v3", _succeed),
-        patch("blockdraft.runtime.loading.check_probes"),
+        patch("blockdraft.engines.backends.check_probes"),
     ):
         settings = {"backend": "tensorrt", "precision": precision, "engine_dir": engine_dir}
         build_engines(bundle.folder, **settings)
@@ -74,7 +74,7 @@ def step_times(bundle: Bundle, precision: str, engine_dir: str, text: str) -> tu
     drafted = replace(plain, drafter="model" if bundle.manifest.drafter else _Zeros(), block_size=DRAFT_LEN)
     times: tuple[list[float], list[float]] = [], []
     with _null_generator(bundle, precision, engine_dir) as generator:
-        generator.scheduler.on_step = lambda rows: starts.append(time.perf_counter())
+        generator.runtime.loop.on_step = lambda rows: starts.append(time.perf_counter())
         for _ in range(_ROUNDS):
             for options, seconds in zip((plain, drafted), times, strict=True):
                 starts: list[float] = []

@@ -50,7 +50,7 @@ class Transformers:
         model = type(checkpoint.model).from_pretrained(
             checkpoint.name, revision=checkpoint.revision, dtype=dtype
         )
-        checkpoint = replace(checkpoint, model=model.to("cuda" if like.gpu else "cpu"))
+        checkpoint = replace(checkpoint, model=model.to("cuda" if like.runtime.backend.gpu else "cpu"))
         self._reference = Reference(checkpoint, manifest, options)
         self._eos_tokens = manifest.rules.eos_tokens
 
@@ -81,7 +81,7 @@ class CTranslate2:
         manifest = like.bundle.manifest
         self._translator = ctranslate2.Translator(
             str(converted(checkpoint, like)),
-            "cuda" if like.gpu else "cpu",
+            "cuda" if like.runtime.backend.gpu else "cpu",
             compute_type=_DTYPES[like.precision],
             intra_threads=like.threads,
         )

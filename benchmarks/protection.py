@@ -11,7 +11,7 @@ import click
 from blockdraft import Generator, Options
 from blockdraft.files.input_file import InputFile
 from blockdraft.files.reader import read_texts
-from blockdraft.text.markup import find_marks
+from blockdraft.text.documents import find_marks
 
 
 def spans(text: str) -> Counter[str]:
@@ -20,8 +20,8 @@ def spans(text: str) -> Counter[str]:
 
 async def measure(generator: Generator, texts: list[str]) -> dict[str, int]:
     plain = await generator.agenerate(texts)
-    with await generator.prepare(texts, Options(protect=True)) as job:
-        results = {index: chunk.result async for index, chunk in job.chunks() if chunk.result}
+    with await generator.prepare(texts, Options(protect=True)) as submission:
+        results = {index: last.result for index, last in submission.chunks()}
     return {
         "inputs": len(texts),
         "intact without --protect": sum(
@@ -29,7 +29,7 @@ async def measure(generator: Generator, texts: list[str]) -> dict[str, int]:
         ),
         "intact": sum(spans(text) == spans(results[index].text) for index, text in enumerate(texts)),
         "decoded again": sum(
-            any(request.attempts_made > 1 for request in answer.requests) for answer in job.answers
+            any(len(decoding.requests) > 1 for decoding in answer.decodings) for answer in submission.answers
         ),
         "fallbacks": sum(
             any("placed by" in warning for warning in result.warnings) for result in results.values()

@@ -12,7 +12,7 @@ from blockdraft.bundle.manifest import FUSED
 from blockdraft.checkpoints import find_bundle
 from blockdraft.cli.progress import with_progress
 from blockdraft.engines.names import BACKENDS, CPU_BACKENDS
-from blockdraft.engines.native.engine import instruction_set
+from blockdraft.engines.native.program import instruction_set
 from blockdraft.engines.setup import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
 
@@ -74,7 +74,7 @@ def race(sides: dict[str, Decoder], texts: list[str], batch_size: int) -> dict[s
 
 def report(generator: Generator, inputs: int, batch_size: int, table: list[list[str]]) -> str:
     """The set-up, then `table` in Markdown. Its first row is the header."""
-    device = f"{generator.gpu.name} by {generator.backend}, " if generator.gpu else ""
+    device = f"{generator.setup.processor} by {generator.backend}, " if generator.runtime.backend.gpu else ""
     if generator.setup.backend == FUSED:
         device = f"{instruction_set()}, "
     packages = ("onnxruntime", "ctranslate2", "transformers", "torch")

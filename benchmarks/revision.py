@@ -1,8 +1,9 @@
 """This checkout beside an earlier git revision: a process each, and each input given to both in turn.
 
-python -m benchmarks.revision db0732e OLD_BUNDLE NEW_BUNDLE wmt/newstest2013.en-de.en --limit 30
+python -m benchmarks.revision 554a935 OLD_BUNDLE NEW_BUNDLE wmt/newstest2013.en-de.en --limit 30
 
-The revision's kernels are not built, so it decodes on ONNX Runtime.
+The revision is installed into a temporary folder, which builds its kernels. In place of a revision, give the
+folder of a checkout whose kernels are built.
 """
 
 import json
@@ -64,9 +65,12 @@ def main(
     texts, root = read_inputs(inputs)[:limit], Path(__file__).parents[1]
     settings = {"truncate": True, "batch_size": batch_size} | json.loads(options)
     with ExitStack() as stack:
-        earlier = stack.enter_context(TemporaryDirectory())
-        archive = subprocess.check_output(["git", "archive", revision, "blockdraft"], cwd=root)
-        subprocess.run(["tar", "-xC", earlier], input=archive, check=True)
+        earlier = (
+            Path(revision) if Path(revision).is_dir() else Path(stack.enter_context(TemporaryDirectory()))
+        )
+        if not Path(revision).is_dir():
+            install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", earlier]
+            subprocess.run([*install, f"git+{root.as_uri()}@{revision}"], check=True)
         sides = {
             revision: Worker(stack, earlier, bundles[0], precision, settings),
             "This checkout": Worker(stack, root, bundles[1], precision, settings),

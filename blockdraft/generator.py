@@ -1,11 +1,11 @@
-"""The public face of the runtime."""
+"""The public face of Blockdraft: a model that is loaded, and the ways to ask it for results."""
 
 import asyncio
+import os
 import threading
-import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -13,29 +13,19 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Costs
 from blockdraft.checkpoints import find_bundle
 from blockdraft.engines.backends import open_backend, require_backend
-from blockdraft.engines.setup import describe_setup
 from blockdraft.engines.threads import available_threads
-from blockdraft.errors import BlockdraftError, Spelling, as_flag
-from blockdraft.options import Drafter, Options, require_count
+from blockdraft.errors import BlockdraftError, InputError, Spelling, as_flag
+from blockdraft.options import Options, require_count
 from blockdraft.results import Chunk, Result
-from blockdraft.runtime.drafting.base import Proposer
-from blockdraft.runtime.drafting.copy import CopyDrafter
-from blockdraft.runtime.drafting.costs import CostModel
-from blockdraft.runtime.drafting.int8 import Int8Drafter
-from blockdraft.runtime.drafting.planner import Planner
-from blockdraft.runtime.loading import default_roofline, load_drafter, load_verifier
-from blockdraft.runtime.model.verifier import Verifier
-from blockdraft.runtime.scheduling.answer import Answer
-from blockdraft.runtime.scheduling.batcher import Batcher
-from blockdraft.runtime.scheduling.inputs import for_scoring, paired, size_of, with_own_options
-from blockdraft.runtime.scheduling.intake import Intake
-from blockdraft.runtime.scheduling.job import Job
-from blockdraft.runtime.scheduling.request import ignore
-from blockdraft.runtime.scheduling.scheduler import Scheduler
-from blockdraft.runtime.step import step
+from blockdraft.runtime.core import Runtime
+from blockdraft.submission import Submission
+from blockdraft.text.answer import Answer
 from blockdraft.text.documents import Reader
+from blockdraft.text.inputs import for_scoring, paired, size_of, with_own_options
 from blockdraft.text.loading import load_tokenizer
+from blockdraft.text.match_keys import MatchKeys
 from blockdraft.text.prompt import Prompter
+from blockdraft.text.tasks import TextTasks
 from blockdraft.text.tokenizer import LONG_TEXT
 from blockdraft.windows import windows
 
@@ -54,41 +44,16 @@ class Generator:
         threads: int | None = None,
         engine_dir: str | Path | None = None,
     ) -> None:
-        self.bundle, manifest = bundle, bundle.manifest
-        self.threads = available_threads() if threads is None else threads
+        self.bundle, self.threads = bundle, available_threads() if threads is None else threads
         require_count("threads", self.threads)
         self.tokenizer = load_tokenizer(bundle)
         opened = open_backend(
             bundle, backend, precision, self.threads, Path(engine_dir) if engine_dir else None
         )
-        self.backend, self.precision, self.gpu = opened.name, opened.precision, opened.gpu
-        self._release = weakref.finalize(self, self.gpu.device.close if self.gpu else lambda: None)
-        try:
-            self.verifier = verifier = load_verifier(bundle, opened)
-            model = load_drafter(bundle, opened) if manifest.drafter else None
-        except BaseException:
-            self._release()
-            raise
-        limits = self.gpu.limits if self.gpu else None
-        self.prompter = Prompter(manifest, self.tokenizer, limits, is_fused=opened.is_fused())
-        self.setup = describe_setup(manifest, opened, self.threads)
-        costs = CostModel.of(manifest, self.setup, default_roofline(opened))
-        self.planner = Planner(costs, branching=verifier.exact_on_branches, is_packed=verifier.skips_padding)
-        copy = CopyDrafter(self.tokenizer.variant(pretokenized=True))
-        int8 = Int8Drafter(verifier) if opened.is_fused() and self.precision == "fp32" else None
-        available = {name: drafter for name, drafter in {"model": model, "int8": int8}.items() if drafter}
-        drafters: dict[str, Proposer | None] = {
-            "auto": model or copy,
-            "copy": copy,
-            "none": None,
-            **available,
-        }
-        self.scheduler = Scheduler(
-            Batcher(verifier, partial(step, verifier, self.planner), {}),
-            None if self.gpu else partial(_cloned_batcher, verifier, self.planner, [*available.values()]),
-            survives_fork=self.threads == 1 or all(map(opened.is_fused, opened.engines)),
-        )
-        self.intake = Intake(bundle, self.setup, limits, self.tokenizer, self.prompter, drafters)
+        self.backend, self.setup, self.precision = opened.name, opened.setup, opened.setup.precision
+        self.runtime = Runtime(opened, MatchKeys(self.tokenizer), self.tokenizer.pad)
+        self.prompter = Prompter(self.runtime, self.tokenizer)
+        self.tasks = TextTasks(self.runtime, self.tokenizer, self.prompter)
 
     @classmethod
     def load(
@@ -108,46 +73,48 @@ class Generator:
         return cls(bundle, backend=backend, precision=precision, threads=threads, engine_dir=engine_dir)
 
     def generate(self, texts: str | Iterable[str], options: Options | None = None) -> list[Result]:
-        """One result for each text, in order. An input that fails has `error` set and affects no other."""
+        """Return a result for each text, in order. One that fails has `error` set and affects no other."""
         return list(self.generate_iter(texts, options))
 
     def generate_iter(self, texts: str | Iterable[str], options: Options | None = None) -> Iterator[Result]:
-        """As `generate`, reading `texts` a window at a time and yielding results as they are ready."""
-        return self._generate(_listed(texts), self.intake.checked(options), self.intake.from_text)
+        """Read `texts` a window at a time, and yield the results of `generate` as they are ready."""
+        return self._generate(_listed(texts), self.tasks.checked(options), self.tasks.from_text)
 
     def generate_from_ids(self, sources: Iterable[list[int]], options: Options | None = None) -> list[Result]:
-        """As `generate`, for sources that are the encoder's input already, special tokens included."""
-        return list(self._generate(sources, self.intake.checked(options), self.intake.from_ids))
+        """Decode sources that are the encoder's input already, special tokens included."""
+        return list(self._generate(sources, self.tasks.checked(options), self.tasks.from_ids))
 
     def stream(self, text: str, options: Options | None = None) -> Iterator[Chunk]:
-        """Text as it is accepted. The chunks join to the result's text. A bad input raises `InputError`."""
-        [pair] = with_own_options([text], self.intake.checked(options))
-        return self._stream(self.intake.from_text(*pair))
+        """Yield text as it is accepted. The chunks join to the result's text. A bad input raises at once."""
+        [pair] = with_own_options([text], self.tasks.checked(options))
+        return self._stream(self.tasks.from_text(*pair))
 
     def score(
         self, sources: str | Iterable[str], targets: str | Iterable[str], options: Options | None = None
     ) -> list[Result]:
-        """For each pair, the target's `token_logprobs` under no rules, and their sum as `score`."""
+        """Return each target's `token_logprobs` under no rules, and their sum as `score`."""
         return list(self.score_iter(sources, targets, options))
 
     def score_iter(
         self, sources: str | Iterable[str], targets: str | Iterable[str], options: Options | None = None
     ) -> Iterator[Result]:
-        """As `score`, reading a window at a time."""
+        """Read the pairs a window at a time, and yield the results of `score`."""
         pairs = paired(_listed(sources), _listed(targets))
-        return self._generate(pairs, self.intake.checked(for_scoring(options)), self.intake.from_pair)
+        return self._generate(pairs, self.tasks.checked(for_scoring(options)), self.tasks.from_pair)
 
     async def agenerate(self, texts: str | Iterable[str], options: Options | None = None) -> list[Result]:
-        """`generate` for an event loop. Cancelling it frees its rows."""
-        with await self.prepare(list(_listed(texts)), options) as job:
-            results = {index: chunk.result async for index, chunk in job.chunks() if chunk.result}
+        """This is `generate` for an event loop. Cancelling it frees its rows."""
+        with await self.prepare(list(_listed(texts)), options) as submission:
+            results = {
+                index: got async for index, got in submission.achunks(lambda _, last: last.result) if got
+            }
         return [results[index] for index in range(len(results))]
 
     async def astream(self, text: str, options: Options | None = None) -> AsyncIterator[Chunk]:
-        """`stream` for an event loop."""
-        answers = await self._tokenise([text], options, self.intake.from_text)
-        with Job(answers, self.scheduler, streamed=True) as job:
-            async for _, chunk in job.chunks():
+        """This is `stream` for an event loop."""
+        answers = await self._tokenise([text], options, self.tasks.from_text)
+        with Submission(answers, self.runtime, streamed=True) as submission:
+            async for _, chunk in submission.achunks(lambda _, chunk: chunk):
                 yield chunk
 
     async def prepare(
@@ -157,40 +124,32 @@ class Generator:
         *,
         streamed: bool = False,
         spelling: Spelling = as_flag,
-        on_source: Callable[[], None] = ignore,
+        on_source: Callable[[], None] = lambda: None,
         separated: bool = False,
         reader: Reader | None = None,
-    ) -> Job:
+    ) -> Submission:
         """Tokenise several inputs, to be awaited together. Their messages name options in this `spelling`.
 
         Another thread calls `on_source` for each beam or sample of each input or sentence. It may raise, to
-        refuse the job. If `separated`, each hypothesis is an answer of the job.
+        refuse them all. If `separated`, each hypothesis is an answer of the submission.
         """
 
         def answer_for(text: str, own: Options, hook: Callable[[], None]) -> Answer:
-            return self.intake.or_error(partial(self.intake.from_text, text, own, hook, reader))
+            return self._or_error(partial(self.tasks.from_text, on_source=hook, reader=reader), text, own)
 
         prepared = await self._tokenise(texts, options, answer_for, on_source)
         for answer in (each for first in prepared for each in (first, *first.others)):
             answer.spelling = spelling
         if separated:
             prepared = [answer for first in prepared for answer in first.separated()]
-        return Job(prepared, self.scheduler, streamed=streamed)
-
-    def drafter(self, choice: str | Drafter) -> Drafter | None:
-        """The drafter that `Options(drafter=choice)` stands for."""
-        return self.intake.drafter(choice)
+        return Submission(prepared, self.runtime, streamed=streamed)
 
     def use_costs(self, costs: Costs) -> None:
         """Plan drafts by these measured times, in place of the bundle's."""
-        self.planner.costs = CostModel(costs, measured=True)
+        self.runtime.planner.use_costs(costs)
 
     def close(self) -> None:
-        self.scheduler.close()
-        self.intake.drafters = dict.fromkeys(self.intake.drafters)
-        for name in ("planner", "verifier"):
-            vars(self).pop(name, None)
-        self._release()
+        self.runtime.close()
 
     def __enter__(self) -> Self:
         return self
@@ -202,11 +161,10 @@ class Generator:
         self,
         texts: list[str],
         options: Options | None,
-        answer: Callable[[str, Options, Callable[[], None]], Answer],
-        on_source: Callable[[], None] = ignore,
+        task: Callable[[str, Options, Callable[[], None]], Answer],
+        on_source: Callable[[], None] = lambda: None,
     ) -> list[Answer]:
-        """In a thread, which stops at the next source once the caller has been cancelled."""
-        self.scheduler.require_usable()
+        """This works in a thread, which stops at the next source once the caller has been cancelled."""
         abandoned = threading.Event()
 
         def check() -> None:
@@ -215,52 +173,45 @@ class Generator:
             on_source()
 
         def answers() -> list[Answer]:
-            return [answer(*pair, check) for pair in with_own_options(texts, self.intake.checked(options))]
+            return [task(*pair, check) for pair in with_own_options(texts, self.tasks.checked(options))]
 
         is_long = sum(20 + len(str(text)) for text in texts) + len(repr(options)) > LONG_TEXT
+        pool = long_text_pool(os.getpid()) if is_long else None
         try:
-            return await asyncio.get_running_loop().run_in_executor(
-                self.scheduler.long_texts if is_long else None, answers
-            )
+            return await asyncio.get_running_loop().run_in_executor(pool, answers)
         finally:
             abandoned.set()
 
     def _generate(
-        self, inputs: Iterable[Input], options: Options, prepare: Callable[[Input, Options], Answer]
+        self, inputs: Iterable[Input], options: Options, task: Callable[[Input, Options], Answer]
     ) -> Iterator[Result]:
         for window in windows(with_own_options(inputs, options), options.batch_size, size_of):
-            answers = [self.intake.or_error(partial(prepare, *pair)) for pair in window]
-            with self._submitted(answers) as batcher:
-                for answer in answers:
-                    while not answer.done:
-                        batcher.advance()
-                    yield answer.result()
+            answers, results = [self._or_error(task, *pair) for pair in window], dict[int, Result]()
+            with Submission(answers, self.runtime, streamed=False) as submission:
+                chunks = submission.chunks()
+                for index in range(len(answers)):
+                    while index not in results:
+                        finished, last = next(chunks)
+                        assert last.result is not None
+                        results[finished] = last.result
+                    yield results.pop(index)
 
     def _stream(self, answer: Answer) -> Iterator[Chunk]:
-        with self._submitted([answer], in_order=True) as batcher:
-            while (chunk := answer.next_chunk()) is None or chunk.result is None:
-                if chunk is not None:
-                    yield chunk
-                if not answer.done:
-                    batcher.advance()
-        yield chunk
+        with Submission([answer], self.runtime, streamed=True) as submission:
+            for _, chunk in submission.chunks():
+                yield chunk
 
-    @contextmanager
-    def _submitted(self, answers: list[Answer], *, in_order: bool = False) -> Iterator[Batcher]:
+    def _or_error(self, task: Callable[[Input, Options], Answer], given: Input, options: Options) -> Answer:
         try:
-            yield self.scheduler.submit(
-                [req for answer in answers for req in answer.requests], in_order=in_order
-            )
-        finally:  # a caller that stops reading gives up its rows
-            for answer in answers:
-                answer.cancel()
+            return task(given, options)
+        except InputError as error:
+            return Answer([], self.tokenizer, options, [], error=error.args[0])
 
 
-def _cloned_batcher(verifier: Verifier, planner: Planner, drafters: list[Proposer]) -> Batcher:
-    clone = verifier.clone()
-    return Batcher(
-        clone, partial(step, clone, planner.clone()), {drafter: drafter.clone(clone) for drafter in drafters}
-    )
+@cache
+def long_text_pool(process: int) -> ThreadPoolExecutor:
+    """One thread of each process tokenises all long texts, so they cannot fill the pool of short ones."""
+    return ThreadPoolExecutor(1, "blockdraft-text")
 
 
 def _listed(texts: str | Iterable[str]) -> Iterable[str]:

@@ -40,7 +40,7 @@ class Comparison:
 
 def time_drafting(generator: Generator, batches: Iterable[list[str]], options: Options) -> Comparison:
     """Decode each batch both ways in turn, so that a busy machine slows both alike."""
-    options = generator.intake.checked(options)  # a preset excludes a choice of drafter
+    options = generator.tasks.checked(options)  # a preset excludes a choice of drafter
     if options.samples and options.seed is None:  # so that both sides decode the same text
         options = replace(options, seed=0)
     sides = (replace(options, drafter="none"), options)

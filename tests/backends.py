@@ -11,7 +11,7 @@ import xxhash
 
 from blockdraft import BlockdraftError, Generator
 from blockdraft.engines.backends import require_backend
-from blockdraft.engines.cuda import Cuda
+from blockdraft.engines.gpu.cuda import Cuda
 from blockdraft.engines.names import MODULES
 from blockdraft.engines.tensorrt.build import build_engines
 from tests.doubles import tensorrt

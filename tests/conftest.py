@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from blockdraft.cli import main
-from blockdraft.engines.cuda import Cuda
+from blockdraft.engines.gpu.cuda import Cuda
 from blockdraft.errors import EngineError
 from blockdraft.export import export_bundle
 from blockdraft.training import TrainingOptions, train_drafter

@@ -1,5 +1,7 @@
 """Drafters that know the answer, and get as much of it right as a test asks."""
 
+from blockdraft.runtime.drafting.base import Proposer
+
 
 def full_ids(result):
     """A result's ids as `transformers` gives them, with the final EOS."""
@@ -30,19 +32,23 @@ class Scripted:
         return [self.script(sequence) for sequence in batch]
 
 
-class Recorded:
-    """Another drafter, with each of its drafts kept as (source ids, tokens so far, draft)."""
+class Recorded(Proposer):
+    """A built-in drafter that drafts chains, each kept as (source ids, tokens so far, drafted tokens).
 
-    def __init__(self, drafter):
-        self.drafter = drafter
-        self.drafts = []
+    It sits out the steps at which `is_asked(sequence)` is false.
+    """
 
-    def draft(self, batch, limits):
-        drafts = self.drafter.draft(batch, limits)
-        self.drafts += [
-            (sequence.source_ids, list(sequence.tokens), draft)
-            for sequence, draft in zip(batch, drafts, strict=True)
-        ]
+    def __init__(self, drafter, is_asked=lambda sequence: True, estimate=None):
+        self.drafter, self.is_asked, self.estimate = drafter, is_asked, estimate
+        self.encode, self.remove = drafter.encode, drafter.remove
+        self.drafts, self.confidences = [], []
+
+    def draft(self, batch, limits, estimates):
+        limits = [limit * self.is_asked(sequence) for sequence, limit in zip(batch, limits, strict=True)]
+        drafts = self.drafter.draft(batch, limits, [self.estimate] * len(batch))
+        for sequence, draft in zip(batch, drafts, strict=True) if any(limits) else ():
+            self.drafts.append((sequence.source_ids, list(sequence.tokens), draft.tokens))
+            self.confidences.append(draft.confidences)
         return drafts
 
     @property
@@ -58,13 +64,5 @@ def oracle(model, texts, answers, right=lambda row, generated: 1000):
         row = rows[tuple(sequence.source_ids)]
         rest, count = answers[row][sequence.generated :], right(row, sequence.generated)
         return rest[:count] + [5 if token != 5 else 6 for token in rest[count:]]
-
-    return Scripted(script)
-
-
-def verifier_as_drafter(model, right=lambda sequence: True):
-    def script(sequence):
-        best = int(model.logits(sequence.source_ids, sequence.tokens)[-1].argmax())
-        return [best if right(sequence) else best ^ 1]
 
     return Scripted(script)

@@ -32,8 +32,8 @@ def running(bundle, *, held=False, backend="auto", **settings):
     """While `gate` is clear, the verifier waits."""
     gate, faults = threading.Event(), []
     with Generator.load(bundle, backend=backend, threads=1) as generator, listen("127.0.0.1", 0) as listener:
-        score = generator.verifier.score
-        generator.verifier.score = lambda *arguments: gate.wait(60) and score(*arguments)
+        score = generator.runtime.loop.verifier.score
+        generator.runtime.loop.verifier.score = lambda *arguments: gate.wait(60) and score(*arguments)
         service = Service(generator, Settings(**settings))
         server, port = Server(service), listener.getsockname()[1]
 

@@ -1,5 +1,6 @@
 """Timing the verifier by batch size and block width, and the bundle's drafter by batch size."""
 
+from collections.abc import Callable
 from statistics import median
 
 import numpy as np
@@ -22,16 +23,22 @@ def measure_costs(generator: Generator, samples: list[Sample], options: Options,
         sorted((sample.source for sample in samples), key=len)[len(samples) // 2], options
     )
     max_rows = max(2, _SOURCE_TOKENS // len(prompt.source_ids))
-    max_rows = min(max_rows, generator.gpu.limits.max_batch_size if generator.gpu else max_rows)
+    max_rows = min(
+        max_rows,
+        generator.runtime.capabilities.max_rows,
+    )
     rows, passes, runs = sorted({min(size, max_rows) for size in _ROWS}), [], []
-    for count in rows:
-        with Scorer(generator).timers(prompt, options, count) as (time_pass, time_drafter):
-            if generator.bundle.manifest.drafter is not None:
-                runs.append(1000 * median(time_drafter() for _ in range(5)))  # the first also encodes
-            time_pass(1)  # the first pass pays for page faults
-            # Widths are interleaved, so that noise affects all alike.
-            rounds = [list(map(time_pass, _WIDTHS)) for _ in for_seconds(range(_ROUNDS), seconds / len(rows))]
+
+    def measure(time_pass: Callable[[int], float], time_drafter: Callable[[], float]) -> None:
+        if generator.bundle.manifest.drafter is not None:
+            runs.append(1000 * median(time_drafter() for _ in range(5)))
+        time_pass(1)  # The first pass pays for page faults.
+        # Widths are interleaved, so that noise affects all alike.
+        rounds = [list(map(time_pass, _WIDTHS)) for _ in for_seconds(range(_ROUNDS), seconds / len(rows))]
         passes.append(1000 * np.median(rounds, axis=0))
+
+    for count in rows:
+        Scorer(generator).with_timers(prompt.source_ids, prompt.rules, count, measure)
     # More work is never cheaper, whatever the noise says.
     table = np.maximum.accumulate(np.maximum.accumulate(passes, axis=1), axis=0)
     return Costs(rows, _WIDTHS, table.round(4).tolist(), np.round(runs, 4).tolist() or None)

@@ -47,7 +47,7 @@ def bench(
 
     lines = read_texts(replace(reading, path=input_path), limit)
     with load(bundle) as generator:
-        opened, options = generator.bundle, generator.intake.checked(options)
+        opened, options = generator.bundle, generator.tasks.checked(options)
         texts, size = _decodable(generator, lines, options), options.batch_size
         batches = [texts[start : start + size] for start in range(0, len(texts), size)]
         comparison = time_drafting(generator, with_progress(batches), options)
@@ -66,7 +66,7 @@ def _decodable(generator: "Generator", lines: list[str], options: Options) -> li
     for number, line in enumerate(lines, 1):
         try:
             if has_words(line):
-                generator.intake.from_text(line, options)
+                generator.tasks.from_text(line, options)
                 texts.append(line)
         except InputError as error:
             logger.warning("Line %d is left out: %s", number, error)

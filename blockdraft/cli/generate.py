@@ -96,7 +96,7 @@ def generate(
         else:
             generator = stack.enter_context(load(model))
             manifest, precision = generator.bundle.manifest, generator.precision
-            checked, may_wait = generator.intake.checked(options), bool(source and source.is_stream)
+            checked, may_wait = generator.tasks.checked(options), bool(source and source.is_stream)
             decode = partial(decode_records, generator, options=checked, may_wait=may_wait)
         settings = JobSettings(model, manifest, precision, load.flags, options, source, writer)
         writer.open_journal(settings.stored())

@@ -3,8 +3,6 @@ from collections.abc import Iterator
 import click
 import msgspec
 
-from blockdraft.bundle.folder import Bundle
-from blockdraft.bundle.formats import is_current
 from blockdraft.bundle.manifest import Manifest, changed_fields
 
 
@@ -17,6 +15,9 @@ def info(bundle: str, as_json: bool) -> None:
     \b
     blockdraft info en-de
     """
+    from blockdraft.bundle.folder import Bundle  # This imports numpy.
+    from blockdraft.bundle.formats import is_current
+
     opened = Bundle.open(bundle)
     for file in opened.manifest.files():
         opened.verified(file)

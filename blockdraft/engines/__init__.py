@@ -1,4 +1,4 @@
-"""Backends that run a graph on buffers which the runtime owns."""
+"""Engines encode sources and score token trees, each on a cache of its own. `base.py` has the interface."""
 
 import os
 

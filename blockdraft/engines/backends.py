@@ -6,46 +6,68 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from blockdraft.bundle import contract, formats
 from blockdraft.bundle.folder import Bundle
-from blockdraft.bundle.manifest import CPU_PRECISIONS, Graphs
-from blockdraft.engines.base import Engine
-from blockdraft.engines.cuda import Cuda, Device
-from blockdraft.engines.graph_cache import GraphCache
-from blockdraft.engines.limits import Limits, Role, models_of
+from blockdraft.bundle.manifest import CPU_PRECISIONS, FUSED, ONNX_RUNTIME, Costs, Graphs, Setup
+from blockdraft.engines.base import Engine, Graph
+from blockdraft.engines.costs import costs_on, onnx_runtime_roofline, warn_of_other_setup
+from blockdraft.engines.gpu.cuda import Cuda, Device
+from blockdraft.engines.gpu.engine import Gpu, GpuEngine
+from blockdraft.engines.gpu.graph import DeviceGraph
+from blockdraft.engines.gpu.graph_cache import GraphCache
+from blockdraft.engines.gpu.limits import Limits, Role, models_of
+from blockdraft.engines.gpu.probes import check_probes
 from blockdraft.engines.names import BACKENDS, CPU_BACKENDS, MODULES
-from blockdraft.engines.native.engine import NativeEngine, load_programs, new_pool
+from blockdraft.engines.native.engine import NativeEngine
+from blockdraft.engines.native.program import load_programs, new_pool
 from blockdraft.engines.precision import choose_precision
+from blockdraft.engines.setup import cpu_name
 from blockdraft.engines.tensorrt.build import open_store
 from blockdraft.engines.tensorrt.executor import load_engines
 from blockdraft.engines.tensorrt.library import import_tensorrt
 from blockdraft.engines.tensorrt.store import Store
-from blockdraft.errors import EngineError
+from blockdraft.errors import BundleError, EngineError
 from blockdraft.extras import install_command, require_extra
 
 logger = logging.getLogger(__name__)
 
-_CUDA_NEW_TOKENS = 512  # a minimum; the cuda backend has no build step at which to set limits
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    device: Device
-    limits: Limits
-    graphs: GraphCache
+_CUDA_NEW_TOKENS = 512  # This is a minimum, since the cuda backend has no build step at which to set limits.
 
 
 @dataclass(frozen=True)
 class Backend:
+    """A bundle's verifier and drafter, each on an engine."""
+
+    bundle: Bundle
     name: str
-    precision: str
-    engines: dict[Role, Sequence[Engine]]  # the encoder and the decoder
+    setup: Setup
+    engines: dict[Role, Engine]
     gpu: Gpu | None = None
 
-    def is_fused(self, role: Role = "verifier") -> bool:
-        return isinstance(self.engines[role][0], NativeEngine)
+    def costs(self) -> tuple[Costs, Costs | None]:
+        """Return the costs to plan drafts by, and those for relaxed verification if they differ."""
+        manifest, setup = self.bundle.manifest, self.setup
+        warn_of_other_setup(manifest, setup)
+        own = costs_on(manifest, setup, self.engines["verifier"].capabilities.roofline)
+        if setup.backend != FUSED or setup in dict(manifest.calibration.costs):
+            return own, None
+        # A relaxed output depends on its drafts, so until calibration both CPU engines plan those alike.
+        reference = replace(setup, backend=ONNX_RUNTIME)
+        return own, costs_on(manifest, reference, onnx_runtime_roofline(setup.precision))
+
+    def check(self) -> None:
+        """Refuse a GPU that gives wrong answers. Call this on the thread that will decode."""
+        if self.gpu:
+            check_probes(self.engines["verifier"], self.bundle, self.gpu, self.name, self.setup.precision)
+
+    def close(self) -> None:
+        if self.gpu:
+            self.gpu.device.close()
 
 
 def require_backend(name: str) -> None:
@@ -70,7 +92,10 @@ def open_backend(
 ) -> Backend:
     require_backend(name)
     if name != "auto":
-        return _open(bundle, name, choose_precision(bundle, precision, name), threads, engine_dir)
+        precision = choose_precision(bundle, precision, name)
+        if name in CPU_BACKENDS:
+            return _cpu_backend(bundle, name, precision, threads)
+        return _gpu_backend(bundle, name, precision, engine_dir)
     for candidate in _gpu_candidates(bundle, engine_dir):
         try:
             backend = open_backend(bundle, candidate, precision, threads, engine_dir)
@@ -79,13 +104,13 @@ def open_backend(
             logger.warning("Not using %s: %s", candidate, str(error))
     else:
         backend = open_backend(bundle, "cpu", precision, threads, engine_dir)
-    where = f" on {backend.gpu.name}" if backend.gpu else ""
-    logger.info("Using the %s backend in %s%s", backend.name, backend.precision, where)
+    where = f" on {backend.setup.processor}" if backend.gpu else ""
+    logger.info("Using the %s backend in %s%s", backend.name, backend.setup.precision, where)
     return backend
 
 
 def default_backend(bundle: Bundle, name: str, engine_dir: str | None) -> str:
-    """The backend that `auto` would try first and this machine can run, whether or not engines are stale."""
+    """Return the backend that `auto` would try first and can run here, even if its engines are stale."""
     for candidate in (
         _gpu_candidates(bundle, Path(engine_dir) if engine_dir else None) if name == "auto" else ()
     ):
@@ -101,52 +126,85 @@ def _gpu_candidates(bundle: Bundle, engine_dir: Path | None) -> list[str]:
 
 
 def open_on_cpu(
-    bundle: Bundle, models: dict[Role, Graphs], threads: int, *, fused: bool = True
-) -> dict[Role, Sequence[Engine]]:
-    """On the fused engine if it is built and the bundle has programs for it, or else on ONNX Runtime."""
-    pool, engines = None, dict[Role, Sequence[Engine]]()
+    bundle: Bundle, models: dict[Role, Graphs], precision: str, threads: int, *, fused: bool = True
+) -> dict[Role, Engine]:
+    """Use the fused engine if it is built and the bundle has programs for it, or else ONNX Runtime."""
+    has_programs = any(graphs.programs for graphs in models.values())
+    pool, engines = new_pool(threads) if fused and has_programs else None, dict[Role, Engine]()
     for role, graphs in models.items():
-        if fused and graphs.programs and (pool := pool or new_pool(threads)):
-            engines[role] = load_programs(bundle, graphs, pool)
-            continue
-        from blockdraft.engines.onnx_runtime import OnnxRuntimeEngine  # an optional dependency
-
-        fused = fused and not graphs.programs
-        bundle.verified(graphs.weights)
-        files = graphs.encoder, graphs.decoder
-        engines[role] = [OnnxRuntimeEngine(bundle.verified(file), threads) for file in files]
+        if pool and graphs.programs:
+            encoder, decoder = load_programs(bundle, graphs, pool)
+            _require_contract(bundle, role, precision, encoder, decoder)
+            engines[role] = NativeEngine(encoder, decoder, bundle.manifest)
+        else:
+            engines[role] = _on_onnx_runtime(bundle, role, graphs, precision, threads)
     return engines
 
 
-def _open(bundle: Bundle, name: str, precision: str, threads: int, engine_dir: Path | None) -> Backend:
+def _on_onnx_runtime(bundle: Bundle, role: Role, graphs: Graphs, precision: str, threads: int) -> Engine:
+    from blockdraft.engines.onnx_runtime.engine import OnnxRuntimeEngine  # It is an optional dependency.
+    from blockdraft.engines.onnx_runtime.session import CpuSession
+
+    bundle.verified(graphs.weights)
+    encoder, decoder = (
+        CpuSession(bundle.verified(file), threads) for file in (graphs.encoder, graphs.decoder)
+    )
+    _require_contract(bundle, role, precision, encoder, decoder)
+    return OnnxRuntimeEngine(encoder, decoder, bundle.manifest, precision)
+
+
+def _cpu_backend(bundle: Bundle, name: str, precision: str, threads: int) -> Backend:
+    models = models_of(bundle.manifest, precision)
+    if name == "cpu" and precision in CPU_PRECISIONS and not models["verifier"].programs:
+        logger.info("Decoding on ONNX Runtime. For the faster fused engine, run: %s", bundle.upgrade_command)
+    engines = open_on_cpu(bundle, models, precision, threads, fused=name == "cpu")
+    kind = FUSED if isinstance(engines["verifier"], NativeEngine) else ONNX_RUNTIME
+    return Backend(bundle, name, Setup(cpu_name(), threads, kind, precision, _drafter_id(models)), engines)
+
+
+def _gpu_backend(bundle: Bundle, name: str, precision: str, engine_dir: Path | None) -> Backend:
     manifest, models = bundle.manifest, models_of(bundle.manifest, precision)
-
-    def paired(engines: Sequence[Engine]) -> dict[Role, Sequence[Engine]]:
-        return {role: engines[2 * index : 2 * index + 2] for index, role in enumerate(models)}
-
-    def on_gpu(limits: Limits, load: Callable[[Device], Sequence[Engine]]) -> Backend:
-        device = Device(cuda := Cuda())
-        try:
-            engines = paired(load(device))
-            return Backend(name, precision, engines, Gpu(cuda.gpu, device, limits, GraphCache(device)))
-        except BaseException:
-            device.close()
-            raise
-
-    if name in CPU_BACKENDS:
-        if name == "cpu" and precision in CPU_PRECISIONS and not models["verifier"].programs:
-            logger.info(
-                "Decoding on ONNX Runtime. For the faster fused engine, run: %s", bundle.upgrade_command
-            )
-        return Backend(name, precision, open_on_cpu(bundle, models, threads, fused=name == "cpu"))
+    load: Callable[[Device], Sequence[DeviceGraph]]
     if name == "cuda":
-        from blockdraft.engines.onnx_runtime_cuda import load_sessions
+        from blockdraft.engines.onnx_runtime.cuda import load_sessions
 
         limits = Limits.of(manifest, max_new_tokens=max(Limits.of(manifest).max_new_tokens, _CUDA_NEW_TOKENS))
-        return on_gpu(limits, partial(load_sessions, bundle, models.values()))
-    store = open_store(bundle, name, precision, engine_dir)
-    records = store.records()
-    return on_gpu(next(iter(records.values())).limits, partial(load_engines, store, records))
+        load = partial(load_sessions, bundle, models.values())
+    else:
+        store = open_store(bundle, name, precision, engine_dir)
+        records = store.records()
+        limits, load = next(iter(records.values())).limits, partial(load_engines, store, records)
+    device = Device(Cuda())
+    try:
+        graphs: Sequence[DeviceGraph] = load(device)
+        engines: dict[Role, Engine] = {}
+        gpu = Gpu(device, limits, GraphCache(device))
+        for role, encoder, decoder in zip(models, graphs[::2], graphs[1::2], strict=True):
+            _require_contract(bundle, role, precision, encoder, decoder)
+            engines[role] = GpuEngine(encoder, decoder, manifest, gpu, role)
+    except BaseException:
+        device.close()
+        raise
+    return Backend(bundle, name, Setup(device.name, 1, name, precision, _drafter_id(models)), engines, gpu)
+
+
+def _drafter_id(models: dict[Role, Graphs]) -> str:
+    return models["drafter"].decoder.xxh3 if "drafter" in models else ""
+
+
+def _require_contract(bundle: Bundle, role: Role, precision: str, encoder: Graph, decoder: Graph) -> None:
+    manifest = bundle.manifest
+    if role == "drafter" and manifest.drafter:
+        layers = next(layer for layer in count(1) if contract.cross_cache(layer)[0] not in encoder.outputs)
+        signatures = contract.drafter_signatures(manifest.drafter.kind, layers)
+    else:
+        signatures = formats.verifier_signatures(manifest, precision)
+    for part, graph, signature in zip(("encoder", "decoder"), (encoder, decoder), signatures, strict=True):
+        if mismatch := signature.mismatch(graph.inputs, graph.outputs):
+            raise BundleError(
+                f"{bundle.folder} does not keep to bundle format {manifest.format_version}: "
+                f"the {role}'s {part} {mismatch}. Export it again."
+            )
 
 
 def _has_cuda_provider() -> bool:
@@ -154,6 +212,6 @@ def _has_cuda_provider() -> bool:
         return False
     import onnxruntime
 
-    from blockdraft.engines.onnx_runtime_cuda import CUDA_PROVIDER
+    from blockdraft.engines.onnx_runtime.cuda import CUDA_PROVIDER
 
     return CUDA_PROVIDER in onnxruntime.get_available_providers()

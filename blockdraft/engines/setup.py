@@ -3,17 +3,6 @@
 import platform
 from pathlib import Path
 
-from blockdraft.bundle.manifest import FUSED, ONNX_RUNTIME, Manifest, Setup
-from blockdraft.engines.backends import Backend
-
-
-def describe_setup(manifest: Manifest, backend: Backend, threads: int) -> Setup:
-    drafter = manifest.drafter.precisions[backend.precision].decoder.xxh3 if manifest.drafter else ""
-    if backend.gpu:
-        return Setup(backend.gpu.name, 1, backend.name, backend.precision, drafter)
-    engine = FUSED if backend.is_fused() else ONNX_RUNTIME
-    return Setup(cpu_name(), threads, engine, backend.precision, drafter)
-
 
 def cpu_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")

@@ -1,1 +1,1 @@
-"""Text to text: the draft-verify loop and all that it needs. No torch, no transformers."""
+"""The runtime decodes sources. It knows ids and features, and no text."""

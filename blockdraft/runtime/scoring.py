@@ -1,62 +1,85 @@
-"""The verifier outside the decoding loop: encoding, teacher-forced scoring, and timing a pass."""
+"""The verifier outside a search: encoding, teacher-forced scoring, and timing a pass."""
 
-import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from blockdraft.bundle import formats
 from blockdraft.bundle.contract import MAX_CANDIDATES, MAX_NAMED
-from blockdraft.engines.native.engine import NativeEngine
-from blockdraft.errors import InputError, OptionError
-from blockdraft.generator import Generator
-from blockdraft.options import Options
-from blockdraft.runtime.model.cached_model import States
-from blockdraft.runtime.model.tree import BatchRow, Head, Tree
-from blockdraft.runtime.model.verifier import Scores
+from blockdraft.bundle.manifest import Rules
+from blockdraft.engines.rows import DEFAULT_HEAD, Features, Head, Row, Scores, Source, Tree
+from blockdraft.errors import BundleError, InputError, OptionError
+from blockdraft.options import DecodingOptions
+from blockdraft.runtime import step
+from blockdraft.runtime.core import Runtime
+from blockdraft.runtime.drafting.acceptance import Estimates
+from blockdraft.runtime.drafting.base import Proposer
+from blockdraft.runtime.drafting.draft import Draft
 from blockdraft.runtime.search.sequence import Sequence
-from blockdraft.text.prompt import Prompt
 
-__all__ = ["Scorer", "Scores"]
+__all__ = ["Scorer", "Scores", "StateKeeper"]
 
-_BLOCK = 16  # tokens a pass, which every backend has room for
+_BLOCK = 16  # Every engine has room for this many tokens in a pass.
 _ENCODED_TOGETHER = 16
 _TIMED_DRAFT_LEN = 6
+
+Value = TypeVar("Value")
+
+
+class _HasRuntime(Protocol):
+    runtime: Runtime
+
+
+class StateKeeper(Proposer):
+    """This drafter proposes nothing. It keeps the encoder's states on the CPU, which saves encoding twice."""
+
+    def __init__(self) -> None:
+        self.states: dict[tuple[int, ...], NDArray[np.float32]] = {}
+
+    def encode(self, states: Mapping[Sequence, Features | None]) -> None:
+        self.states.update((tuple(sequence.source_ids), np.asarray(own)) for sequence, own in states.items())
+
+    def draft(self, batch: list[Sequence], limits: list[int], estimates: Estimates) -> list[Draft]:
+        return [Draft() for _ in batch]
 
 
 class Scorer:
     """Each call waits for the generator's running batch to end, and has the model to itself."""
 
-    def __init__(self, generator: Generator) -> None:
-        self._generator, self._model = generator, generator.bundle.manifest.model
+    def __init__(self, generator: _HasRuntime) -> None:
+        self._runtime = generator.runtime
 
     @contextmanager
     def in_int8(self) -> Iterator[None]:
         """Within this, the fused engine runs INT8 copies of FP32 weights, for all the generator's callers."""
-        model, is_full = self._generator.verifier.model, self._generator.precision == "fp32"
-        engines = [
-            each for each in (model.encoder, model.decoder) if is_full and isinstance(each, NativeEngine)
-        ]
-        programs = {engine: engine.program for engine in engines}
+        loop = self._runtime.loop
+        verifier = loop.verifier
+        if self._runtime.setup.precision == "fp32" and (quantised := verifier.quantised()):
+            loop.verifier = quantised.engine
         try:
-            for engine in engines:
-                engine.program = engine.quantised
             yield
         finally:
-            for engine, program in programs.items():
-                engine.program = program
+            loop.verifier = verifier
 
     def encode(self, sources: list[list[int]]) -> list[NDArray[np.float32]]:
-        """The encoder's output for each source, [source, width]."""
-        model, states = self._generator.verifier.model, dict[int, NDArray[np.float32]]()
+        """Return the encoder's output for each source, [source, width]."""
+        loop, states = self._runtime.loop, dict[int, NDArray[np.float32]]()
+
+        def encode_together(group: list[int]) -> list[NDArray[np.float32]]:
+            rows = [Row(self._source(sources[index])) for index in group]
+            return list(map(loop.verifier.to_host, loop.verifier.encode(rows)))
+
         order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
-        for start in range(0, len(order), size := model.max_rows or _ENCODED_TOGETHER):
+        size = min(self._runtime.capabilities.max_rows, _ENCODED_TOGETHER)
+        for start in range(0, len(order), size):
             group = order[start : start + size]
-            with self._rows([sources[index] for index in group]) as rows:
-                states |= zip(group, map(model.to_host, rows.values()), strict=True)
+            states |= zip(group, loop.run_alone(partial(encode_together, group)), strict=True)
         return [states[index] for index in range(len(sources))]
 
     def score(
@@ -68,60 +91,78 @@ class Scorer:
         named: list[list[int]] | None = None,
         hidden_states: bool = False,
     ) -> Scores:
-        """What follows each of `decoder_ids`, under no rules. `named` lists token ids for each of them."""
-        verifier, named, passes = self._generator.verifier, named or [], []
-        self._check(decoder_ids, candidates, named)
-        with self._rows([source_ids]) as rows:
-            [row] = rows
+        """Score what follows each of `decoder_ids`, under no rules. `named` lists token ids for each."""
+        loop, named = self._runtime.loop, named or []
+        self._check(decoder_ids, head := Head(candidates, bool(named), hidden_states), named)
+        row = Row(self._source(source_ids))
+
+        def score_blocks() -> list[Scores]:
+            loop.verifier.encode([row])
+            passes = []
             for start in range(0, len(decoder_ids), _BLOCK):
                 tree = Tree.chain(decoder_ids[start : start + _BLOCK])
                 tree.named = named[start : start + _BLOCK]
-                passes.append(verifier.score({row: tree}, Head(candidates, bool(named), hidden_states))[row])
-                verifier.keep(row, [len(tree.tokens) - 1])
-        fields = zip(*passes, strict=True)
+                passes.append(loop.verifier.score({row: tree}, head)[row])
+                loop.verifier.keep(row, [len(tree.tokens) - 1])
+            return passes
+
+        fields = zip(*loop.run_alone(score_blocks), strict=True)
         return Scores._make(None if parts[0] is None else np.concatenate(parts) for parts in fields)
 
-    @contextmanager
-    def timers(
-        self, prompt: Prompt, options: Options, batch_size: int
-    ) -> Iterator[tuple[Callable[[int], float], Callable[[], float]]]:
-        """For a batch of one prompt, in seconds: a pass of some width, and a run of the bundle's drafter."""
-        with self._rows([prompt.source_ids] * batch_size) as rows:
-            batch = [Sequence(prompt, options, self._model) for _ in rows]
-            for sequence, states in zip(batch, rows.values(), strict=True):
-                sequence.encoder_states = states
+    def with_timers(
+        self,
+        source_ids: list[int],
+        rules: Rules,
+        rows: int,
+        measure: Callable[[Callable[[int], float], Callable[[], float]], Value],
+    ) -> Value:
+        """Fill a batch with one source, and return what `measure` makes of two timers.
 
-            def time_pass(width: int) -> float:
-                trees, start = dict.fromkeys(rows, Tree.chain(batch[0].tokens * width)), time.perf_counter()
-                self._generator.verifier.score(trees)
-                return time.perf_counter() - start
+        The first gives the seconds of a pass of some width, and the second those of a run of the drafter.
+        """
+        runtime, verifier = self._runtime, self._runtime.loop.verifier
+        source, options = self._source(source_ids), DecodingOptions()
+        requests = [runtime.request(source, rules, options, runtime.bundle.manifest) for _ in range(rows)]
+        batch = [request.sequence for request in requests]
 
-            def time_drafter() -> float:
-                drafter, start = self._generator.intake.drafters["model"], time.perf_counter()
-                assert drafter is not None
-                drafts = drafter.draft(batch, [min(_TIMED_DRAFT_LEN, batch[0].draft_room + 1)] * batch_size)
-                return (time.perf_counter() - start) / max(1, *(draft.runs for draft in drafts))
+        def time_pass(width: int) -> float:
+            trees = {sequence.row: Tree.chain(sequence.tokens * width) for sequence in batch}
+            start = time.perf_counter()
+            verifier.score(trees)
+            return time.perf_counter() - start
 
-            yield time_pass, time_drafter
+        def time_drafter() -> float:
+            limits, start = [min(_TIMED_DRAFT_LEN, batch[0].draft_room + 1)] * rows, time.perf_counter()
+            drafts = runtime.drafters["model"].draft(batch, limits, [None] * rows)
+            return (time.perf_counter() - start) / max(1, *(draft.runs for draft in drafts))
 
-    def _check(self, decoder_ids: list[int], candidates: int | None, named: list[list[int]]) -> None:
-        gpu, vocabulary = self._generator.gpu, self._model.target_vocabulary
-        if candidates is not None and not 0 < candidates <= min(MAX_CANDIDATES, vocabulary):
-            raise OptionError.invalid(
-                "candidates", candidates, f"Give 1 to {min(MAX_CANDIDATES, vocabulary)}"
+        def encode_and_measure() -> Value:
+            step.encode(verifier, requests)
+            return measure(time_pass, time_drafter)
+
+        return runtime.loop.run_alone(encode_and_measure)
+
+    def _source(self, ids: list[int]) -> Source:
+        return Source.of_ids(self._runtime.sources.checked_ids(ids))
+
+    def _check(self, decoder_ids: list[int], head: Head, named: list[list[int]]) -> None:
+        bundle, model = self._runtime.bundle, self._runtime.bundle.manifest.model
+        if head != DEFAULT_HEAD and not formats.has_full_verifier(bundle.manifest):
+            raise BundleError(
+                f"{bundle.folder} was exported without log-probabilities, hidden states or a choice of "
+                f"candidates. Run: {bundle.upgrade_command}"
             )
+        most = min(MAX_CANDIDATES, model.target_vocabulary)
+        if head.candidates is not None and not 0 < head.candidates <= most:
+            raise OptionError.invalid("candidates", head.candidates, f"Give 1 to {most}")
         if named and (
             list(map(len, named)) != [len(named[0])] * len(decoder_ids) or len(named[0]) > MAX_NAMED
         ):
             raise OptionError(f"Name as many ids for each decoder id, and at most {MAX_NAMED}.", "named")
-        limit = (gpu.limits.max_new_tokens if gpu else self._model.decoder_positions) or math.inf
-        if not 0 < len(decoder_ids) <= limit:
+        if not decoder_ids:
+            raise InputError("There are no decoder ids. Give at least the start token.")
+        limit = min(self._runtime.capabilities.max_new_tokens, model.decoder_positions or len(decoder_ids))
+        if len(decoder_ids) > limit:
             raise InputError(f"There are {len(decoder_ids)} decoder ids. Give 1 to {limit}.")
-        if not all(0 <= token < vocabulary for token in chain(decoder_ids, *named)):
-            raise InputError(f"There is an unknown id. Give ids from 0 to {vocabulary - 1}.")
-
-    @contextmanager
-    def _rows(self, sources: list[list[int]]) -> Iterator[dict[BatchRow, States | None]]:
-        rows = [BatchRow(self._generator.prompter.checked_ids(source)) for source in sources]
-        with self._generator.scheduler.exclusive() as verifier:
-            yield dict(zip(rows, verifier.add(rows), strict=True))
+        if not all(0 <= token < model.target_vocabulary for token in chain(decoder_ids, *named)):
+            raise InputError(f"There is an unknown id. Give ids from 0 to {model.target_vocabulary - 1}.")

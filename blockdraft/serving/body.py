@@ -11,7 +11,7 @@ from blockdraft.serving.settings import Settings
 _BODY_SECONDS = 30  # A request holds its place in the queue while its body arrives.
 
 
-async def read_body(request: Request, settings: Settings, field: str = "prompt") -> bytes:
+async def read_body(request: Request, settings: Settings) -> bytes:
     declared, body = request.headers.get("content-length", ""), bytearray()
     _require_size(int(declared) if declared.isdecimal() else 0, settings)
     try:

@@ -27,13 +27,11 @@ class Choice:
         warnings: Callable[[], list[str]] = list,
     ) -> None:
         self._index, self._stops, self._tokenizer = index, stops, tokenizer
-        self._warnings = warnings  # so far, for when a stop string ends it before its result
-        self._spans = spans  # of the text so far, if they are wanted
+        self._warnings = warnings  # These are needed if a stop string ends it before its result.
+        self._spans = spans  # If spans are wanted, this splits the text so far.
         self._ids: list[int] = []
         self._with_logprobs, self._logprobs = with_logprobs, list[TokenLogprob]()
-        self._described = self._described_length = (
-            0  # of those: how many have been sent, and their characters
-        )
+        self._described = self._described_length = 0  # So many of those, and characters, have been sent.
         self._sent: list[str] = []
         self._pending = ""
         self._length = self._spanned = 0  # characters that have been sent, and that the last spans covered
@@ -45,12 +43,12 @@ class Choice:
         return sum(each.logprob for each in self._logprobs) / max(len(self._logprobs), 1)
 
     def whole(self) -> dict[str, Any]:
-        """The fields that a stream's parts each hold a piece of."""
+        """Return the fields that a stream's parts each hold a piece of."""
         logprobs = describe(self._logprobs, self._tokenizer) if self._with_logprobs else None
         return {"text": "".join(self._sent), "logprobs": logprobs}
 
     def take(self, chunk: Chunk) -> dict[str, Any] | None:
-        """What there is to send. Text that could be the start of a stop string is held back."""
+        """Return what there is to send. Text that could be the start of a stop string is held back."""
         self._ids += chunk.token_ids
         self._logprobs += chunk.logprobs
         self._pending = text = self._pending + chunk.text

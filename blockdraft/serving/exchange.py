@@ -1,7 +1,9 @@
 """A request in any protocol, as a bare ASGI endpoint: one task owns it from first byte to last."""
 
 import asyncio
+import logging
 import time
+import traceback
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
@@ -14,17 +16,19 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from blockdraft.errors import OptionError
+from blockdraft.errors import BlockdraftError, OptionError
 from blockdraft.options import Options
 from blockdraft.results import Chunk
-from blockdraft.runtime.scheduling.job import Job
 from blockdraft.serving.body import read_body, require_inputs
 from blockdraft.serving.choice import Choice
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.protocol import as_field, to_api_error
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
 from blockdraft.serving.service import Service
+from blockdraft.submission import Submission
 from blockdraft.text.tokenizer import LONG_TEXT
+
+logger = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
 
@@ -48,13 +52,13 @@ class Endpoint:
             await exchange.answer()
             status = 200
             self._service.metrics.latency.observe(time.perf_counter() - exchange.arrived)
-        except ApiError as error:
-            response = self._protocol.error_response(error)
+        except (requests.ClientDisconnect, OSError):
+            pass
+        except Exception as error:
+            response = self._protocol.error_response(error if isinstance(error, ApiError) else _fault(error))
             status = response.status_code
             with suppress(OSError, TimeoutError):
                 await asyncio.wait_for(exchange.refuse(response), 1)  # the client may have stopped reading
-        except (requests.ClientDisconnect, OSError):
-            pass
         finally:
             self._service.metrics.requests.labels(status).inc()
 
@@ -99,7 +103,7 @@ class _Exchange:
 
     async def _read(self, http: requests.Request) -> Adapter:
         service = self._service
-        body = await read_body(http, service.settings, self._inputs_field)
+        body = await read_body(http, service.settings)
         parse = partial(self._protocol, service, http, body)
         adapter = await asyncio.to_thread(parse) if len(body) > LONG_TEXT else parse()
         request = adapter.request
@@ -120,7 +124,7 @@ class _Exchange:
             deadline.reschedule(0)
 
     async def _complete(self, adapter: Adapter) -> None:
-        request, (job, options) = adapter.request, await self._prepare(adapter)
+        request, (submission, options) = adapter.request, await self._prepare(adapter)
         tokenizer = self._service.generator.tokenizer.variant(pretokenized=options.pretokenized)
         choices = [
             Choice(
@@ -131,20 +135,20 @@ class _Exchange:
                 with_logprobs=options.logprobs,
                 warnings=answer.warnings,
             )
-            for index, answer in enumerate(job.answers)
+            for index, answer in enumerate(submission.answers)
         ]
         # A prompt has taken one slot so far, and takes one for each beam or sample of each sentence.
-        hypotheses = sum(int(decoded.options.num_beams) for decoded in job.requests)
-        with self._service.input_slots(max(hypotheses - len(request.prompts), 0)), job:
+        hypotheses = sum(int(decoded.options.num_beams) for decoded in submission.requests)
+        with self._service.input_slots(max(hypotheses - len(request.prompts), 0)), submission:
             if request.stream:
                 await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 self._streaming = True
-                async for part in self._parts(adapter, job, choices):
+                async for part in self._parts(adapter, submission, choices):
                     for event in adapter.events(part):
                         await self._event(msgspec.json.encode(event))
             else:
-                last = {part["index"]: part async for part in self._parts(adapter, job, choices)}
-        usage = _usage(job, choices, options.num_hypotheses)
+                last = {part["index"]: part async for part in self._parts(adapter, submission, choices)}
+        usage = _usage(submission, choices, options.num_hypotheses)
         if not request.stream:
             kept = _best_of(choices, options.num_hypotheses, request.choices(options))
             whole = (last[old] | choices[old].whole() | {"index": new} for new, old in enumerate(kept))
@@ -154,12 +158,12 @@ class _Exchange:
             await self._event(msgspec.json.encode(adapter.usage_event(usage)))
         return await self._event(b"[DONE]", last=True)
 
-    async def _prepare(self, adapter: Adapter) -> tuple[Job, Options]:
+    async def _prepare(self, adapter: Adapter) -> tuple[Submission, Options]:
         service, request, sources = self._service, adapter.request, count(1)
         try:
             options = request.options(service.settings.options)
             self._require_inputs(len(request.prompts) * options.num_hypotheses)
-            job = await service.generator.prepare(
+            submission = await service.generator.prepare(
                 request.prompts,
                 options,
                 streamed=bool(request.stream or request.stops),
@@ -170,24 +174,26 @@ class _Exchange:
             )
         except OptionError as error:
             raise to_api_error(error, adapter.renamed) from error
-        for index, answer in enumerate(job.answers):
-            if not answer.requests and (cause := answer.result().error):
-                failed = adapter.input_index(index // options.num_hypotheses)
+        for index, answer in enumerate(submission.answers):
+            if not answer.decodings and (cause := answer.result().error):
+                failed = index // options.num_hypotheses
                 raise ApiError(400, f"Input {failed}: {cause}", self._inputs_field)
-        return job, options
+        return submission, options
 
-    async def _parts(self, adapter: Adapter, job: Job, choices: list[Choice]) -> AsyncIterator[Part]:
+    async def _parts(
+        self, adapter: Adapter, submission: Submission, choices: list[Choice]
+    ) -> AsyncIterator[Part]:
         def take(index: int, chunk: Chunk) -> Part | None:
             if chunk.result is not None and chunk.result.error:
-                failed = adapter.input_index(index * len(adapter.request.prompts) // len(choices))
+                failed = index * len(adapter.request.prompts) // len(choices)
                 raise ApiError(500, f"Input {failed}: {chunk.result.error}")
             return choices[index].take(chunk)
 
-        async for index, part in job.converted(take):
+        async for index, part in submission.achunks(take):
             if part:
                 if part["finish_reason"]:
-                    job.drop(index)  # a stop string may have ended it early
-                    self._service.metrics.observe(job.answers[index], self.arrived)
+                    submission.drop(index)  # a stop string may have ended it early
+                    self._service.metrics.observe(submission.answers[index], self.arrived)
                     if adapter.warnings:
                         part["warnings"] = adapter.warnings + part.get("warnings", [])
                 yield part
@@ -198,15 +204,24 @@ class _Exchange:
         )
 
 
+def _fault(error: Exception) -> ApiError:
+    """An unexpected message may quote a user's text, so only its type and place are logged."""
+    if isinstance(error, BlockdraftError):
+        return ApiError(500, str(error))
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    logger.error("A request failed with %s at %s:%s", type(error).__name__, place.filename, place.lineno)
+    return ApiError(500, f"The server failed with {type(error).__name__}. Report this, with its log.")
+
+
 def _best_of(choices: list[Choice], decoded: int, wanted: int) -> list[int]:
-    """Of the `decoded` choices for each prompt, the indices of the best by mean log-probability."""
+    """Return the indices of the best of each prompt's `decoded` choices, by mean log-probability."""
     groups = [list(range(start, start + decoded)) for start in range(0, len(choices), decoded)]
     for group in groups if wanted < decoded else ():
         group.sort(key=lambda index: -choices[index].mean_logprob)
     return [index for group in groups for index in group[:wanted]]
 
 
-def _usage(job: Job, choices: list[Choice], per_prompt: int) -> Usage:
-    prompt = sum(answer.source_tokens for answer in job.answers[::per_prompt])
+def _usage(submission: Submission, choices: list[Choice], per_prompt: int) -> Usage:
+    prompt = sum(answer.source_tokens for answer in submission.answers[::per_prompt])
     completion = sum(choice.tokens for choice in choices)
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

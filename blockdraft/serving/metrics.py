@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from blockdraft.runtime.scheduling.answer import Answer
+from blockdraft.text.answer import Answer
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
@@ -40,9 +40,8 @@ class Metrics:
 
     def observe(self, answer: Answer, arrived: float) -> None:
         """A beam search is counted once, by its best hypothesis."""
-        if not answer.rank and (
-            started := [request for request in answer.requests if request.first_token_at]
-        ):
+        requests = [request for decoding in answer.decodings for request in decoding.requests]
+        if not answer.rank and (started := [request for request in requests if request.first_token_at]):
             self.tokens.inc(tokens := sum(request.hypothesis(0).generated for request in started))
             self._queue.observe(min(request.started_at for request in started) - arrived)
             self._first_token.observe(min(request.first_token_at for request in started) - arrived)

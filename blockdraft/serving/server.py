@@ -33,7 +33,7 @@ class Server(uvicorn.Server):
             self.run([listener])
         finally:
             warming.join()
-        if (failure := self._service.generator.scheduler.failure) is not None:
+        if (failure := self._service.generator.runtime.failure) is not None:
             raise BlockdraftError(f"Decoding failed: {summarise(failure)}.")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -31,7 +31,7 @@ class Service:
         self.metrics.open_requests.set_function(lambda: self.requests)
         self.metrics.open_inputs.set_function(lambda: self._inputs)
         # Refused now, rather than at every request.
-        self._warm_up_options = generator.intake.checked(with_any_language(bundle.manifest, settings.options))
+        self._warm_up_options = generator.tasks.checked(with_any_language(bundle.manifest, settings.options))
         self.directions = Directions(bundle, settings.options)
 
     def warm_up(self) -> None:
@@ -39,12 +39,12 @@ class Service:
             _WARM_UP,
             replace(self._warm_up_options, max_new_tokens=min(8, self.max_tokens), min_new_tokens=None),
         )
-        self.generator.scheduler.on_step = self.metrics.batch_size.observe
+        self.generator.runtime.loop.on_step = self.metrics.batch_size.observe
         self._warm = True
 
     @property
     def state(self) -> str:
-        if self.generator.scheduler.failure is not None:
+        if self.generator.runtime.failure is not None:
             return "failed"
         return "draining" if self.draining else "ready" if self._warm else "warming up"
 

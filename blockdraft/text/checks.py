@@ -7,7 +7,7 @@ from typing import NamedTuple
 from blockdraft.bundle.manifest import Manifest
 from blockdraft.errors import Message
 from blockdraft.options import Options
-from blockdraft.text.markup import find_marks
+from blockdraft.text.documents import find_marks
 from blockdraft.text.purposes import purpose_of
 from blockdraft.text.sentences import has_words
 
@@ -33,17 +33,9 @@ _GAP = Message(
 )
 
 
-def is_translator(manifest: Manifest, text: str = "") -> bool:
-    return purpose_of(manifest, text).kind == "translation"
-
-
-def is_summariser(manifest: Manifest, text: str = "") -> bool:
-    return purpose_of(manifest, text).kind == "summarisation"
-
-
 def expected_spans(manifest: Manifest, text: str, added_tokens: Collection[str]) -> tuple[str, ...]:
     """Return the spans that the output should repeat. A summary has none, since it leaves things out."""
-    if is_summariser(manifest, text):
+    if purpose_of(manifest, text).kind == "summarisation":
         return ()
     spans = (text[mark.start : mark.end] for mark in find_marks(text))
     return tuple(span for span in spans if span not in added_tokens)

@@ -12,7 +12,7 @@ _MARIAN_CODE = re.compile(r">>.{0,40}?<<")
 
 
 def language_choice(languages: Languages | None, options: Options) -> tuple[str | None, str | None]:
-    """The source and target codes, after the checkpoint's defaults. The target may be `NO_LANGUAGE`."""
+    """Return the source and target codes, or the checkpoint's defaults. The target may be `NO_LANGUAGE`."""
     source, target = options.source_lang, options.target_lang
     if options.split_sentences and (languages is None or languages.default_source is None):
         source = None  # then it only chooses the rules for sentences
@@ -48,7 +48,7 @@ def with_target_language(rules: Rules, languages: Languages | None, options: Opt
 
 
 def untagged(languages: Languages, text: str, target: str | None, options: Options) -> tuple[str, str | None]:
-    """A source without the code that it may start with, and the target language after that code."""
+    """Strip the code that a source may start with, and return the rest and the target language."""
     found = _MARIAN_CODE.match(text)
     tags = (tag for tag in (languages.spellings or {}).values() if text.startswith(tag))
     if (written := found[0] if found else max(tags, key=len, default=None)) is None:

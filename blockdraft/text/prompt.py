@@ -1,58 +1,45 @@
 """One input, made ready for the model: prefix, languages, special tokens, length limit and rules."""
 
 import dataclasses
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from blockdraft.bundle.manifest import NO_LANGUAGE, Manifest, Rules, Text
 from blockdraft.bundle.tasks import task_view
-from blockdraft.engines.limits import Limits
-from blockdraft.engines.memory import source_bytes, total_memory
 from blockdraft.errors import InputError, Message
 from blockdraft.options import MAX_CHARACTERS, Options
-from blockdraft.text.checks import expected_spans, is_translator
+from blockdraft.runtime.core import Runtime
+from blockdraft.runtime.search.rules import Guide
+from blockdraft.text.checks import expected_spans
 from blockdraft.text.languages import choices, language_choice, untagged, with_target_language
+from blockdraft.text.purposes import purpose_of
 from blockdraft.text.sentences import split_instruction
 from blockdraft.text.stand_ins import Masked
 from blockdraft.text.targets import Targets
 from blockdraft.text.tokenizer import Tokenizer
 
-Guide = Callable[[list[int]], list[tuple[int, float]]]  # from the tokens so far to biases for the next
-
-_NAMED = 12  # unknown characters, in a warning
+_NAMED = 12  # A warning names at most this many unknown characters.
 _UNKNOWN_IN_TARGET = "The model's vocabulary lacks a character of the target, which is scored as <unk>."
-_MAX_MEMORY_SHARE = 0.75  # for one source
 
 
 @dataclass(frozen=True)
 class Prompt:
     source_ids: list[int]
-    rules: Rules  # the checkpoint's, with this request's lengths and language
+    rules: Rules  # These are the checkpoint's, with this request's lengths and language.
     warnings: list[str | Message]
-    translated_tokens: int = 0  # the source's, without instruction or special tokens, if the model translates
-    target_prefix: tuple[int, ...] = ()  # the ids that the output is forced to start with
-    expected_spans: tuple[str, ...] = ()  # placeholders and the like, which the output should repeat
-    masked: Masked | None = None  # if the source holds stand-ins for protected spans
+    translated_tokens: int = 0  # A translator's source has this many besides instruction and special tokens.
+    target_prefix: tuple[int, ...] = ()  # The output is forced to start with these ids.
+    expected_spans: tuple[str, ...] = ()  # The output should repeat these placeholders and the like.
+    masked: Masked | None = None  # This is set if the source holds stand-ins for protected spans.
     guide: Guide | None = None
 
 
 class Prompter:
-    def __init__(
-        self,
-        manifest: Manifest,
-        tokenizer: Tokenizer,
-        limits: Limits | None = None,
-        *,
-        is_fused: bool = False,
-    ) -> None:
-        model, self._is_fused = manifest.model, is_fused
-        self._limit = limits.max_source_tokens if limits else model.max_source_tokens
-        self._memory = math.inf if limits else total_memory()
-        self._manifest = manifest
-        self._tokenizer, self.targets = tokenizer, Targets(manifest, tokenizer, limits)
+    def __init__(self, runtime: Runtime, tokenizer: Tokenizer) -> None:
+        self._manifest, self._tokenizer, self._sources = runtime.bundle.manifest, tokenizer, runtime.sources
+        self._limit = runtime.capabilities.max_source_tokens
+        self.targets = Targets(self._manifest, tokenizer, runtime.capabilities.max_new_tokens)
 
     def build(self, text: str, options: Options) -> Prompt:
         require_text(text)
@@ -79,9 +66,9 @@ class Prompter:
                 f"The source holds a special or added token (id {highest}) that the model has no "
                 "embedding for. Remove it from the text."
             )
-        self._require_memory(len(body))
+        self._sources.require_memory(len(body))
         (instruction, rest), translated = split_instruction(text, tokenizer.added_tokens), 0
-        if is_translator(manifest, text):
+        if purpose_of(manifest, text).kind == "translation":
             translated = len(body) - len(tokenizer.encode((spec.prefix + instruction).strip()))
         spans = () if options.protect else expected_spans(manifest, rest, tokenizer.added_tokens)
         prompt = Prompt(
@@ -90,7 +77,8 @@ class Prompter:
         return self._with_prefix(prompt, options)
 
     def from_ids(self, source_ids: list[int], options: Options) -> Prompt:
-        return self._with_prefix(Prompt(self.checked_ids(source_ids), self.rules(options), []), options)
+        prompt = Prompt(self._sources.checked_ids(source_ids), self.rules(options), [])
+        return self._with_prefix(prompt, options)
 
     def rules(self, options: Options) -> Rules:
         manifest = task_view(self._manifest, options.task, options.prefix)
@@ -113,35 +101,12 @@ class Prompter:
         lost = [_UNKNOWN_IN_TARGET] * (self._tokenizer.target_unknown in ids)
         return Prompt(prompt.source_ids, rules, [*prompt.warnings, *lost], target_prefix=ids)
 
-    def checked_ids(self, source_ids: list[int]) -> list[int]:
-        """Without the padding on either side, which the model would take for text."""
-        model, ids = self._manifest.model, [int(token) for token in source_ids]
-        real = [index for index, token in enumerate(ids) if token != self._tokenizer.pad]
-        ids = ids[real[0] : real[-1] + 1] if real else []
-        if not 0 < len(ids) <= self._limit:
-            raise InputError(f"The source has {len(ids)} ids, padding aside. Give 1 to {self._limit}.")
-        if min(ids) < 0 or max(ids) >= model.source_vocabulary:
-            raise InputError(
-                f"The source has an unknown id. Give ids from 0 to {model.source_vocabulary - 1}."
-            )
-        self._require_memory(len(ids))
-        return ids
-
     def _with_prefix(self, prompt: Prompt, options: Options) -> Prompt:
         if not (text := str(options.target_prefix or "").strip()):  # a space belongs to the model's next word
             return prompt
         require_text(text, "target prefix")
         rules, ids = self.targets.prefix(text, prompt.rules, options)
         return dataclasses.replace(prompt, rules=rules, target_prefix=ids)
-
-    def _require_memory(self, tokens: int) -> None:
-        """A system that overcommits memory would kill the process rather than fail the allocation."""
-        needed = source_bytes(self._manifest, tokens, is_fused=self._is_fused)
-        if needed > _MAX_MEMORY_SHARE * self._memory:
-            raise InputError(
-                f"A source of {tokens:,} tokens needs about {needed / 1e9:,.1f} GB of memory, too much of "
-                f"the {self._memory / 1e9:,.1f} GB here. Split it."
-            )
 
     def _encode(
         self, text: str, spec: Text, options: Options, target: str | None, warnings: list[str | Message]
@@ -183,7 +148,7 @@ def require_text(text: object, what: str = "source") -> None:
 
 
 def with_any_language(manifest: Manifest, options: Options) -> Options:
-    """For trial runs, in which the language does not matter."""
+    """Choose some languages for a trial run, in which they do not matter."""
     if languages := task_view(manifest, options.task, options.prefix).text.languages:
         target = options.target_lang or languages.default_target or next(iter(languages.tokens))
         options = dataclasses.replace(

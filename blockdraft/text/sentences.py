@@ -5,12 +5,11 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 
-from blockdraft.bundle.manifest import Manifest
 from blockdraft.text.wrapping import CJK, split_at_hard_breaks
 
 # What an input may start with that each of its sentences needs: T5's task, or the tag of a language or
 # style, as Marian, MADLAD and M2M100 spell it.
-_TASK = re.compile(r"translate (?:from )?(\w{1,40}) (?:in)?to \w{1,40}(?: \w{1,40})?:", re.IGNORECASE)
+_TASK = re.compile(r"translate (?:from )?\w{1,40} (?:in)?to \w{1,40}(?: \w{1,40})?:", re.IGNORECASE)
 _TAG = re.compile(r">>[\w-]{1,40}<<|<2[^\W\d][\w-]{0,40}>|__[a-z]{2,3}(?:[_-][^\W_]{2,8})?__")
 # Added tokens that belong to the first sentence: words, placeholders, markup, and a tokenizer's own.
 _NOT_A_TAG = re.compile(
@@ -19,16 +18,6 @@ _NOT_A_TAG = re.compile(
 _ITEM_NUMBER = re.compile(r"\d{1,3}[.)]")
 _GAP = re.compile(r"\s{0,8}")
 _MAX_TAGS = 8  # an instruction is repeated for each sentence, so its length is bounded
-_OPUS_NAME = re.compile(r"opus-mt-(?:tc-big-|tc-base-)?([a-z]{2,3})-")
-# For T5's instructions. Another name gets the rules of English.
-_NAMES = dict(
-    pair.split(":")
-    for pair in (
-        "arabic:ar", "bulgarian:bg", "catalan:ca", "chinese:zh", "danish:da", "dutch:nl", "finnish:fi",
-        "french:fr", "german:de", "greek:el", "hindi:hi", "italian:it", "japanese:ja", "polish:pl",
-        "portuguese:pt", "romanian:ro", "russian:ru", "slovak:sk", "spanish:es", "ukrainian:uk", "english:en",
-    )
-)  # fmt: skip
 _SPACE = re.compile(r"\s")
 _SPACES = re.compile(r"\s+")
 _HYPHENATED = re.compile(r"\w-\s+(?!(?:and|or|to|und|oder)\s)\w")  # but not "pre- and post-war"
@@ -57,13 +46,6 @@ def split_instruction(text: str, tags: Collection[str] = ()) -> tuple[str, str]:
     return text[:end], text[end:]
 
 
-def stated_language(manifest: Manifest, instruction: str) -> str | None:
-    """The source language of a model that has no codes for it."""
-    named = _TASK.search(manifest.text.prefix + instruction)
-    by_name = _OPUS_NAME.search(manifest.origin.name)
-    return (named and named[1]) or manifest.origin.source_language or (by_name and by_name[1])
-
-
 def split_sentences(text: str, language: str | None) -> list[str]:
     """Return sentences and the space around them, which join to `text`. They keep their line breaks."""
     code = iso_639_1(language or "en")
@@ -90,9 +72,9 @@ def unwrapped(piece: str) -> str:
 
 @lru_cache(256)
 def iso_639_1(language: str) -> str:
-    """Return `es` for `es_XX`, `spa_Latn` or `Spanish`. A language without two letters keeps its three."""
+    """Return `es` for `es_XX` or `spa_Latn`. A language without two letters keeps its three."""
     code = language.lower().replace("-", "_").partition("_")[0]
-    if len(code := _NAMES.get(code, code)) != 3 or not (code.isascii() and code.isalpha()):
+    if len(code) != 3 or not (code.isascii() and code.isalpha()):
         return code
     from langcodes import standardize_tag
 

@@ -17,11 +17,11 @@ class StreamDecoder:
         """A window that reaches `max_window` is cut even if that may change the text."""
         self._tokenizer, self._max_window = tokenizer, max_window
         self.ids: list[int] = []
-        self.length = 0  # of all the text that has been returned
+        self.length = 0  # So many characters have been returned.
         self._start = self._shown = 0  # the window's first id, and the length of its returned text
 
     def add(self, ids: list[int]) -> str:
-        """The new text that no further id can change."""
+        """Return the new text that no further id can change."""
         tokenizer = self._tokenizer
         self.ids += ids
         text = tokenizer.decode_stable(window := self.ids[self._start :])
@@ -50,7 +50,7 @@ class SpanSplitter:
 
     @property
     def count(self) -> int:
-        """Of the ids so far."""
+        """Return the number of ids so far."""
         return len(self._decoder.ids)
 
     def add(self, ids: list[int], drafted: list[bool]) -> None:
@@ -60,7 +60,7 @@ class SpanSplitter:
             self._decoder.add([token])
 
     def spans(self, text: str) -> list[Span]:
-        """They join to `text`, which is that of the ids so far or a prefix of it."""
+        """Split the text of the ids so far, or a prefix of it, into drafted and verified spans."""
         ends = [start for start, _ in self._runs[1:]] + [len(text)]
         spans = (
             Span(text[start:end], drafted) for (start, drafted), end in zip(self._runs, ends, strict=False)
@@ -69,7 +69,7 @@ class SpanSplitter:
 
 
 def cut(spans: Iterable[Span], end: int, start: int = 0) -> list[Span]:
-    """Those that hold the characters from `start` to `end`."""
+    """Return the spans that hold the characters from `start` to `end`."""
     kept, offset = [], 0
     for span in spans:
         if text := span.text[max(start - offset, 0) : max(end - offset, 0)]:

@@ -6,30 +6,30 @@ from functools import lru_cache, partial
 from msgspec.structs import replace
 
 from blockdraft.bundle.manifest import Manifest, Rules
-from blockdraft.engines.limits import Limits
 from blockdraft.errors import InputError, Message, OptionError
 from blockdraft.options import Options
 from blockdraft.text.tokenizer import Tokenizer
 
 Ids = tuple[int, ...]
 
-_MAX_TOKENS = 1024  # of a target, if the model has no position table and no higher limit of its own
+_MAX_TOKENS = 1024  # This bounds a target if the model has no position table and no higher limit.
 
 
 class Targets:
-    def __init__(self, manifest: Manifest, tokenizer: Tokenizer, limits: Limits | None) -> None:
+    def __init__(self, manifest: Manifest, tokenizer: Tokenizer, max_new_tokens: int) -> None:
+        """`max_new_tokens` is what the engine has room for."""
         self._manifest, self._tokenizer, model = manifest, tokenizer, manifest.model
         highest = max(
             _MAX_TOKENS, model.max_source_tokens, *(rules.max_new_tokens for rules in manifest.all_rules)
         )
-        self._limit = limits.max_new_tokens if limits else model.decoder_positions or highest
-        self._is_on_gpu = limits is not None
+        self._limit = min(max_new_tokens, model.decoder_positions or highest)
+        self._max_new_tokens = max_new_tokens
         # A call's inputs mostly share their prefix and their bans, which are then tokenised once.
         self._encode = lru_cache(1)(partial(_encode, tokenizer))
         self._bans = lru_cache(1)(partial(_banned_phrases, tokenizer))
 
     def encode(self, text: str, rules: Rules, options: Options) -> Ids:
-        """As the model would write it, without the final EOS."""
+        """Return the ids as the model would write them, without the final EOS."""
         opening = () if self._manifest.text.languages else self._manifest.text.before
         opening = opening if rules.forced_bos is None else (rules.forced_bos,)
         return opening + self._encode(text, options.pretokenized)
@@ -43,8 +43,10 @@ class Targets:
         ids, room = self.encode(text, rules, options), min(rules.max_new_tokens, self._limit) - 1
         if options.max_new_tokens is not None:
             rules = replace(rules, max_new_tokens=len(ids) + options.max_new_tokens)
-            is_cut = self._limit >= (self._manifest.model.decoder_positions or math.inf)  # with a warning
-            room = self._limit - (options.max_new_tokens if self._is_on_gpu and not is_cut else 1)
+            room = self._limit - 1
+            # The end of the position table cuts an output short, but it must never outgrow the cache.
+            if self._max_new_tokens < (self._manifest.model.decoder_positions or math.inf):
+                room = min(room, self._max_new_tokens - options.max_new_tokens)
         if options.min_new_tokens is not None:
             rules = replace(rules, min_new_tokens=len(ids) + options.min_new_tokens)
         if self._tokenizer.target_unknown in self._checked(ids, room):
@@ -74,7 +76,7 @@ def _encode(tokenizer: Tokenizer, text: str, pretokenized: bool) -> Ids:
 
 
 def _banned_phrases(tokenizer: Tokenizer, words: tuple[str, ...], pretokenized: bool) -> tuple[Ids, ...]:
-    """Each word as it is tokenised at the start of a text, and after a space."""
+    """Return each word as it is tokenised at the start of a text, and after a space."""
     phrases: list[Ids] = []
     for word in map(str.strip, words):
         if word == "<unk>" and tokenizer.target_unknown is not None:

@@ -22,52 +22,52 @@ STRUCTURAL = re.compile("<s>|</s>|<pad>|<unk>")
 
 
 class Tokenizer(ABC):
-    unknown: int | None = None  # the id of whatever the source vocabulary lacks
+    unknown: int | None = None  # This id stands for whatever the source vocabulary lacks.
     target_unknown: int | None = None
     pad: int | None = None
-    language: str | None = None  # of sources, if the tokenizer depends on it
+    language: str | None = None  # This is the sources' language, if the tokenizer depends on it.
     added_tokens: frozenset[str] = frozenset()
 
     def __init__(self, bundle: Bundle) -> None:
         self._clean_up_spaces = bundle.manifest.text.clean_up_spaces
 
     def variant(self, *, pretokenized: bool) -> Self:
-        """For text that is split into words already. Only fairseq's tokenizer has such a step to skip."""
+        """Return the tokenizer for text that is split into words already. Only fairseq's differs."""
         return self
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Ids without the special tokens that surround a source."""
+        """Return ids without the special tokens that surround a source."""
 
     @abstractmethod
     def unknowns(self, text: str) -> list[str]:
-        """The characters, or for fairseq the pieces, that `encode` loses."""
+        """Return the characters, or for fairseq the pieces, that `encode` loses."""
 
     def encode_target(self, text: str) -> list[int]:
-        """The same for text in the model's output language."""
+        """Encode text in the model's output language."""
         return self.encode(text)
 
     @abstractmethod
     def _join(self, ids: list[int]) -> str:
-        """Text without special tokens."""
+        """Return the text without special tokens."""
 
     def decode(self, ids: list[int]) -> str:
         return self._cleaned(self._join(ids)).strip()
 
     def piece(self, token: int, before: int | None) -> str:
-        """One token's text, with the space that parts it from the token before."""
+        """Return one token's text, with the space that parts it from the token before."""
         context = [] if before is None else [before]
         return self._join([*context, token])[len(self._join(context)) :]
 
     def decode_stable(self, ids: list[int]) -> str:
-        """The start of `decode(ids)` that no further token can change."""
+        """Return the start of `decode(ids)` that no further token can change."""
         text = self._join(ids).rstrip("\ufffd")  # some bytes of a character are still to come
         if self._clean_up_spaces:
             text = _UNFINISHED_CLEAN_UP.sub("", text)
         return self._cleaned(text).strip()
 
     def is_context_free(self, ids: list[int]) -> bool:
-        """Whether these ids have no effect on the text of ids that come many tokens later."""
+        """Return whether these ids have no effect on the text of ids that come many tokens later."""
         return True
 
     def _cleaned(self, text: str) -> str:
@@ -112,7 +112,7 @@ class NativeTokenizer(Tokenizer):
 
     @cached_property
     def _literal(self) -> Any:
-        """With the structural tokens renamed. They are Unigram pieces too, so no setting would do."""
+        """Rename the structural tokens. They are Unigram pieces too, so no setting would turn them off."""
         renamed = re.sub(f'"({STRUCTURAL.pattern})"', r'"\\u0000 \1"', self._backend.to_str())
         return self._backend.from_str(renamed)
 
@@ -147,7 +147,7 @@ class TableTokenizer(Tokenizer):
 
 
 class ByteTokenizer(TableTokenizer):
-    """ByT5."""
+    """ByT5's tokenizer, which has a token for each byte."""
 
     def unknowns(self, text: str) -> list[str]:
         return []

@@ -7,15 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from operator import eq
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import cast
 
 from blockdraft.errors import InputError, TrainingError
 from blockdraft.generator import Generator
-from blockdraft.options import Options
-from blockdraft.runtime.scoring import Scorer
+from blockdraft.options import Drafter, Options
+from blockdraft.runtime.scoring import Scorer, StateKeeper
 from blockdraft.text.prompt import Prompt, require_text
 from blockdraft.training.corpus import Corpus, Shard
 from blockdraft.training.progress import Ticker
@@ -30,24 +27,12 @@ _MIN_AGREEMENT = 0.95  # INT8 is used if this share of its tokens agrees with FP
 Item = tuple[Line, Prompt]
 
 
-class _StateKeeper:
-    """This drafter proposes nothing. It keeps each source's encoder states, which saves encoding twice."""
-
-    def __init__(self) -> None:
-        self.states: dict[tuple[int, ...], NDArray[np.float32]] = {}
-
-    def draft(self, batch: list[Any], limits: list[int]) -> list[list[int]]:
-        for sequence in batch:
-            if len(sequence.tokens) == 1:
-                self.states[tuple(sequence.source_ids)] = sequence.encoder_states
-        return [[] for _ in batch]
-
-
 class Distiller:
     def __init__(self, generator: Generator, options: Options, folder: Path) -> None:
         self._generator, self._folder = generator, folder
-        self._keeper = _StateKeeper()
-        self._options = replace(options, drafter=self._keeper, batch_size=64, batch_tokens=4096)
+        self._keeper = StateKeeper()
+        drafter = cast(Drafter, self._keeper)  # The runtime takes its own kind of drafter there too.
+        self._options = replace(options, drafter=drafter, batch_size=64, batch_tokens=4096)
         self._left_out: list[str] = []
 
     def prepare(self, text: TextFiles, deadline: float, *, with_states: bool) -> Corpus:

@@ -11,6 +11,8 @@ from blockdraft.bundle.staging import staged
 from blockdraft.export.attach import stage_trained, with_drafter
 from blockdraft.export.trained_drafter import TrainedDrafter
 from blockdraft.runtime.replay import replay
+from blockdraft.text.loading import load_tokenizer
+from blockdraft.text.match_keys import MatchKeys
 from blockdraft.training.corpus import Example, by_length
 from blockdraft.training.options import TrainingOptions
 
@@ -39,9 +41,11 @@ def attach_if_better(
             for batch in by_length(held_out, _BATCH_TOKENS)
         ]
 
+        match_keys = MatchKeys(load_tokenizer(current))
+
         def measure(home: Path, drafter: AttachedDrafter | None) -> float:
             bundle = Bundle(home, with_drafter(manifest, drafter))
-            return replay(bundle, batches, options.decoding(), options.threads or 1)
+            return replay(bundle, batches, options.decoding(), options.threads or 1, match_keys)
 
         new = stage_trained(TrainedDrafter.load(weights), manifest, staging)
         ours, copying = measure(staging.folder, new), measure(folder, None)

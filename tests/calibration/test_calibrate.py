@@ -80,7 +80,7 @@ def test_a_preset_is_opted_into_and_holds_only_as_it_was_confirmed(model, calibr
         (result.token_ids, result.drafted) for result in explicit
     ]
     assert time_drafting(generator, [CORPUS], Options(preset="fast")).inputs == len(CORPUS)
-    assert generator.intake.checked(Options(preset="fast")).beta == chosen.beta > 1
+    assert generator.tasks.checked(Options(preset="fast")).beta == chosen.beta > 1
     for opened, preset, message in (
         (generator, "slow", "Choose from: fast"),
         (Generator.load(bundle, precision="int8"), "fast", "confirmed in fp32"),
@@ -130,7 +130,10 @@ def test_calibration_survives_another_export_and_runs_on_tensorrt(model, calibra
         build_engines(bundle, precision="int8")
         with Generator.load(bundle, precision="int8") as generator:
             assert generator.setup == drafting.setup
-            assert generator.planner.costs.measured
+            assert (
+                generator.runtime.planner.costs.costs
+                == dict(generator.bundle.manifest.calibration.costs)[generator.setup]
+            )
     assert drafting.setup.backend == "tensorrt"
     assert len(Bundle.open(bundle).manifest.calibration.costs) == 3
 

@@ -217,7 +217,7 @@ class RealMachine:
     can_capture, capture = False, None
 
     def __init__(self):
-        from blockdraft.engines.cuda import Cuda
+        from blockdraft.engines.gpu.cuda import Cuda
 
         self._cuda, self.calls, self.runs, self.failing = Cuda(), Counter(), Counter(), {}
         self._kinds = self._cuda.api.cudaMemcpyKind

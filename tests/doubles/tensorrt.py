@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import onnx
 
-from blockdraft.engines.onnx_runtime import OnnxRuntimeEngine
+from blockdraft.engines.onnx_runtime.session import CpuSession
 from blockdraft.engines.tensorrt.build import BuildJob
 from blockdraft.engines.tensorrt.compile import signature
 from tests.doubles.cuda import require
@@ -85,7 +85,7 @@ class ICudaEngine:
 
     def __init__(self, runtime, job):
         self._runtime, self._machine, self._profile = weakref.ref(runtime), runtime._machine, job.profile
-        self._graph = OnnxRuntimeEngine(Path(job.graph), threads=THREADS)
+        self._graph = CpuSession(Path(job.graph), threads=THREADS)
 
     def create_runtime_config(self):
         return IRuntimeConfig()
@@ -199,14 +199,12 @@ class _Run:
                 arrays[address] = machine.view(address, size).view(tensor.dtype).reshape(shape)
             return arrays[address]
 
-        graph.bind(
+        graph.run_into(
             *(
                 {name: array(name, tensor) for name, tensor in side.items()}
                 for side in (graph.inputs, graph.outputs)
             )
         )
-        graph.run()
-        graph.unbind()
         for name in graph.outputs:
             machine.write_back(self._addresses[name], arrays[self._addresses[name]])
 

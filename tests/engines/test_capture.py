@@ -49,7 +49,7 @@ def test_a_step_drafters_whole_draft_is_one_launch_and_one_wait(machine, built):
     assert machine.runs.keys() == {"replayed"}
     assert machine.runs["replayed"] > 8
     on_cpu = Generator.load(built, backend="cpu")
-    chains = replace(options, drafter=Recorded(on_cpu.drafter("model")))
+    chains = replace(options, drafter=Recorded(on_cpu.runtime.drafters["model"]))
     assert result.drafted == on_cpu.generate("The ferry to the", chains)[0].drafted
 
 
@@ -66,7 +66,7 @@ def test_every_search_is_replayed_from_any_thread(machine, built, backend, searc
 
 
 def test_graphs_are_bounded_and_a_new_common_shape_replaces_an_old_one(machine, built, model, monkeypatch):
-    monkeypatch.setattr("blockdraft.engines.graph_cache.MAX_GRAPHS", 2)
+    monkeypatch.setattr("blockdraft.engines.gpu.graph_cache.MAX_GRAPHS", 2)
     texts, options = CORPUS[:1] * 2, Options(drafter="none", min_new_tokens=13)
     with Generator.load(built, backend="tensorrt") as generator:
         for _ in range(4):
@@ -122,8 +122,8 @@ def test_fp16_attends_over_the_used_slots_and_decodes_as_on_the_cpu(machine, tin
     options = Options(min_new_tokens=70, max_new_tokens=70, block_size=3)
     build_engines(bundle, backend="tensorrt", max_new_tokens=200)
     with Generator.load(bundle, backend="tensorrt") as generator:
-        assert [generator.verifier.model.reserve(slots) for slots in (1, 64, 65)] == [64, 64, 128]
         results = generator.generate(CORPUS[:2], options)
+        assert {window for *_, window in generator.runtime.loop.verifier._decoder._shapes} - {1} == {64, 128}
     assert accepted_tokens(results)
     assert ids(results) == ids(
         Generator.load(bundle, backend="cpu", precision="fp16").generate(CORPUS[:2], options)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockdraft.bundle.contract import Tensor
-from blockdraft.engines.cuda import Cuda, Device
-from blockdraft.engines.transfers import PackedBuffer, write_padded
+from blockdraft.engines.gpu.cuda import Cuda, Device
+from blockdraft.engines.gpu.transfers import PackedBuffer, write_padded
 from blockdraft.errors import EngineError
 from tests.backends import simulated, skip_without
 from tests.doubles.cuda import Machine

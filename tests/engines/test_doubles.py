@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from blockdraft.engines.cuda import Cuda, Device
+from blockdraft.engines.gpu.cuda import Cuda, Device
 from blockdraft.engines.tensorrt.build import BuildJob
 from tests.backends import simulated
 from tests.doubles import tensorrt

@@ -8,10 +8,10 @@ import onnxruntime
 import pytest
 
 from blockdraft import Generator, Options
+from blockdraft.engines.rows import Row, Source, Tree
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.errors import EngineError, OptionError
 from blockdraft.export import attach_drafter, export_bundle
-from blockdraft.runtime.model.tree import BatchRow, Tree
 from tests.backends import simulated
 from tests.doubles.cuda import Machine
 from tests.drafters import accepted_tokens, full_ids
@@ -46,8 +46,8 @@ def test_any_failed_call_becomes_a_message_and_leaks_nothing(machine, built, fun
 
 def test_freed_pinned_memory_is_never_touched(machine, built):
     with Generator.load(built, backend="tensorrt") as generator:
-        verifier = generator.verifier
-        verifier.add([row := BatchRow([5])])
+        verifier = generator.runtime.loop.verifier
+        verifier.encode([row := Row(Source.of_ids([5]))])
     with pytest.raises(EngineError, match="closed"):
         verifier.score({row: Tree.chain([0])})
 

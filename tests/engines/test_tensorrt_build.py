@@ -14,7 +14,7 @@ import pytest
 from benchmarks.engine_log import decoder_layers
 from blockdraft.bundle.folder import Bundle
 from blockdraft.calibration import CalibrationOptions, calibrate_bundle
-from blockdraft.engines.limits import Limits
+from blockdraft.engines.gpu.limits import Limits
 from blockdraft.engines.tensorrt.build import BuildJob, build_engines, compile_in_child
 from blockdraft.engines.tensorrt.compile import compile_graph
 from blockdraft.engines.tensorrt.library import import_tensorrt

@@ -34,7 +34,7 @@ def test_every_graph_gets_the_budget_and_stops_spinning_after_its_run(tiny, monk
     bundle = tiny("t5").bundle
     monkeypatch.setattr("blockdraft.generator.available_threads", lambda: 3)
     with Generator.load(bundle, backend="onnxruntime") as generator:
-        for engine in (generator.verifier.model.encoder, generator.verifier.model.decoder):
+        for engine in (generator.runtime.loop.verifier.encoder, generator.runtime.loop.verifier.decoder):
             options = engine._session.get_session_options()
             assert options.intra_op_num_threads == 3
             assert options.get_session_config_entry("session.force_spinning_stop") == "1"

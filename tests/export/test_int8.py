@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Costs
+from blockdraft.engines.rows import Row, Source, Tree
 from blockdraft.export import export_bundle
 from blockdraft.export.precision import low_precision, sensitivity
-from blockdraft.runtime.model.tree import BatchRow, Tree
 from tests.drafters import Scripted
 from tests.tiny import CORPUS, save_checkpoint
 
@@ -38,14 +38,17 @@ def quantised(request, tiny):
 
 
 def scored(verifier, width, neighbours=()):
-    first, *others = rows = [BatchRow(SOURCE), *(BatchRow([7] * length) for length in neighbours)]
-    verifier.add(rows)
+    first, *others = rows = [
+        Row(Source.of_ids(SOURCE)),
+        *(Row(Source.of_ids([7] * length)) for length in neighbours),
+    ]
+    verifier.encode(rows)
     passes = []
     for at in range(0, len(TOKENS), width):
         tree = Tree.chain(TOKENS[at : at + width])
         passes.append(verifier.score({first: tree} | dict.fromkeys(others, Tree.chain([9])))[first])
         verifier.keep(first, [len(tree.tokens) - 1])
-    verifier.model.reset()
+    verifier.reset()
     return [np.concatenate([scores[part] for scores in passes]) for part in (0, 1)]
 
 
@@ -62,7 +65,7 @@ def test_beams_and_samples_do_not_depend_on_drafts_or_the_batch(quantised, searc
 
 def test_scores_stay_near_the_checkpoints_and_in_order(quantised):
     model, generator = quantised
-    ids, scores = scored(generator.verifier, 40)
+    ids, scores = scored(generator.runtime.loop.verifier, 40)
     logits = model.logits(SOURCE, TOKENS)
     assert np.abs(scores - np.take_along_axis(logits, ids, -1)).mean() < 0.2 * logits.std()
     assert (np.diff(scores) <= 0).all()
@@ -72,7 +75,7 @@ def test_scores_stay_near_the_checkpoints_and_in_order(quantised):
 @example(width=3, neighbours=[40, 45, 37])  # near enough in length to be encoded together
 @given(width=st.integers(2, 40), neighbours=st.lists(st.integers(1, 200), max_size=3))
 def test_scores_depend_on_neither_the_block_nor_the_batch(quantised, width, neighbours):
-    verifier = quantised[1].verifier
+    verifier = quantised[1].runtime.loop.verifier
     expected = scored(verifier, 1)
     np.testing.assert_array_equal(scored(verifier, width, neighbours), expected)
     np.testing.assert_array_equal(scored(verifier, 1, neighbours), expected)
@@ -91,8 +94,8 @@ def test_a_short_line_is_the_same_alone_and_among_long_ones(quantised):
 def test_the_planner_branches_only_where_a_side_branch_is_the_same_to_the_last_bit(quantised):
     backend = quantised[1].backend
     generator, trees = Generator.load(quantised[0].bundle, backend=backend, precision="int8", threads=1), []
-    score = generator.verifier.score
-    generator.verifier.score = lambda rows: trees.extend(rows.values()) or score(rows)
+    score = generator.runtime.loop.verifier.score
+    generator.runtime.loop.verifier.score = lambda rows: trees.extend(rows.values()) or score(rows)
     generator.use_costs(Costs([1], [1, 16], [[1, 1]], None))
     generator.generate(CORPUS)
     assert max(len(tree.tokens) for tree in trees) > 2
@@ -103,8 +106,10 @@ def test_the_planner_branches_only_where_a_side_branch_is_the_same_to_the_last_b
 
 def test_a_repetition_penalty_acts_on_the_rescored_logit(tiny, monkeypatch):
     monkeypatch.setattr(sensitivity, "TOLERANCE", 100)
-    verifier = Generator.load(tiny("bart", "int8", repetition_penalty=2.0).bundle, threads=1).verifier
-    verifier.add([row := BatchRow(SOURCE)])
+    verifier = Generator.load(
+        tiny("bart", "int8", repetition_penalty=2.0).bundle, threads=1
+    ).runtime.loop.verifier
+    verifier.encode([row := Row(Source.of_ids(SOURCE))])
     free = verifier.score({row: Tree.chain([9])})[row]
     tree = Tree([9], [-1], penalised=[list(range(320))])
     np.testing.assert_array_equal(verifier.score({row: tree})[row].best_scores, free.best_scores / 2)

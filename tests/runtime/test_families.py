@@ -9,8 +9,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from blockdraft import Options
+from blockdraft.engines.rows import Row, Source, Tree
 from blockdraft.errors import OptionError
-from blockdraft.runtime.model.tree import BatchRow, Tree
 from blockdraft.runtime.scoring import Scorer
 from blockdraft.text.tokenizer import STRUCTURAL
 from tests.drafters import Scripted, full_ids, oracle
@@ -42,8 +42,8 @@ def in_languages(model, family):
 
 @pytest.fixture
 def verifier(tiny, family):
-    with tiny(family).generator.scheduler.exclusive() as verifier:
-        yield verifier
+    yield (verifier := tiny(family).generator.runtime.loop.verifier)  # The loop is idle.
+    verifier.reset()
 
 
 def assert_best_of(logits, scored):
@@ -61,10 +61,10 @@ def random_ids(count, seed):
 @pytest.mark.parametrize("block", [1, 8])
 def test_logits_match_at_any_shape(tiny, family, verifier, lengths, block):
     trees = {
-        BatchRow(random_ids(size, seed=size)): Tree.chain(random_ids(block, seed=size + 1))
+        Row(Source.of_ids(random_ids(size, seed=size))): Tree.chain(random_ids(block, seed=size + 1))
         for size in lengths
     }
-    verifier.add(list(trees))
+    verifier.encode(list(trees))
     scores = verifier.score(trees)
     for row, tree in trees.items():
         assert_best_of(tiny(family).logits(row.source_ids, tree.tokens), scores[row])
@@ -75,9 +75,9 @@ def test_one_block_single_steps_and_a_rollback_give_the_same_logits(tiny, family
     def score(tokens):
         return verifier.score({row: Tree.chain(tokens)})[row]
 
-    row, tokens = BatchRow(random_ids(9, seed=1)), random_ids(5, seed=2)
+    row, tokens = Row(Source.of_ids(random_ids(9, seed=1))), random_ids(5, seed=2)
     logits = tiny(family).logits(row.source_ids, tokens)
-    verifier.add([row])
+    verifier.encode([row])
     assert_best_of(logits, score(tokens))
     for at, token in enumerate(tokens[:2]):
         assert_best_of(logits[at : at + 1], score([token]))

@@ -8,6 +8,7 @@ from blockdraft import Generator, Options
 from blockdraft.errors import InputError, OptionError
 from blockdraft.export.precision import sensitivity
 from blockdraft.runtime.scoring import Scorer
+from tests.calls import results_of, submitted
 from tests.drafters import full_ids
 from tests.tiny import CORPUS
 
@@ -25,12 +26,12 @@ def test_encoder_states_come_back_in_order(tiny):
 @pytest.mark.usefixtures("backend")
 def test_log_probabilities_are_from_before_the_rules_and_a_running_stream_is_unharmed(tiny):
     model = tiny("t5", repetition_penalty=1.3)
-    stream = model.generator.stream(CORPUS[0], Options(max_new_tokens=30))
-    assert next(stream).result is None
-    scores = Scorer(model.generator).score(SOURCE, TOKENS[:-1], named=[[token] for token in TOKENS[1:]])
+    with submitted(model.generator, CORPUS[:1], Options(max_new_tokens=30), streamed=True) as stream:
+        scores = Scorer(model.generator).score(SOURCE, TOKENS[:-1], named=[[token] for token in TOKENS[1:]])
+        [result] = results_of(stream)
     expected = torch.tensor(model.logits(SOURCE, TOKENS[:-1])).log_softmax(-1)[range(39), TOKENS[1:]]
     np.testing.assert_allclose((scores.named_logits - scores.log_sum_exp)[:, 0], expected, atol=2e-4)
-    assert full_ids([*stream][-1].result) == model.greedy(CORPUS[0], max_new_tokens=30)
+    assert full_ids(result) == model.greedy(CORPUS[0], max_new_tokens=30)
 
 
 def test_int8_probabilities_sum_to_one_over_the_rescored_candidates(tiny, monkeypatch):
@@ -43,15 +44,15 @@ def test_int8_probabilities_sum_to_one_over_the_rescored_candidates(tiny, monkey
 
 def test_a_plain_pass_computes_no_log_sum_exp_and_only_the_default_candidates(tiny):
     generator, shapes = Generator.load(tiny("t5").bundle, threads=1), set()
-    run = generator.verifier.model.run
+    run = generator.runtime.loop.verifier.run
 
-    def recorded(blocks, starts, inputs, outputs):
-        shapes.add((inputs["named_ids"].size, len(inputs["top_k"]), *outputs))
-        run(blocks, starts, inputs, outputs)
+    def recorded(blocks, inputs, outputs):
+        shapes.update((name, array.shape[-1]) for name, array in outputs.items())
+        run(blocks, inputs, outputs)
 
-    generator.verifier.model.run = recorded
+    generator.runtime.loop.verifier.run = recorded
     generator.generate(CORPUS, Options(max_new_tokens=5))
-    assert shapes == {(0, 16, "best_ids", "best_scores")}
+    assert shapes == {("best_ids", 16), ("best_scores", 16)}
 
 
 @pytest.mark.parametrize(

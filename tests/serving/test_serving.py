@@ -1,8 +1,10 @@
 import json
+import os
 import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from http.client import HTTPResponse
 
 import openai
@@ -13,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from blockdraft import Chunk, Result
 from blockdraft.errors import EngineError
+from blockdraft.generator import long_text_pool
 from blockdraft.serving.choice import Choice
 from blockdraft.text.streaming import Span
 from tests.servers import eventually, running
@@ -280,7 +283,7 @@ def test_tokenising_stops_when_the_client_leaves(model, monkeypatch):
         monkeypatch.setattr(site.generator.prompter, "build", until_it_has_left)
         with begin(site, json.dumps({"prompt": "The end. " * 1000, "split_sentences": True}).encode()):
             eventually(lambda: built)
-        site.generator.scheduler.long_texts.submit(int).result()
+        long_text_pool(os.getpid()).submit(int).result()
         assert len(built) == 1
 
 
@@ -356,10 +359,37 @@ def test_a_failed_engine_is_an_error_and_ends_readiness(model):
         raise EngineError("It broke")
 
     with running(model.bundle) as site:
-        site.generator.verifier.score = fail
+        site.generator.runtime.loop.verifier.score = fail
         with pytest.raises(openai.InternalServerError, match="It broke"):
             complete(site, "Hello.")
         assert [site.http.get(route).status_code for route in ("/health", "/ready")] == [503, 503]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_unexpected_exception_is_a_500_that_logs_no_text(model, monkeypatch, caplog, stream):
+    def fail(self, chunk):
+        raise KeyError("a user's secret")
+
+    with running(model.bundle) as site:
+        with monkeypatch.context() as patch:
+            patch.setattr("blockdraft.serving.choice.Choice.take", fail)
+            answer = site.http.post("/v1/completions", json={"prompt": "Hello.", "stream": stream})
+        assert "failed with KeyError" in answer.text
+        eventually(lambda: 'blockdraft_requests_total{status="500"} 1' in site.http.get("/metrics").text)
+        assert complete(site, "Hello.").choices
+    assert "KeyError" in caplog.text
+    assert "secret" not in caplog.text + answer.text
+
+
+def test_a_request_that_fills_the_batch_does_not_hold_up_the_next(model):
+    hog = {"prompt": ["Hi"] * 32, "min_tokens": 10**5, "max_tokens": 10**5}
+    with running(model.bundle, max_tokens=10**5) as site, closing(begin(site, json.dumps(hog).encode())):
+        sizes = []
+        site.generator.runtime.loop.on_step = sizes.append
+        eventually(lambda: 32 in sizes)
+        assert complete(site, "Hello.").choices
+        assert site.service.requests >= 1
+        assert max(sizes) == 32
 
 
 def test_a_key_from_the_environment_guards_the_api(model, monkeypatch):

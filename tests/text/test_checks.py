@@ -75,14 +75,14 @@ def test_padded_ids_equal_their_unpadded_runs(tiny, family, side):
     ]
 
 
-def test_language_codes_and_names():
-    codes = ["spa_Latn", "es_XX", "es", "Spanish", "arb_Arab", "zho_Hans", "ast_Latn", "English"]
-    assert list(map(iso_639_1, codes)) == ["es", "es", "es", "es", "ar", "zh", "ast", "en"]
+def test_language_codes():
+    codes = ["spa_Latn", "es_XX", "es", "arb_Arab", "zho_Hans", "ast_Latn"]
+    assert list(map(iso_639_1, codes)) == ["es", "es", "es", "ar", "zh", "ast"]
 
 
 def test_sentences_are_split_by_the_source_languages_rules(tiny):
     def count(generator, text=GERMAN, **options):
-        return len(generator.intake.from_text(text, Options(split_sentences=True, **options)).requests)
+        return len(generator.tasks.from_text(text, Options(split_sentences=True, **options)).decodings)
 
     def with_origin(**facts):
         return Generator(as_exported(tiny("marian").generator.bundle, "marian", **facts))

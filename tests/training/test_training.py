@@ -52,7 +52,7 @@ def test_acceptance_rises_and_tokens_per_pass_is_what_decoding_gives(
     generator = Generator.load(bundle, threads=1)
     trees, chains = (
         generator.generate(texts, Options(drafter=drafter, block_size=4))
-        for drafter in ("model", Recorded(generator.drafter("model")))
+        for drafter in ("model", Recorded(generator.runtime.drafters["model"]))
     )
     assert [full_ids(result) for result in trees[:10]] == [model.greedy(text) for text in texts[:10]]
     decoded = tokens_per_pass(trees)
@@ -82,7 +82,7 @@ def test_other_families_train_on_given_targets(tiny, bundle_copy, sources, famil
     bundle = bundle_copy(tiny(family, max_length=12).bundle)
     train_drafter(bundle, sources, sources, replace(QUICK, target_lang=target_lang))
     generator = Generator.load(bundle, threads=1)
-    drafter = Recorded(generator.drafter("model"))
+    drafter = Recorded(generator.runtime.drafters["model"])
     drafted, plain = (
         generator.generate(CORPUS, Options(drafter=choice, block_size=4, target_lang=target_lang))
         for choice in (drafter, "none")
@@ -98,7 +98,7 @@ def test_a_source_token_that_the_target_vocabulary_lacks_is_never_drafted(tiny, 
     pointing.bias[:] = -100  # only the source's tokens are left
     pointing.save(weights)
     generator = Generator(attach_drafter(bundle, weights), threads=1)
-    drafter = Recorded(generator.drafter("model"))
+    drafter = Recorded(generator.runtime.drafters["model"])
     generator.generate(CORPUS, Options(drafter=drafter, block_size=6))
     drafted = [token for _, _, draft in drafter.drafts for token in draft]
     assert max(drafted) < generator.bundle.manifest.model.target_vocabulary <= max(drafter.drafts[0][0])

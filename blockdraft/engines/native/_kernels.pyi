@@ -26,6 +26,7 @@ class Program:
         rows: list[Row],
         blocks: list[list[int]],
         starts: list[int],
+        paths: list[list[bytes]],
         inputs: _Arrays,
         outputs: _Arrays,
         /,

@@ -1,102 +1,113 @@
-"""Loading a bundle's programs into the kernels."""
+"""The fused CPU engine. Each row owns its cache, so nothing is padded, copied or shared between threads."""
 
-import logging
-import mmap
-import os
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
-import msgspec
 import numpy as np
 
-from blockdraft.bundle.folder import Bundle
-from blockdraft.bundle.manifest import Graphs
-from blockdraft.bundle.program import Program, Programs, Weight
-from blockdraft.errors import BundleError, EngineError, summarise
+from blockdraft.bundle import contract
+from blockdraft.bundle.manifest import Manifest
+from blockdraft.engines.base import Arrays, Blocks, Capabilities, Engine, Quantised
+from blockdraft.engines.costs import Roofline
+from blockdraft.engines.memory import source_bytes
+from blockdraft.engines.native.program import NativeGraph
+from blockdraft.engines.rows import Features, Row
+from blockdraft.errors import EngineError, summarise
 
 if TYPE_CHECKING:
-    from blockdraft.engines.native._kernels import Pool
     from blockdraft.engines.native._kernels import Program as Kernels
 
-logger = logging.getLogger(__name__)
-
-ISA_VARIABLE = "BLOCKDRAFT_ISA"
-
-
-class NativeEngine:
-    """It holds no state between runs, so any number of threads may run it, each on rows of its own."""
-
-    def __init__(self, program: Program, weights: mmap.mmap, pool: "Pool") -> None:
-        from blockdraft.engines.native._kernels import Row
-
-        self.inputs, self.outputs, self.new_row = program.inputs, program.outputs, Row
-        self.instruction_set = instruction_set()
-        self._operations, self._weights, self._pool = program.operations, weights, pool
-        self.program = self._build(quantises=False)
-
-    @cached_property
-    def quantised(self) -> "Kernels":
-        """The same program with INT8 weights, which are packed on first use."""
-        return self._build(quantises=True)
-
-    def _build(self, *, quantises: bool) -> "Kernels":
-        from blockdraft.engines.native._kernels import Program as Kernels
-
-        program = Kernels(self._pool, self.instruction_set, quantises)
-        for operation in self._operations:
-            arguments = {
-                name: np.ndarray(value.shape, value.dtype, self._weights, value.offset, value.strides)
-                if isinstance(value, Weight)
-                else value
-                for name, value in operation.arguments.items()
-            }
-            getattr(program, operation.kind)(**arguments)
-            if "weight" in arguments:  # it has been packed, and would count as resident twice
-                self._weights.madvise(mmap.MADV_DONTNEED)
-        return program
+_ENCODED_TOKENS = 512  # A run takes sources until it has this many. More would only leave the CPU's caches.
+_TOKEN_COSTS = {"avx512": 0.12, "avx2": 0.18, "portable": 0.6}  # These hold for weights of 16 bits.
+_RUN_OVERHEAD_BYTES = 12e6  # Besides its weights, a run takes as long as reading this many bytes.
 
 
-def new_pool(threads: int) -> "Pool | None":
-    """None, with a note, if the kernels are not installed."""
-    try:
-        from blockdraft.engines.native._kernels import Pool
-    except ImportError as error:
-        logger.warning(
-            "Decoding on ONNX Runtime, which is slower, since the fused CPU engine cannot be loaded (%s). To "
-            "build it, install a C++20 compiler and Python's headers, and then Blockdraft again. "
-            "--backend onnxruntime silences this.",
-            summarise(error),
+class NativeEngine(Engine):
+    encoder: NativeGraph
+    decoder: NativeGraph
+
+    def __init__(
+        self, encoder: NativeGraph, decoder: NativeGraph, manifest: Manifest, *, quantises: bool = False
+    ) -> None:
+        super().__init__(encoder, decoder, manifest.model)
+        self._manifest, self._quantises = manifest, quantises
+        self.capabilities = Capabilities(
+            roofline=_roofline(decoder),
+            max_source_tokens=manifest.model.max_source_tokens,
+            source_bytes=partial(source_bytes, manifest, is_fused=True),
+            skips_padding=True,
+            survives_fork=True,
         )
-        return None
-    return Pool(threads)
+
+    def encode(self, rows: Sequence[Row]) -> list[Features | None]:
+        return [states for run in _encoder_runs(rows) for states in self._encode(run)]
+
+    def run(self, blocks: Blocks, inputs: Arrays, outputs: Arrays) -> None:
+        rows, tokens, starts, paths = blocks
+        if contract.CACHE_POSITIONS not in self.decoder.inputs:
+            starts = [0] * len(rows)
+        masks = [_as_bytes(own) for own in paths or ()]
+        caches = [row.cache for row in rows]
+        _call(self._kernels(self.decoder).decode, caches, tokens, starts, masks, inputs, outputs)
+
+    def quantised(self) -> Quantised:
+        program = self.decoder.program
+        price = (_RUN_OVERHEAD_BYTES + program.weight_count) / (_RUN_OVERHEAD_BYTES + program.weight_bytes)
+        return Quantised(NativeEngine(self.encoder, self.decoder, self._manifest, quantises=True), price)
+
+    def _move_slots(self, row: Row, moves: dict[int, int]) -> None:
+        row.cache.move_slots([*moves.items()])
+
+    def _kernels(self, graph: NativeGraph) -> "Kernels":
+        return graph.quantised if self._quantises else graph.program
+
+    def _encode(self, rows: list[Row]) -> list[Features | None]:
+        """The sources lie back to back, so features and states are [1, tokens, width]."""
+        for row in rows:
+            row.cache = self.encoder.new_cache(row.source.ids)
+        arrays, ends = {}, list(accumulate((row.source.length for row in rows), initial=0))
+        if contract.VERIFIER_STATES in self.encoder.inputs:
+            features = [self.to_host(row.source.features) for row in rows]
+            arrays[contract.VERIFIER_STATES] = np.concatenate(features)[None]
+        if output := self.encoder.outputs.get(contract.ENCODER_STATES):
+            arrays[contract.ENCODER_STATES] = np.empty((1, ends[-1], output.width), np.float32)
+        _call(self._kernels(self.encoder).encode, [row.cache for row in rows], arrays)
+        return [
+            arrays[contract.ENCODER_STATES][0, start:stop] if output else None
+            for start, stop in pairwise(ends)
+        ]
 
 
-def instruction_set() -> str:
-    from blockdraft.engines.native._kernels import instruction_sets
-
-    available = instruction_sets()
-    if (chosen := os.environ.get(ISA_VARIABLE) or available[0]) not in available:
-        raise EngineError(f"{ISA_VARIABLE} is {chosen!r}. Unset it, or choose from: {', '.join(available)}.")
-    return chosen
+def _roofline(decoder: NativeGraph) -> Roofline:
+    """INT8 multiplies faster too, so its tokens are cheaper than the size of its weights suggests."""
+    weight_bytes = decoder.program.weight_bytes / decoder.program.weight_count
+    token = _TOKEN_COSTS[decoder.instruction_set] * (0.85 if weight_bytes < 1.5 else 2 / weight_bytes)
+    return Roofline(0.02, token, 0.35, row=0.08 / weight_bytes, drafter_run=0.04 / weight_bytes)
 
 
-def load_programs(bundle: Bundle, graphs: Graphs, pool: "Pool") -> list[NativeEngine]:
-    """The encoder and the decoder."""
-    assert graphs.programs is not None
-    path = bundle.verified(graphs.programs)
+def _as_bytes(paths: list[int]) -> list[bytes]:
+    """If the last token sees every slot, the block is a chain, which the kernels assume without paths."""
+    slots = paths[-1].bit_length()
+    if paths[-1].bit_count() == slots:
+        return []
+    return [path.to_bytes(-(-slots // 8), "little") for path in paths]
+
+
+def _encoder_runs(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    run, tokens = [], 0
+    for row in rows:
+        run.append(row)
+        if (tokens := tokens + row.source.length) >= _ENCODED_TOKENS or row is rows[-1]:
+            yield run
+            run, tokens = [], 0
+
+
+def _call(kernels: Callable[..., None], *arguments: object) -> None:
     try:
-        with bundle.verified(graphs.weights).open("rb") as stream:
-            weights = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        programs = msgspec.json.decode(path.read_bytes(), type=Programs)
-        # The decoder goes first, since the largest matrix is its own, and is in memory twice as it is packed.
-        decoder = NativeEngine(programs.decoder, weights, pool)
-        return [NativeEngine(programs.encoder, weights, pool), decoder]
-    except MemoryError as error:
+        kernels(*arguments)
+    except (ValueError, MemoryError) as error:
         raise EngineError(
-            f"There is too little memory to load {bundle.folder}. Try --precision int8."
-        ) from error
-    except (ValueError, TypeError, OverflowError, msgspec.DecodeError) as error:
-        raise BundleError(
-            f"{path} is not a program that this Blockdraft can run: {summarise(error)}. Export the bundle "
-            "again, or use --backend onnxruntime."
+            f"The CPU engine failed: {summarise(error)}. If memory ran out, lower --batch-tokens."
         ) from error

@@ -13,8 +13,8 @@ from filelock import FileLock, Timeout
 
 from blockdraft.bundle.contract import Tensor
 from blockdraft.bundle.folder import Bundle, checksum
-from blockdraft.engines.cuda import Cuda
-from blockdraft.engines.limits import Limits, models_of
+from blockdraft.engines.gpu.cuda import Cuda
+from blockdraft.engines.gpu.limits import Limits, models_of
 from blockdraft.engines.names import MODULES
 from blockdraft.engines.precision import choose_precision
 from blockdraft.engines.tensorrt.library import import_tensorrt

@@ -4,15 +4,15 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from blockdraft.engines.base import Binding, CudaGraph, DeviceArray, Work
-from blockdraft.engines.cuda import Device
+from blockdraft.engines.gpu.cuda import Device
+from blockdraft.engines.gpu.graph import Binding, CudaGraph, DeviceArray, Work
 from blockdraft.engines.tensorrt.library import import_tensorrt
 from blockdraft.engines.tensorrt.runtime_cache import RuntimeCache
 from blockdraft.engines.tensorrt.store import Record, Store
 from blockdraft.errors import EngineError
 
 
-class TensorRTEngine:
+class TensorRTGraph:
     """A CUDA graph keeps a context for each of its bindings. All uncaptured runs share one."""
 
     def __init__(
@@ -115,7 +115,7 @@ class _Context:
         self._context = None
 
 
-def load_engines(store: Store, records: dict[Path, Record], device: Device) -> list[TensorRTEngine]:
+def load_engines(store: Store, records: dict[Path, Record], device: Device) -> list[TensorRTGraph]:
     """They take turns on one stream, so one scratch buffer serves them all."""
     trt, is_rtx = import_tensorrt(store.backend), store.backend == "tensorrt-rtx"
     logger = trt.Logger(trt.Logger.ERROR)
@@ -133,7 +133,7 @@ def load_engines(store: Store, records: dict[Path, Record], device: Device) -> l
     )
     kernels = {path: store.runtime_cache(path, device.name) for path in records if is_rtx}
     return [
-        TensorRTEngine(trt, engines[path], record, device, scratch, kernels.get(path))
+        TensorRTGraph(trt, engines[path], record, device, scratch, kernels.get(path))
         for path, record in records.items()
     ]
 

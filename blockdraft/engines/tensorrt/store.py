@@ -10,7 +10,7 @@ import msgspec
 from blockdraft.bundle.contract import Tensor
 from blockdraft.bundle.folder import Bundle, checksum
 from blockdraft.bundle.manifest import File
-from blockdraft.engines.limits import Limits, Role, models_of
+from blockdraft.engines.gpu.limits import Limits, Role, models_of
 from blockdraft.errors import EngineError
 
 ANY_GPU = "any RTX GPU"  # TensorRT-RTX compiles for the card when the engine is loaded

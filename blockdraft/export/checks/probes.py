@@ -3,11 +3,11 @@
 import torch
 
 from blockdraft.bundle.manifest import Probe
+from blockdraft.engines.gpu.probes import PROBE_TOKENS
 from blockdraft.export.checks.parity import SAMPLES, sample_options
 from blockdraft.export.readers.checkpoint import Checkpoint
 from blockdraft.generator import Generator
 from blockdraft.options import Options
-from blockdraft.runtime.model.probes import PROBE_TOKENS
 
 _SOURCE_TOKENS = (32, 20, 0)  # the last is the shortest source, which fits any engine
 

@@ -12,14 +12,14 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from blockdraft.bundle import contract
-from blockdraft.engines.onnx_runtime import session_options
+from blockdraft.engines.onnx_runtime.session import session_options
+from blockdraft.engines.padding import padded
 from blockdraft.engines.threads import available_threads
 from blockdraft.export.graphs.graph import Numerics, WeightFile
 from blockdraft.export.graphs.writing import Writers
 from blockdraft.generator import Generator
 from blockdraft.options import Options
 from blockdraft.results import Result
-from blockdraft.runtime.model.cached_model import padded
 from blockdraft.text.prompt import Prompt
 
 _ID_LISTS = (contract.BANNED, contract.PENALISED, contract.NAMED_IDS)

@@ -1,12 +1,14 @@
 """Drafters guess what the verifier will say next. A wrong guess costs time and changes nothing."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from itertools import islice
 
+from blockdraft.engines.rows import Features
 from blockdraft.options import Drafter
-from blockdraft.runtime.drafting.acceptance import AcceptanceEstimate, AcceptanceStats
-from blockdraft.runtime.drafting.costs import Prices
+from blockdraft.runtime.drafting.acceptance import AcceptanceStats, Estimates
 from blockdraft.runtime.drafting.draft import Draft
-from blockdraft.runtime.model.verifier import Verifier
+from blockdraft.runtime.drafting.prices import Prices
 from blockdraft.runtime.search.sequence import Sequence
 
 _DEFAULT_CONFIDENCE = 0.8
@@ -15,28 +17,26 @@ _DEFAULT_CONFIDENCE = 0.8
 class Proposer(ABC):
     """A drafter as the planner knows it."""
 
-    is_fallback = False  # so expensive that it is asked last, and only if the other drafts promise little
+    is_fallback = (
+        False  # A fallback is so expensive that it is asked only if the other drafts promise little.
+    )
+
+    def encode(self, states: Mapping[Sequence, Features | None]) -> None:  # noqa: B027
+        """Prepare for new sequences, given the verifier's encoder states. Any thread may call this."""
 
     @abstractmethod
-    def draft(self, batch: list[Sequence], limits: list[int]) -> list[Draft]:
-        """For each sequence, a chain of at most `limit` tokens to follow its `tokens`."""
+    def draft(self, batch: list[Sequence], limits: list[int], estimates: Estimates) -> list[Draft]:
+        """Return at most `limit` tokens for each sequence. An estimate says when more would not pay."""
 
-    def propose(
-        self, batch: list[Sequence], limits: list[int], estimates: list[AcceptanceEstimate | None]
-    ) -> list[Draft]:
-        """Called even with limits of 0, to keep its rows. An estimate says when more tokens would not pay."""
-        return self.draft(batch, limits) if any(limits) else [Draft() for _ in batch]
-
-    def clone(self, verifier: Verifier) -> "Proposer":
-        """For another batch, which has this verifier."""
-        return self
+    def remove(self, sequence: Sequence) -> None:  # noqa: B027
+        """Free what `encode` made for the sequence."""
 
     def run_price(self, prices: Prices) -> float:
-        """Of one run of its network."""
+        """Return the price of one run of its network."""
         return 0.0
 
     def should_draft(self, stats: AcceptanceStats, prices: Prices, throughput: float) -> bool:
-        """Whether to ask it at this step."""
+        """Return whether to ask it at this step."""
         return stats.should_draft(break_even=prices.token + self.run_price(prices))
 
 
@@ -52,17 +52,14 @@ class CallerDrafter(Proposer):
     def __hash__(self) -> int:
         return id(self._drafter)
 
-    def draft(self, batch: list[Sequence], limits: list[int]) -> list[Draft]:
+    def draft(self, batch: list[Sequence], limits: list[int], estimates: Estimates) -> list[Draft]:
         try:
-            drafts = self._drafter.draft(batch, limits)
-            return [_truncated(draft, limit) for draft, limit in zip(drafts, limits, strict=True)]
-        except Exception as error:  # it must not take other callers' rows with it
+            drafts = self._drafter.draft(batch, limits) if any(limits) else [[] for _ in batch]
+            chains = [
+                list(map(int, islice(draft, limit))) for draft, limit in zip(drafts, limits, strict=True)
+            ]
+        except BaseException as error:  # It must not take other callers' rows with it.
             for sequence in batch:
                 sequence.drafter_error = error
-            return [Draft() for _ in batch]
-
-
-def _truncated(draft: list[int], limit: int) -> Draft:
-    tokens = [int(token) for token in draft[:limit]]
-    stated = draft.confidences[:limit] if isinstance(draft, Draft) else []
-    return Draft(tokens, stated + [_DEFAULT_CONFIDENCE] * (len(tokens) - len(stated)))
+            chains = [[] for _ in batch]
+        return [Draft(chain, [_DEFAULT_CONFIDENCE] * len(chain)) for chain in chains]

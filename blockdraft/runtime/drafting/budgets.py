@@ -8,12 +8,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from itertools import accumulate, zip_longest
 
+from blockdraft.engines.rows import Tree
 from blockdraft.runtime.drafting.acceptance import FULL_TREE, AcceptanceEstimate, AcceptanceStats
 from blockdraft.runtime.drafting.base import Proposer
-from blockdraft.runtime.drafting.costs import MAX_ADAPTIVE_DRAFT_LEN, Prices
 from blockdraft.runtime.drafting.draft import Draft
 from blockdraft.runtime.drafting.merging import Candidates, Proposal
-from blockdraft.runtime.model.tree import Tree
+from blockdraft.runtime.drafting.prices import MAX_ADAPTIVE_DRAFT_LEN, Prices
 from blockdraft.runtime.search.sequence import Sequence
 
 _WINDOW = 30  # steps
@@ -24,18 +24,14 @@ _MAX_DRAFTERS = 16  # a caller may bring a new one with each request
 class PlannerStats:
     """Each drafter's acceptance, and the recent speed."""
 
-    def __init__(self, *, warmed_up: bool = False, tokens: float = 2.5) -> None:
+    def __init__(self, *, warmed_up: bool = False) -> None:
         self._warmed_up, self._drafters = warmed_up, dict[Proposer, AcceptanceStats]()
-        self._tokens, self._time = tokens, 1.5
-
-    @property
-    def rate(self) -> float:
-        return self._tokens / self._time
+        self._tokens, self._time = 2.5, 1.5
 
     @property
     def throughput(self) -> float:
-        """At least that of plain decoding."""
-        return max(self.rate, 1)
+        """Return the recent tokens a row in one unit of time, but at least that of plain decoding."""
+        return max(self._tokens / self._time, 1)
 
     def of(self, drafter: Proposer) -> AcceptanceStats:
         if drafter not in self._drafters:
@@ -51,7 +47,7 @@ class PlannerStats:
 
 @dataclass(eq=False)
 class Budget(ABC):
-    """For one step, of sequences whose drafts are planned together."""
+    """The drafts of one step, for sequences that are planned together."""
 
     stats: PlannerStats
     prices: Prices
@@ -65,14 +61,14 @@ class Budget(ABC):
 
     @abstractmethod
     def ask(self, drafter: Proposer, sequence: Sequence) -> tuple[int, AcceptanceEstimate | None]:
-        """The longest draft to ask for, and when the drafter may stop short of it."""
+        """Return the longest draft to ask for, and when the drafter may stop short of it."""
 
     @abstractmethod
     def select(self, free_width: int) -> dict[Sequence, Tree]:
-        """The tokens to verify. Other rows have widened the pass to `free_width` drafted tokens already."""
+        """Choose the tokens to verify. Other rows have widened the pass to `free_width` drafted tokens."""
 
     def learn(self) -> None:
-        """From the tokens that the pass has added."""
+        """Learn from the tokens that the pass has added."""
         for sequence, drafts in self.drafts.items():
             accepted = sequence.tokens[self._starts[sequence] :]
             for drafter, draft in drafts.items():
@@ -81,17 +77,18 @@ class Budget(ABC):
     def _proposals(self, sequence: Sequence) -> list[Proposal]:
         drafts = self.drafts[sequence].items()
         return [
-            (draft, self.stats.of(drafter).path_probs(draft) if draft else []) for drafter, draft in drafts
+            (draft, self.stats.of(drafter).path_probs(draft) if draft.tokens else [])
+            for drafter, draft in drafts
         ]
 
     @property
     def _break_even(self) -> float:
-        """The path probability above which a token pays for being verified."""
+        """Return the path probability above which a token pays for being verified."""
         return self.stats.throughput * self.prices.token
 
 
 class FixedBudget(Budget):
-    """`block_size` tokens of a sequence's first drafter. Others compete for them with tokens that pay."""
+    """Verifies `block_size` tokens of a sequence's first drafter, or others' tokens that are likelier."""
 
     def ask(self, drafter: Proposer, sequence: Sequence) -> tuple[int, AcceptanceEstimate | None]:
         is_tree = self.branching and sequence.options.beta == 1
@@ -103,7 +100,7 @@ class FixedBudget(Budget):
             if len(drafts) <= 1:  # there is nothing to choose, and so nothing to learn
                 draft = next(iter(self.drafts.pop(sequence).values()), Draft())
                 if draft.is_chain:
-                    trees[sequence] = Tree.chain([sequence.tokens[-1], *draft])
+                    trees[sequence] = Tree.chain([sequence.tokens[-1], *draft.tokens])
                     continue
                 proposals = [(draft, FULL_TREE.stats.path_probs(draft))]
             else:
@@ -117,17 +114,17 @@ class FixedBudget(Budget):
 
 @dataclass(eq=False)
 class AdaptiveBudget(Budget):
-    """The tokens that promise the highest throughput."""
+    """Verifies the tokens that promise the highest throughput."""
 
-    rows: int = 1  # of the pass
-    is_packed: bool = False  # whether the verifier skips padding
+    rows: int = 1  # The whole pass has this many.
+    skips_padding: bool = False
     _estimates: dict[Proposer, AcceptanceEstimate | None] = field(default_factory=dict)
     _pass_time: float = 0.0
 
     def ask(self, drafter: Proposer, sequence: Sequence) -> tuple[int, AcceptanceEstimate | None]:
         if drafter not in self._estimates:
             stats, prices, throughput = self.stats.of(drafter), self.prices, self.stats.throughput
-            price = prices.token + drafter.run_price(prices)  # of one more token
+            price = prices.token + drafter.run_price(prices)  # One more token costs this.
             threshold = self.rows * throughput * price / max(stats.acceptance_rate, 0.1)
             could_pay = drafter.is_fallback and throughput * price < 1
             bar = max(throughput, self._promised()) if could_pay else throughput
@@ -138,7 +135,7 @@ class AdaptiveBudget(Budget):
         return MAX_ADAPTIVE_DRAFT_LEN if self._estimates[drafter] else 0, self._estimates[drafter]
 
     def _promised(self) -> float:
-        """The throughput of a pass with the drafts so far."""
+        """Return the throughput of a pass with the drafts so far."""
         tokens = 0.0
         for sequence in self.drafts:
             best = max((probs for _, probs in self._proposals(sequence)), key=sum)
@@ -148,7 +145,7 @@ class AdaptiveBudget(Budget):
     def select(self, free_width: int) -> dict[Sequence, Tree]:
         candidates = [Candidates(seq, self._proposals(seq), branching=self.branching) for seq in self.drafts]
         probs = [row.probs[:MAX_ADAPTIVE_DRAFT_LEN] for row in candidates]
-        if self.is_packed and self.rows > 1:  # each token pays for itself
+        if self.skips_padding and self.rows > 1:  # each token pays for itself
             counts = [sum(map(self._break_even.__lt__, row)) for row in probs]
             self._pass_time = 1 + self.prices.token * sum(counts) / self.rows
         else:  # all rows are padded to one width

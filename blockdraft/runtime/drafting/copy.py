@@ -2,42 +2,40 @@
 
 import math
 from collections import defaultdict
-from functools import cache
+from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
-from blockdraft.runtime.drafting.acceptance import AcceptanceStats
+from blockdraft.runtime.drafting.acceptance import AcceptanceStats, Estimates
 from blockdraft.runtime.drafting.base import Proposer
-from blockdraft.runtime.drafting.costs import Prices
 from blockdraft.runtime.drafting.draft import Draft
-from blockdraft.runtime.search.rules import RuleBook
+from blockdraft.runtime.drafting.prices import Prices
 from blockdraft.runtime.search.sequence import Sequence
-from blockdraft.text.tokenizer import Tokenizer
 
 _MAX_MATCH = 16  # a longer one says little more
-_CONTEXT = 12  # tokens before a match, on each side, that are searched for shared words
-_CONTEXT_WEIGHT = 0.3  # of each shared word, against 1 for a matched token
+_CONTEXT = 12  # So many tokens before a match, on each side, are searched for shared words.
+_CONTEXT_WEIGHT = 0.3  # Each shared word counts this much, and a matched token counts 1.
 
 
-class _Source:
-    def __init__(self, pieces: list[str]) -> None:
-        self.pieces = pieces
-        self.positions: dict[str, list[int]] = defaultdict(list)
-        for position, piece in enumerate(pieces[:-1]):  # nothing follows the last token
-            self.positions[piece].append(position)
+class _SourceIndex:
+    def __init__(self, keys: list[int]) -> None:
+        self.keys = keys
+        self.positions: dict[int, list[int]] = defaultdict(list)
+        for position, key in enumerate(keys[:-1]):  # nothing follows the last token
+            self.positions[key].append(position)
 
-    def rate(self, end: int, recent: list[str]) -> tuple[float, int]:
-        """The score and the length of the match between `recent` and the source up to `end`."""
+    def rate(self, end: int, recent: list[int]) -> tuple[float, int]:
+        """Return the score and the length of the match between `recent` and the source up to `end`."""
         length, longest = 1, min(end + 1, len(recent), _MAX_MATCH)
-        while length < longest and self.pieces[end - length] == recent[-1 - length]:
+        while length < longest and self.keys[end - length] == recent[-1 - length]:
             length += 1
         # A summary that skips a few words is still in the same sentence, which shared context shows.
         start = end + 1 - length
-        shared = set(recent[:-length][-_CONTEXT:]).intersection(self.pieces[max(0, start - _CONTEXT) : start])
+        shared = set(recent[:-length][-_CONTEXT:]).intersection(self.keys[max(0, start - _CONTEXT) : start])
         return length + _CONTEXT_WEIGHT * len(shared), length
 
     def confidences(self, end: int, length: int, lead: float, count: int) -> list[float]:
-        """A logistic fit to bart-large-cnn's summaries. `lead` is the match's score minus the next best's."""
-        breaks = [not any(map(str.isalnum, piece)) for piece in self.pieces[end : end + count + 1]]
+        """These are a logistic fit to BART's summaries. `lead` is the match's score minus the next best's."""
+        breaks = [key < 0 for key in self.keys[end : end + count + 1]]
         log_odds = [
             0.45
             + 0.75 * math.log(length + at)
@@ -49,14 +47,18 @@ class _Source:
 
 
 class CopyDrafter(Proposer):
-    """Continues the longest match of the output's end in the source, ignoring case and leading spaces."""
+    """Continues the longest match of the output's end in the source."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._piece = cache(lambda token: tokenizer.decode([token]).lower() or f"<{token}>")
-        self._sources: WeakKeyDictionary[RuleBook, _Source] = WeakKeyDictionary()  # beams share their rules
+    def __init__(self, match_keys: Mapping[int, int]) -> None:
+        """Tokens match if they have the same key. A negative key stands for punctuation."""
+        self._keys = match_keys
+        self._sources: WeakKeyDictionary[Sequence, _SourceIndex] = WeakKeyDictionary()
 
-    def draft(self, batch: list[Sequence], limits: list[int]) -> list[Draft]:
+    def draft(self, batch: list[Sequence], limits: list[int], estimates: Estimates) -> list[Draft]:
         return [self._draft(sequence, limit) for sequence, limit in zip(batch, limits, strict=True)]
+
+    def remove(self, sequence: Sequence) -> None:
+        self._sources.pop(sequence, None)
 
     def should_draft(self, stats: AcceptanceStats, prices: Prices, throughput: float) -> bool:
         return True  # it costs nothing
@@ -66,10 +68,10 @@ class CopyDrafter(Proposer):
             return Draft()
         if (forced := sequence.rules.forced(sequence.generated)) is not None:
             return Draft([forced], [1.0])
-        if sequence.rules not in self._sources:
-            self._sources[sequence.rules] = _Source([self._piece(token) for token in sequence.source_ids])
-        source = self._sources[sequence.rules]
-        recent = [self._piece(token) for token in sequence.tokens[-_MAX_MATCH - _CONTEXT :]]
+        if sequence not in self._sources:
+            self._sources[sequence] = _SourceIndex([self._keys[token] for token in sequence.source_ids])
+        source = self._sources[sequence]
+        recent = [self._keys[token] for token in sequence.tokens[-_MAX_MATCH - _CONTEXT :]]
         matches = [(*source.rate(end, recent), end) for end in source.positions.get(recent[-1], ())]
         if not matches:
             return Draft()

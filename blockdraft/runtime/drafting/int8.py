@@ -3,22 +3,17 @@
 import numpy as np
 
 from blockdraft.bundle import contract
-from blockdraft.runtime.drafting.acceptance import AcceptanceEstimate, AcceptanceStats
+from blockdraft.engines.base import Blocks, Quantised
+from blockdraft.runtime.drafting.acceptance import AcceptanceStats, Estimates
 from blockdraft.runtime.drafting.base import Proposer
-from blockdraft.runtime.drafting.costs import Prices
+from blockdraft.runtime.drafting.builder import DraftBuilder, Prediction, grow
 from blockdraft.runtime.drafting.draft import Draft
-from blockdraft.runtime.drafting.growth import Growth, Prediction, grow
-from blockdraft.runtime.model.cached_model import padded
-from blockdraft.runtime.model.native import NativeModel
-from blockdraft.runtime.model.tree import BatchRow
-from blockdraft.runtime.model.verifier import Verifier
-from blockdraft.runtime.search.hypothesis import shared_length
-from blockdraft.runtime.search.sequence import Sequence
+from blockdraft.runtime.drafting.prices import Prices
+from blockdraft.runtime.search.sequence import Sequence, shared_length
 
 _CANDIDATES = 4
-_TEMPERATURE = 0.05  # about INT8's error in a logit, so that the probabilities are those of being the best
-_OVERHEAD_BYTES = 12e6  # what a run costs besides its weights, as weights that take as long to read
-_MAX_PRICE = 0.9  # of a drafted and verified token, in tokens at the current throughput
+_TEMPERATURE = 0.05  # This is about INT8's error in a logit, so a probability is that of being the best.
+_MAX_PRICE = 0.9  # A drafted and verified token may cost this many tokens at the current throughput.
 
 
 class Int8Drafter(Proposer):
@@ -29,14 +24,8 @@ class Int8Drafter(Proposer):
 
     is_fallback = True
 
-    def __init__(self, verifier: Verifier) -> None:
-        assert isinstance(verifier.model, NativeModel)
-        self._model: NativeModel[BatchRow] = verifier.model
-        program = self._model.decoder.program
-        self._price = (_OVERHEAD_BYTES + program.weight_count) / (_OVERHEAD_BYTES + program.weight_bytes)
-
-    def clone(self, verifier: Verifier) -> "Int8Drafter":
-        return Int8Drafter(verifier)
+    def __init__(self, quantised: Quantised) -> None:
+        self.engine, self._price = quantised
 
     def run_price(self, prices: Prices) -> float:
         return self._price
@@ -45,44 +34,28 @@ class Int8Drafter(Proposer):
         price = throughput * (prices.token + self._price)
         return price < _MAX_PRICE and stats.should_draft(break_even=price)
 
-    def draft(self, batch: list[Sequence], limits: list[int]) -> list[Draft]:
-        return self.propose(batch, limits, [None] * len(batch))
-
-    def propose(
-        self, batch: list[Sequence], limits: list[int], estimates: list[AcceptanceEstimate | None]
-    ) -> list[Draft]:
+    def draft(self, batch: list[Sequence], limits: list[int], estimates: Estimates) -> list[Draft]:
         if not any(limits):
             return [Draft() for _ in batch]
-        growths = list(map(Growth, batch, limits, estimates))
-        fed: dict[Growth, list[int]] = {}
+        builders = list(map(DraftBuilder, batch, limits, estimates))
+        cached = {builder: builder.sequence.tokens[:-1] for builder in builders}
 
-        def predict(growing: list[Growth]) -> list[Prediction]:
-            starts = []
-            for growth in growing:  # a lone hypothesis has no gaps, so a token's slot is its position
-                cached = (
-                    shared_length(fed[growth], growth.path) if growth in fed else growth.sequence.generated
-                )
-                starts.append(cached)
-                fed[growth] = growth.path
-            blocks = [growth.path[start:] for growth, start in zip(growing, starts, strict=True)]
-            return self._run([growth.sequence.row for growth in growing], blocks, starts)
+        def predict(growing: list[DraftBuilder]) -> list[Prediction]:
+            # A lone hypothesis has no gaps, so a token's slot is its position.
+            starts = [shared_length(cached[builder], builder.path) for builder in growing]
+            tokens = [builder.path[start:] for builder, start in zip(growing, starts, strict=True)]
+            cached.update((builder, builder.path) for builder in growing)
+            return self._run(Blocks([builder.sequence.row for builder in growing], tokens, starts))
 
-        grow([growth for growth in growths if self._has_free_slots(growth.sequence)], predict)
-        return [growth.draft for growth in growths]
+        grow(builders, predict)
+        return [builder.draft for builder in builders]
 
-    def _has_free_slots(self, sequence: Sequence) -> bool:
-        """After its tokens. A caller's own drafter may pass on any sequence, and must not spoil the cache."""
-        row = sequence.row
-        return (
-            row in self._model.rows and row.length == sequence.generated and not sequence.options.uses_beams
-        )
-
-    def _run(self, rows: list[BatchRow], blocks: list[list[int]], starts: list[int]) -> list[Prediction]:
-        shape = len(rows), 1, _CANDIDATES
+    def _run(self, blocks: Blocks) -> list[Prediction]:
+        shape = len(blocks.rows), 1, _CANDIDATES
         ids, logits = np.empty(shape, np.int64), np.empty(shape, np.float32)
-        reads = {contract.READS: padded([[len(block) - 1] for block in blocks])}
-        self._model.run_quantised(
-            rows, blocks, starts, reads, {contract.BEST_IDS: ids, contract.BEST_SCORES: logits}
+        reads = np.array([[len(tokens) - 1] for tokens in blocks.tokens], np.int64)
+        self.engine.run(
+            blocks, {contract.READS: reads}, {contract.BEST_IDS: ids, contract.BEST_SCORES: logits}
         )
         with np.errstate(invalid="ignore"):
             weights = np.exp((logits[:, 0] - logits[:, 0, :1]) / _TEMPERATURE)

@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
 
+from blockdraft.engines.rows import CACHED, Tree
 from blockdraft.runtime.drafting.draft import Draft
-from blockdraft.runtime.model.tree import CACHED, Tree
 from blockdraft.runtime.search.sequence import Sequence
 
-Proposal = tuple[Draft, list[float]]  # for each token, that it and its ancestors will be accepted
+Proposal = tuple[Draft, list[float]]  # The list holds each token's path probability.
 
 
 @dataclass(slots=True, eq=False)
 class _Node:
     token: int
-    prob: float  # of being accepted if its parent is
+    prob: float  # It is accepted with this probability if its parent is.
     children: dict[int, "_Node"] = field(default_factory=dict)
 
 
@@ -26,7 +26,7 @@ class Candidates:
         for proposal in sorted(proposals, key=lambda proposal: -sum(proposal[1])):
             self._add(*proposal)
         self._ranks: dict[_Node, int] = {}
-        self.probs: list[float] = []  # of the drafted tokens, descending
+        self.probs: list[float] = []  # These are the drafted tokens' path probabilities, descending.
         order, frontier = count(), [(-1.0, 0, self._root)]
         while frontier:
             cost, _, node = heappop(frontier)
@@ -38,7 +38,7 @@ class Candidates:
         del self.probs[0]
 
     def best(self, limit: int) -> Tree:
-        """The root and the `limit` likeliest tokens, depth first, so that the likeliest chain leads."""
+        """Return the root and the `limit` likeliest tokens, depth first, so the likeliest chain leads."""
         tree, ranks, stack = Tree([], []), self._ranks, [(self._root, CACHED)]
         while stack:
             node, parent = stack.pop()
@@ -49,9 +49,9 @@ class Candidates:
         return tree
 
     def _add(self, draft: Draft, path_probs: list[float]) -> None:
-        nodes: list[_Node | None] = [None] * len(draft) + [self._root]  # indexed as `draft.parents` is
+        nodes: list[_Node | None] = [None] * len(draft.tokens) + [self._root]  # indexed as `draft.parents` is
         probs, own = [*path_probs, 1.0], set[_Node]()
-        for index, (token, parent) in enumerate(zip(draft, draft.parents, strict=True)):
+        for index, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
             if (above := nodes[parent]) is None or not probs[index]:
                 continue
             prob, siblings = min(probs[index] / probs[parent], 1), above.children

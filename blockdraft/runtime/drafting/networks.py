@@ -1,206 +1,204 @@
-"""Drafters that are networks. Each keeps rows of its own, which follow the verifier's batch."""
+"""Drafters that are networks. Each has an engine of its own, with a row for each sequence."""
 
 import math
 from abc import abstractmethod
-from copy import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockdraft.bundle import contract
+from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import AttachedDrafter
-from blockdraft.runtime.drafting.acceptance import AcceptanceEstimate
+from blockdraft.engines.base import Arrays, Blocks, Engine
+from blockdraft.engines.padding import padded
+from blockdraft.engines.rows import Features, Row, Source
+from blockdraft.runtime.drafting.acceptance import Estimates
 from blockdraft.runtime.drafting.base import Proposer
-from blockdraft.runtime.drafting.costs import Prices
+from blockdraft.runtime.drafting.builder import MAX_CONFIDENCE, DraftBuilder, Prediction, grow
 from blockdraft.runtime.drafting.draft import Draft
-from blockdraft.runtime.drafting.growth import MAX_CONFIDENCE, Growth, Prediction, grow
+from blockdraft.runtime.drafting.prices import Prices
 from blockdraft.runtime.drafting.reranker import Reranker
-from blockdraft.runtime.model.cached_model import Arrays, CachedModel, padded
-from blockdraft.runtime.model.device import DeviceModel
-from blockdraft.runtime.model.verifier import Verifier
-from blockdraft.runtime.search.hypothesis import shared_length
-from blockdraft.runtime.search.sequence import Sequence
+from blockdraft.runtime.search.sequence import Sequence, shared_length
 
-CHAIN_STEPS = 8  # of an adaptive draft on a GPU, where stopping early would cost more than it saves
+CHAIN_STEPS = 8  # An adaptive chain on a GPU has this many, since stopping early costs more than it saves.
 
 
 @dataclass(eq=False)
-class _Row:
-    source_ids: list[int]
-    growth: Growth  # of this step
-    cached: list[int] = field(default_factory=list)  # the tokens in its cache
+class _Row(Row):
+    cached: list[int] = field(default_factory=list)  # These tokens are in its cache.
+    path: list[int] = field(default_factory=list)  # The next run predicts what follows these.
 
     @property
     def start(self) -> int:
-        """Of what has to be fed to predict after the growth's path, which is at least its last token."""
-        path = self.growth.path
-        return min(shared_length(self.cached, path), len(path) - 1)
+        """Return where the tokens that must be fed begin. The path's last token is always among them."""
+        return min(shared_length(self.cached, self.path), len(self.path) - 1)
 
 
-class ModelDrafter(Proposer):
-    def __init__(self, model: CachedModel[_Row], spec: AttachedDrafter, max_catch_up: int | None) -> None:
-        """`max_catch_up` is set on a GPU: a row that is more tokens behind than one run holds is dropped."""
-        self._model, self._spec, self._max_catch_up = model, spec, max_catch_up
-        self._rows = model.rows
+class NetworkDrafter(Proposer):
+    def __init__(self, engine: Engine, spec: AttachedDrafter) -> None:
+        self.engine, self._spec = engine, spec
+        self._rows: WeakKeyDictionary[Sequence, _Row] = WeakKeyDictionary()
 
-    def clone(self, verifier: Verifier) -> Self:
-        twin = copy(self)
-        twin._model = self._model.clone()
-        twin._rows = twin._model.rows
-        return twin
+    def encode(self, states: Mapping[Sequence, Features | None]) -> None:
+        rows = {}
+        for sequence, features in states.items():
+            ids = sequence.source_ids[: self._spec.max_source_tokens]
+            rows[sequence] = _Row(Source(len(ids), ids, features), path=list(sequence.tokens))
+        self.engine.encode(list(rows.values()))
+        for sequence, row in rows.items():
+            row.source = row.source._replace(features=None)
+            self._rows[sequence] = row
 
-    def draft(self, batch: list[Sequence], limits: list[int]) -> list[Draft]:
-        return self.propose(batch, limits, [None] * len(batch))
+    def draft(self, batch: list[Sequence], limits: list[int], estimates: Estimates) -> list[Draft]:
+        builders, drafting = list(map(DraftBuilder, batch, limits, estimates)), dict[_Row, DraftBuilder]()
+        for builder in builders if any(limits) else ():
+            if (row := self._rows.get(builder.sequence)) is None:
+                continue
+            if builder.sequence.options.block_size and not self._spec.trained:
+                builder.branching = False  # A checkpoint's probabilities are not those of being accepted.
+            row.path = builder.path
+            if len(row.path) - row.start > self.engine.capabilities.max_width:  # It could never catch up.
+                self.remove(builder.sequence)
+            else:
+                drafting[row] = builder
+        if any(builder.room for builder in drafting.values()):
+            self._extend(drafting)
+        for row, builder in drafting.items():
+            if math.isnan(builder.prob):
+                row.overflowed = True
+                self.remove(builder.sequence)
+        return [builder.draft for builder in builders]
 
-    def propose(
-        self, batch: list[Sequence], limits: list[int], estimates: list[AcceptanceEstimate | None]
-    ) -> list[Draft]:
-        known = {row.growth.sequence: row for row in self._rows}
-        rows, growths = [], list(map(Growth, batch, limits, estimates))
-        for sequence, growth in zip(batch, growths, strict=True):
-            row = known.get(sequence) or _Row(sequence.source_ids[: self._spec.max_source_tokens], growth)
-            row.growth = growth
-            if sequence.options.block_size and not self._spec.trained:
-                growth.branching = False  # a checkpoint's probabilities are not those of being accepted
-            if self._max_catch_up is None:  # a new row need not be encoded until it drafts
-                is_usable = sequence in known or growth.room > 0
-            else:  # a GPU keeps the verifier's states only until the next source is encoded
-                is_usable = sequence in known or sequence.encoder_states is not None
-                is_usable &= len(growth.path) - row.start <= self._max_catch_up
-            if is_usable:
-                rows.append(row)
-        try:
-            self._follow(rows[: self._model.max_rows])  # beams bring more rows than the verifier has
-            if any(row.growth.room for row in self._rows):
-                self._extend()
-        except BaseException:  # an interrupt too: the cache may be half written
-            self._model.reset()
-            raise
-        if any(math.isnan(growth.prob) for growth in growths):  # masks would not hide what caused it
-            self._model.reset()
-        return [growth.draft for growth in growths]
+    def remove(self, sequence: Sequence) -> None:
+        if (row := self._rows.pop(sequence, None)) is not None:
+            self.engine.remove(row)
 
     def run_price(self, prices: Prices) -> float:
         return prices.drafter
 
     @abstractmethod
-    def _extend(self) -> None:
+    def _extend(self, builders: dict[_Row, DraftBuilder]) -> None:
         """Grow each row's draft."""
 
-    def _run(
-        self, blocks: list[list[int]], starts: list[int], inputs: Arrays, reads: int = 1
-    ) -> tuple[list[list[list[int]]], list[list[list[float]]]]:
-        """The best tokens and their probabilities: [batch, reads, candidates]."""
-        shape = len(self._rows), reads, self._model.decoder.outputs[contract.BEST_IDS].width
+    def _rows_to_run(self, wanted: list[_Row]) -> list[_Row]:
+        return cast(list[_Row], self.engine.rows_to_run(list(wanted)))
+
+    def _catch_up(self, rows: list[_Row]) -> Blocks:
+        """Return what each row's cache lacks of its path. With nothing new, a row repeats its last token."""
+        starts = [row.start for row in rows]
+        for row in rows:
+            row.cached = row.path
+        return Blocks(rows, [row.path[start:] for row, start in zip(rows, starts, strict=True)], starts)
+
+    def _run(self, blocks: Blocks, reads: Arrays) -> dict[Row, list[Prediction]]:
+        """Return each row's prediction at each of its reads."""
+        shape = *reads[contract.READS].shape, self.engine.decoder.outputs[contract.BEST_IDS].width
         ids, probs = np.empty(shape, np.int64), np.empty(shape, np.float32)
-        self._model.reserve(max(starts) + max(map(len, blocks)))
-        self._model.run(blocks, starts, inputs, {contract.BEST_IDS: ids, contract.BEST_PROBS: probs})
-        return ids.tolist(), probs.tolist()
-
-    def _follow(self, rows: list[_Row]) -> None:
-        for row in self._rows[::-1]:
-            if row not in rows:
-                self._model.remove(row)
-        if joined := [row for row in rows if row not in self._rows]:
-            self._model.add(joined, [row.growth.sequence.encoder_states for row in joined])
+        self.engine.run(blocks, reads, {contract.BEST_IDS: ids, contract.BEST_PROBS: probs})
+        rows = zip(blocks.rows, ids.tolist(), probs.tolist(), strict=True)
+        return {row: list(zip(own_ids, own_probs, strict=True)) for row, own_ids, own_probs in rows}
 
 
-class StepDrafter(ModelDrafter):
+class StepDrafter(NetworkDrafter):
     """Drafts a token a run, and stops when it is unsure. For another branch, its cache is rolled back."""
 
-    def _extend(self) -> None:
-        indices = {row.growth: index for index, row in enumerate(self._rows)}
+    def _extend(self, builders: dict[_Row, DraftBuilder]) -> None:
+        row_of = {builder: row for row, builder in builders.items()}
 
-        def predict(growing: list[Growth]) -> list[Prediction]:
-            ids, probs = self._run(*self._catch_up())
-            return [(ids[index][0], probs[index][0]) for index in map(indices.__getitem__, growing)]
+        def predict(growing: list[DraftBuilder]) -> list[Prediction]:
+            for builder in growing:
+                row_of[builder].path = builder.path
+            blocks = self._catch_up(self._rows_to_run([row_of[builder] for builder in growing]))
+            predictions = self._run(blocks, _read_last(blocks))
+            return [predictions[row_of[builder]][0] for builder in growing]
 
-        grow(list(indices), predict)
-
-    def _catch_up(self) -> tuple[list[list[int]], list[int], Arrays]:
-        """The inputs that bring the cache up to date. With nothing new, a row repeats its last token."""
-        starts, blocks = [row.start for row in self._rows], []
-        for row, start in zip(self._rows, starts, strict=True):
-            row.cached = row.growth.path
-            blocks.append(row.cached[start:])
-        return blocks, starts, {contract.READS: padded([[len(block) - 1] for block in blocks])}
+        grow(list(row_of), predict)
 
 
-class ChainedStepDrafter(StepDrafter):
-    """On a GPU: all the steps are one CUDA graph, and the host cuts the chain afterwards."""
+class ChainedStepDrafter(NetworkDrafter):
+    """On a GPU, all the steps are one CUDA graph, and the host cuts the chain afterwards."""
 
-    _model: DeviceModel[_Row]
-
-    def _extend(self) -> None:
+    def _extend(self, builders: dict[_Row, DraftBuilder]) -> None:
         # Near an output's end it drafts more than fits, since each count of steps is another CUDA graph.
-        growths = [row.growth for row in self._rows]
-        counts = [growth.sequence.options.block_size or CHAIN_STEPS for growth in growths if growth.room > 1]
-        count = max(counts, default=1)
-        ids, probs = self._model.run_chain(*self._catch_up(), count)
-        for index, row in enumerate(self._rows):
-            _cut_chain(row.growth, ids[:, index], probs[:, index])
-            row.growth.draft.runs = count
-            row.cached = row.cached + row.growth.draft[:-1]
+        counts = [
+            each.sequence.options.block_size or CHAIN_STEPS for each in builders.values() if each.room > 1
+        ]
+        steps, rows = max(counts, default=1), self._rows_to_run(list(builders))
+        blocks = self._catch_up(rows)
+        ids, probs = self.engine.run_chain(blocks, _read_last(blocks), steps)
+        for index, row in enumerate(rows):
+            if builder := builders.get(row):
+                _cut_chain(builder, ids[:, index], probs[:, index])
+                builder.draft.runs = steps
+                row.cached = row.cached + builder.draft.tokens[:-1]
 
 
-def _cut_chain(growth: Growth, ids: NDArray[np.int64], probs: NDArray[np.float32]) -> None:
-    """From [steps, candidates], where each step was fed the best token of the one before."""
-    sequence, best = growth.sequence, ids[: growth.room, 0].tolist()
-    if sequence.rules.is_free(sequence.generated, len(best)) and not sequence.options.uses_beams:
-        count = min(
-            [best.index(token) + 1 for token in sequence.rules.eos_tokens if token in best] or [len(best)]
-        )
-        confidences = np.minimum(probs[:count, 0], MAX_CONFIDENCE).tolist()
-        growth.prob = math.prod(confidences)
-        if not math.isnan(growth.prob):
-            growth.draft = Draft(best[:count], confidences)
-        return
-    growth.branching = False
-    for fed, *prediction in zip(best, ids.tolist(), probs.tolist(), strict=False):
-        if not growth.extend(*prediction) or growth.path[-1] != fed:
-            break
-
-
-class BlockDrafter(ModelDrafter):
+class BlockDrafter(NetworkDrafter):
     """Drafts a whole block in one run, by filling in masks."""
 
-    def __init__(
-        self,
-        model: CachedModel[_Row],
-        spec: AttachedDrafter,
-        max_catch_up: int | None,
-        reranker: Reranker | None = None,
-    ) -> None:
-        super().__init__(model, spec, max_catch_up)
+    def __init__(self, engine: Engine, spec: AttachedDrafter, reranker: Reranker | None) -> None:
+        super().__init__(engine, spec)
         self._reranker = reranker
 
-    def _extend(self) -> None:
+    def _extend(self, builders: dict[_Row, DraftBuilder]) -> None:
         assert self._spec.block_size is not None
         assert self._spec.mask_token is not None
-        growths = [row.growth for row in self._rows]
-        sizes = [growth.sequence.options.block_size or self._spec.block_size for growth in growths]
-        if self._spec.kind == "fairseq":  # no start token and no cache; each mask predicts its own position
-            starts, shift = [1] * len(sizes), 0
-        else:  # each position predicts the next, so the last token stands for the first mask
-            starts, shift = [row.start for row in self._rows], 1
-        blocks = [
-            growth.path[start:] + [self._spec.mask_token] * (size - shift)
-            for growth, start, size in zip(growths, starts, sizes, strict=True)
-        ]
-        reads = [
-            list(range(len(block) - size, len(block))) for block, size in zip(blocks, sizes, strict=True)
-        ]
-        ids, probs = self._run(blocks, starts, {contract.READS: padded(reads)}, max(sizes))
-        for row, size, row_ids, row_probs in zip(self._rows, sizes, ids, probs, strict=True):
-            growth = row.growth
-            row.cached, growth.draft.runs, goes_on = growth.path, 1, growth.room > 0
-            if not growth.branching:  # as in the paper, a chain fills its block
-                growth.final_tokens = ()
-            while goes_on:
-                depth = growth.depth
-                prediction = (row_ids[depth], row_probs[depth]) if depth < size else ([], [])
-                if self._reranker and 0 < depth < size:
-                    prediction = self._reranker.rerank(growth.path, *prediction)
-                goes_on = growth.extend(*prediction)
+        sizes = {
+            row: each.sequence.options.block_size or self._spec.block_size for row, each in builders.items()
+        }
+        rows = self._rows_to_run(list(builders))
+        blocks, reads = self._catch_up(rows), []
+        for index, row in enumerate(rows):
+            size = sizes.get(row, 1)
+            if self._spec.kind == "fairseq":  # It has no start token or cache. A mask predicts its own place.
+                blocks.tokens[index] = row.path[1:] + [self._spec.mask_token] * size
+            else:  # Each position predicts the next, so the last token stands for the first mask.
+                blocks.tokens[index] += [self._spec.mask_token] * (size - 1)
+            reads.append(list(range(len(blocks.tokens[index])))[-size:])
+        predictions = self._run(blocks, {contract.READS: padded(reads)})
+        for row, builder in builders.items():
+            self._fill(builder, predictions[row][: sizes[row]])
+
+    def _fill(self, builder: DraftBuilder, predictions: list[Prediction]) -> None:
+        builder.draft.runs, goes_on = 1, builder.room > 0
+        if not builder.branching:  # As in the paper, a chain fills its block.
+            builder.final_tokens = ()
+        while goes_on:
+            depth = builder.depth
+            prediction = predictions[depth] if depth < len(predictions) else ([], [])
+            if self._reranker and 0 < depth < len(predictions):
+                prediction = self._reranker.rerank(builder.path, *prediction)
+            goes_on = builder.extend(*prediction)
+
+
+def network_drafter(engine: Engine, bundle: Bundle) -> NetworkDrafter:
+    spec = bundle.manifest.drafter
+    assert spec is not None
+    if spec.kind in ("block", "fairseq"):
+        return BlockDrafter(engine, spec, Reranker(bundle.verified(spec.reranker)) if spec.reranker else None)
+    return (ChainedStepDrafter if engine.capabilities.runs_chains else StepDrafter)(engine, spec)
+
+
+def _read_last(blocks: Blocks) -> Arrays:
+    return {contract.READS: padded([[len(tokens) - 1] for tokens in blocks.tokens])}
+
+
+def _cut_chain(builder: DraftBuilder, ids: NDArray[np.int64], probs: NDArray[np.float32]) -> None:
+    """Make a draft from arrays [steps, candidates], where each step was fed the best token before it."""
+    sequence, best = builder.sequence, ids[: builder.room, 0].tolist()
+    if sequence.rules.is_free(sequence.generated, len(best)):
+        ends = [best.index(token) + 1 for token in sequence.rules.eos_tokens if token in best]
+        count = min(ends, default=len(best))
+        confidences = np.minimum(probs[:count, 0], MAX_CONFIDENCE).tolist()
+        builder.prob = math.prod(confidences)
+        if not math.isnan(builder.prob):
+            builder.draft = Draft(best[:count], confidences)
+        return
+    builder.branching = False
+    for fed, *prediction in zip(best, ids.tolist(), probs.tolist(), strict=False):
+        if not builder.extend(*prediction) or builder.path[-1] != fed:
+            break

@@ -4,54 +4,42 @@ from collections import defaultdict
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
+from blockdraft.bundle.manifest import Costs
+from blockdraft.engines.base import Capabilities
+from blockdraft.engines.rows import Tree
 from blockdraft.runtime.drafting.base import Proposer
-from blockdraft.runtime.drafting.beam_planner import BeamPlanner
 from blockdraft.runtime.drafting.budgets import AdaptiveBudget, Budget, FixedBudget, PlannerStats
-from blockdraft.runtime.drafting.costs import CostModel
-from blockdraft.runtime.model.tree import Tree
+from blockdraft.runtime.drafting.prices import CostModel
 from blockdraft.runtime.search.sequence import Sequence
 
 
 class Planner:
-    def __init__(self, costs: CostModel, *, branching: bool, is_packed: bool) -> None:
-        self.costs, self._branching, self._is_packed = costs, branching, is_packed
-        self._stats, self._beams = PlannerStats(), BeamPlanner()
+    def __init__(self, costs: Costs, relaxed_costs: Costs | None, capabilities: Capabilities) -> None:
+        self.use_costs(costs, relaxed_costs)
+        self._branching, self._skips_padding = capabilities.exact_on_branches, capabilities.skips_padding
+        self._stats = PlannerStats()
         self._private_stats: WeakKeyDictionary[Sequence, PlannerStats] = WeakKeyDictionary()
         self._budgets: list[Budget] = []
 
-    def clone(self) -> "Planner":
-        return Planner(self.costs, branching=self._branching, is_packed=self._is_packed)
+    def use_costs(self, costs: Costs, relaxed_costs: Costs | None = None) -> None:
+        self.costs, self._relaxed_prices = CostModel(costs), CostModel(relaxed_costs or costs).prices(1)
 
     def propose(self, batch: Mapping[Sequence, list[Proposer]]) -> dict[Sequence, Tree]:
-        """For each sequence, a tree of drafted tokens whose roots are the last tokens of its hypotheses."""
-        single = {sequence: drafters for sequence, drafters in batch.items() if not sequence.beam}
-        # Guesses lie on branches, so where those are not exact, they could change a beam search's result.
-        beams = {
-            sequence: drafters
-            for sequence, drafters in batch.items()
-            if sequence.beam and drafters and sequence.draft_room and self._branching
-        }
-        prices = self.costs.prices(len(batch))
-        if beams and not self._beams.begin(beams, prices):
-            beams = {}
-        slots = {slot: drafters for seq, drafters in beams.items() for slot in self._beams.slots(seq)}
-        served = _by_drafter({seq: drafters for seq, drafters in single.items() if seq.draft_room} | slots)
-        trees = {sequence: Tree([], []) for sequence in batch if sequence.beam}
-        if beams:
-            trees |= self._beams.propose(beams, served, prices)
-        beam_width = max((int(sequence.options.num_beams) - 1 for sequence in trees), default=0)
-
-        budget_of = self._assign_budgets(single, len(batch))
+        """Return a tree of drafted tokens for each sequence, whose root is its last token."""
+        budget_of, served = self._assign_budgets(batch), defaultdict[Proposer, list[Sequence]](list)
+        for sequence, drafters in batch.items():
+            for drafter in drafters if sequence.draft_room else ():
+                served[drafter].append(sequence)
         for drafter, sequences in served.items():
-            asks = [budget_of[seq].ask(drafter, seq) if seq in single else (0, None) for seq in sequences]
+            asks = [budget_of[sequence].ask(drafter, sequence) for sequence in sequences]
             limits = [min(limit, seq.draft_room) for seq, (limit, _) in zip(sequences, asks, strict=True)]
-            drafts = drafter.propose(sequences, limits, [estimate for _, estimate in asks])
+            drafts = drafter.draft(sequences, limits, [estimate for _, estimate in asks])
             for sequence, draft in zip(sequences, drafts, strict=True):
-                if sequence in single:
-                    budget_of[sequence].drafts[sequence][drafter] = draft
+                budget_of[sequence].drafts[sequence][drafter] = draft
+        trees: dict[Sequence, Tree] = {}
         for budget in self._budgets:
-            widest = max([beam_width, *(len(trees[seq].tokens) - 1 for seq in single if seq in trees)])
-            trees |= budget.select(widest if budget.stats is self._stats else 0)
+            widths = (max(len(tree.tokens), int(seq.options.num_beams)) for seq, tree in trees.items())
+            trees |= budget.select(max(widths, default=1) - 1 if budget.stats is self._stats else 0)
         return trees
 
     def learn(self) -> None:
@@ -59,12 +47,13 @@ class Planner:
         for budget in self._budgets:
             budget.learn()
         self._budgets = []
-        self._beams.learn()
 
-    def _assign_budgets(self, batch: Mapping[Sequence, list[Proposer]], rows: int) -> dict[Sequence, Budget]:
-        prices, private, budget_of = self.costs.prices(rows), [], dict[Sequence, Budget]()
+    def _assign_budgets(self, batch: Mapping[Sequence, list[Proposer]]) -> dict[Sequence, Budget]:
+        prices, private, budget_of = self.costs.prices(len(batch)), [], dict[Sequence, Budget]()
         fixed = FixedBudget(self._stats, prices, self._branching)
-        shared = AdaptiveBudget(self._stats, prices, self._branching, rows=rows, is_packed=self._is_packed)
+        shared = AdaptiveBudget(
+            self._stats, prices, self._branching, rows=len(batch), skips_padding=self._skips_padding
+        )
         for sequence, drafters in batch.items():
             if (
                 sequence.options.block_size is not None
@@ -74,20 +63,11 @@ class Planner:
                 budget_of[sequence] = fixed
             elif sequence.options.beta == 1:
                 budget_of[sequence] = shared
-            else:  # a relaxed output depends on its drafts, so it gets a chain, planned as if it were alone
+            else:  # A relaxed output depends on its drafts, so it gets a chain, planned as if it were alone.
                 stats = self._private_stats.setdefault(sequence, PlannerStats(warmed_up=True))
-                alone = self.costs.relaxed_prices or self.costs.prices(1)
-                private.append(AdaptiveBudget(stats, alone, branching=False))
+                private.append(AdaptiveBudget(stats, self._relaxed_prices, branching=False))
                 budget_of[sequence] = private[-1]
             budget_of[sequence].add(sequence, drafters)
         # The shared budget goes last, to use the width that the others have paid for.
         self._budgets = [budget for budget in (fixed, *private, shared) if budget.drafts]
         return budget_of
-
-
-def _by_drafter(batch: Mapping[Sequence, list[Proposer]]) -> dict[Proposer, list[Sequence]]:
-    served = defaultdict(list)
-    for sequence, drafters in batch.items():
-        for drafter in drafters:
-            served[drafter].append(sequence)
-    return served

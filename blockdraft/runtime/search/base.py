@@ -2,17 +2,16 @@
 
 from typing import Protocol
 
-from blockdraft.runtime.model.tree import Tree
-from blockdraft.runtime.model.verifier import Scores
+from blockdraft.engines.rows import Scores, Tree
 from blockdraft.runtime.search.sequence import Sequence
 
 
 class Search(Protocol):
-    sequence: Sequence  # what is streamed; the search is over when it has a `finish_reason`
-    hypotheses: list[Sequence]  # then, the results, the best first; until then, only `sequence`
+    sequence: Sequence  # This is streamed. The search is over when it has a `finish_reason`.
+    hypotheses: list[Sequence]  # These are then the results, the best first. Until then it is `[sequence]`.
 
     def expand(self, draft: Tree, max_width: int) -> Tree:
-        """The tree to score next, with its rule lists. The draft's roots are the live hypotheses."""
+        """Return the tree to score next, with its rule lists. The draft's root is the last token."""
 
     def advance(self, scores: Scores) -> list[int]:
-        """Extend the hypotheses by the scores of that tree. Returns the nodes to keep in the cache."""
+        """Extend the hypotheses by the scores of that tree. Return the nodes to keep in the cache."""

@@ -1,16 +1,14 @@
-"""Beam search as in `transformers`. A pass also scores guessed hypotheses, so it may cover several steps."""
+"""Beam search as in `transformers`. A pass scores the live hypotheses, which share one row of the cache."""
 
 import math
 
-from blockdraft.runtime.model.tree import CACHED, Tree
-from blockdraft.runtime.model.verifier import Scores
-from blockdraft.runtime.search.hypothesis import Hypothesis, shared_length
+from blockdraft.engines.rows import CACHED, Scores, Tree
 from blockdraft.runtime.search.logits import LogitsReader
-from blockdraft.runtime.search.sequence import Sequence
+from blockdraft.runtime.search.sequence import Sequence, shared_length
 
 
 class BeamSearch:
-    """`sequence.beam` holds the live hypotheses, and `sequence.tokens` the prefix of every result."""
+    """`sequence` holds the prefix that every result will have, so it can be streamed."""
 
     def __init__(self, sequence: Sequence, *, on_host: bool, renormalise: bool) -> None:
         self.sequence, self.hypotheses = sequence, [sequence]
@@ -19,84 +17,73 @@ class BeamSearch:
         # However many of a hypothesis's best tokens end it, enough others are left to fill the beam.
         count = self._width + len(self._rules.eos_tokens)
         self._reader = LogitsReader(sequence, on_host=on_host, count=count, renormalise=renormalise)
-        self._finished: list[tuple[float, Hypothesis]] = []  # with their final scores, the best first
-        self._scored: list[Hypothesis] = []  # by the last pass
-        sequence.beam = [Hypothesis(list(sequence.tokens))]
+        self._beam, self._parents = [sequence.fork()], [CACHED]  # Each parent is a hypothesis in the cache.
+        self._finished: list[Sequence] = []  # These have their final scores, and the best is first.
 
     def expand(self, draft: Tree, max_width: int) -> Tree:
-        """The draft's roots are the live hypotheses. Nodes that an earlier pass has scored are left out."""
-        nodes = list(self.sequence.beam)
-        for token in self._rules.rest_of_prefix(self.sequence.generated)[: max_width - 1]:
-            nodes.append(nodes[-1].child(token))
-        for token, parent in list(zip(draft.tokens, draft.parents, strict=True))[len(nodes) :]:
-            nodes.append(nodes[parent].child(token))
-        self._scored, tree = [node for node in nodes if node.candidates is None][:max_width], Tree([], [])
-        for index, node in enumerate(self._scored):
-            node.index = index
-            self._rules.add_node(tree, node.tokens, node.parent.index if node.parent else CACHED)
+        """Beams are not drafted. Only a target prefix, which one hypothesis follows, is scored ahead."""
+        tree = Tree([], [])
+        for hypothesis, parent in zip(self._beam, self._parents, strict=True):
+            self._rules.add_node(tree, hypothesis.tokens, parent)
+        history = self._beam[0].tokens
+        for token in self._rules.rest_of_prefix(len(history) - 1)[: max_width - 1]:
+            history = [*history, token]
+            self._rules.add_node(tree, history, len(tree.tokens) - 1)
         return self._reader.request(tree)
 
     def advance(self, scores: Scores) -> list[int]:
         self._reader.read(scores)
-        sequence = self.sequence
-        for node in self._scored:
-            self._read(node)
-        sequence.newly_scored = self._scored
-        while self._step():
-            if self._is_over():
-                self._finish()
-                return [0]
-        best = [node for _, node in self._finished[: self._options.num_hypotheses]]
-        outputs = [node.tokens for node in sequence.beam + best]
-        _extend(sequence, sequence.beam[0], shared_length(min(outputs), max(outputs)))
-        return self._keep()
+        first = len(scores.best_ids) - len(self._beam)  # The nodes before it lead through a target prefix.
+        for node in range(first):
+            self._step(node, drafted=True)
+        parents = self._step(first, drafted=False)
+        if self._is_over():
+            self.hypotheses = self._finished[: self._options.num_hypotheses]
+            self.sequence.finish_reason = self.hypotheses[0].finish_reason
+            return [0]
+        self._extend_shared_prefix()
+        kept = list(dict.fromkeys(parents))
+        self._parents = [CACHED - kept.index(node) for node in parents]
+        return kept
 
-    def _read(self, node: Hypothesis) -> None:
-        forced = self._rules.forced(len(node.tokens) - 1)
-        tokens, logprobs = self._reader.best(node.index) if forced is None else ([forced], [0.0])
-        node.candidates = dict(zip(tokens, logprobs, strict=True))
-        node.drafted = node not in self.sequence.beam
-        if self._options.logprobs:
-            node.logprobs = dict(zip(tokens, self._reader.logprobs(node.index, tokens), strict=True))
-
-    def _step(self) -> bool:
-        """Take one, unless a child of a hypothesis that is not scored yet could be among the best."""
-        beam = self.sequence.beam
-        ceiling = max((node.score for node in beam if node.candidates is None), default=-math.inf)
-        ranked = [
-            (node.score + logprob, node, token)
-            for node in beam
-            for token, logprob in (node.candidates or {}).items()
-        ]
-        ranked.sort(key=lambda candidate: -candidate[0])
-        length, live, ended = len(beam[0].tokens), [], []
-        for rank, candidate in enumerate(ranked):
-            if not self._rules.finish_reason(candidate[2], length):
-                live.append(candidate)
+    def _step(self, first: int, *, drafted: bool) -> list[int]:
+        """Extend the beam, whose nodes start at `first`. Return the node that each new hypothesis follows."""
+        beam, forced = dict(enumerate(self._beam, first)), self._rules.forced(self._beam[0].generated)
+        candidates = []
+        for node, hypothesis in beam.items():
+            tokens, logprobs = self._reader.best(node) if forced is None else ([forced], [0.0])
+            for token, logprob in zip(tokens, logprobs, strict=True):
+                candidates.append((hypothesis.beam_score + logprob, node, token))
+        candidates.sort(key=lambda candidate: -candidate[0])
+        self._beam, parents = [], []
+        for rank, (score, node, token) in enumerate(candidates):
+            child = beam[node].fork()
+            reported = self._reader.logprobs(node, [token])[0] if self._options.logprobs else None
+            child.append(token, reported, drafted=drafted)
+            if not child.finish_reason:
+                child.beam_score = score
+                self._beam.append(child)
+                parents.append(node)
             elif rank < self._width:
-                ended.append(candidate)
-            if len(live) == self._width:
+                child.beam_score = self._normalised(score, child.generated)
+                self._finished.append(child)
+            if len(self._beam) == self._width:
                 break
-        if ceiling > -math.inf and (len(live) < self._width or live[-1][0] <= ceiling):
-            return False
-        self.sequence.beam = [_child(*candidate) for candidate in live]
-        self._finished += [(self._normalised(each[0], length), _child(*each)) for each in ended]
-        self._finished = sorted(self._finished, key=lambda pair: -pair[0])[: self._width]
-        for node in beam:
-            node.children, node.logprobs = {}, {}  # which frees the branches that have lost
-        return True
+        self._finished = sorted(self._finished, key=lambda result: -result.beam_score)[: self._width]
+        return parents
 
     def _is_over(self) -> bool:
-        if not (beam := self.sequence.beam):
+        if not self._beam:
             return True
         if len(self._finished) < self._width:
             return False
-        stopping, length = self._options.early_stopping, len(beam[0].tokens) - 1
+        stopping, best = self._options.early_stopping, self._beam[0]
+        length = best.generated
         if stopping == "never" and (self._options.length_penalty or 0) > 0:
             length = self._rules.max_new_tokens
         return (
             stopping not in (False, "never")
-            or self._normalised(beam[0].score, length) <= self._finished[-1][0]
+            or self._normalised(best.beam_score, length) <= self._finished[-1].beam_score
         )
 
     def _normalised(self, score: float, generated: int) -> float:
@@ -104,35 +91,9 @@ class BeamSearch:
         length = max(generated - len(self._rules.prefix), 1)
         return score / math.pow(length, self._options.length_penalty or 0)
 
-    def _finish(self) -> None:
-        """The results are forks, since the streams of all ranks may still be reading `sequence`."""
-        results = []
-        for score, node in self._finished[: self._options.num_hypotheses]:
-            results.append(result := self.sequence.fork())
-            result.beam_score = score
-            _extend(result, node, len(node.tokens))
-        self.hypotheses, self.sequence.finish_reason = results, results[0].finish_reason
-
-    def _keep(self) -> list[int]:
-        """The parents of what is still to be scored, and guesses that may yet become live."""
-        scored = [node for node in self.sequence.beam if node.candidates is not None]
-        for node in scored:
-            scored += [child for child in node.children.values() if child.candidates is not None]
-        parents = [node.parent for node in self.sequence.beam if node.candidates is None and node.parent]
-        kept = list(dict.fromkeys(parents + scored))
-        indices = [node.index for node in kept]
-        for position, node in enumerate(kept):
-            node.index = CACHED - position
-        return indices
-
-
-def _child(score: float, parent: Hypothesis, token: int) -> Hypothesis:
-    child = parent.child(token)
-    child.score, child.logprob = score, parent.logprobs.get(token)
-    return child
-
-
-def _extend(sequence: Sequence, node: Hypothesis, length: int) -> None:
-    start = len(sequence.tokens)
-    for ancestor in node.ancestry(start)[: max(length - start, 0)]:
-        sequence.append(ancestor.tokens[-1], ancestor.logprob, drafted=ancestor.drafted)
+    def _extend_shared_prefix(self) -> None:
+        outputs = [each.tokens for each in self._beam + self._finished[: self._options.num_hypotheses]]
+        best = self._beam[0]
+        for index in range(self.sequence.generated, shared_length(min(outputs), max(outputs)) - 1):
+            logprob = best.logprobs[index] if best.logprobs else None
+            self.sequence.append(best.tokens[index + 1], logprob, drafted=best.drafted[index])

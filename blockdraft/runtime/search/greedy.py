@@ -1,7 +1,6 @@
 """Greedy decoding, and its relaxation by the paper's Spec-Verification."""
 
-from blockdraft.runtime.model.tree import Tree
-from blockdraft.runtime.model.verifier import Scores
+from blockdraft.engines.rows import Scores, Tree
 from blockdraft.runtime.search.logits import LogitsReader
 from blockdraft.runtime.search.sequence import Sequence
 
@@ -42,7 +41,7 @@ class GreedySearch:
         return self._acceptable(node) if forced is None else [forced]
 
     def _acceptable(self, node: int) -> list[int]:
-        """The verifier's own token comes first."""
+        """Return the tokens that may follow the node, the verifier's own first."""
         if (options := self.sequence.options).beta == 1:
             return [self._reader.top(node)]
         tokens, logits = self._reader.best(node)

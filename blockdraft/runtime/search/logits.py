@@ -3,9 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from blockdraft.engines.rows import Head, Scores, Tree
 from blockdraft.results import TokenLogprob
-from blockdraft.runtime.model.tree import Head, Tree
-from blockdraft.runtime.model.verifier import Scores
 from blockdraft.runtime.search.sequence import Sequence
 
 _BANNED_BELOW = -1e8  # the graph gives a banned token a huge finite score
@@ -28,10 +27,10 @@ class LogitsReader:
         )
         self._tree = Tree([], [])
         self._top: list[int] = []
-        self.scores: Scores  # of that tree
+        self.scores: Scores  # These are that tree's.
 
     def request(self, tree: Tree) -> Tree:
-        """For the verifier, from a tree with its rule lists."""
+        """Return the tree for the verifier. It keeps its rule lists unless the host applies them."""
         self._tree, tree.head = tree, self._head
         return Tree(tree.tokens, tree.parents, named=tree.named, head=self._head) if self._on_host else tree
 
@@ -39,11 +38,11 @@ class LogitsReader:
         self.scores, self._top = scores, scores.best_ids[:, 0].tolist()
 
     def top(self, node: int) -> int:
-        """The first of `best`."""
+        """Return the best allowed token."""
         return self.best(node)[0][0] if self._on_host else self._top[node]
 
     def best(self, node: int) -> tuple[list[int], list[float]]:
-        """Allowed tokens and their scores after the rules, descending."""
+        """Return the allowed tokens and their scores after the rules, descending."""
         if self._on_host:
             row = self.after_rules(node)
             ids = np.argpartition(-row, min(self._count, len(row)) - 1)[: self._count]
@@ -56,7 +55,7 @@ class LogitsReader:
         return tokens[:allowed], values[:allowed]
 
     def after_rules(self, node: int) -> NDArray[np.float32]:
-        """[vocabulary]"""
+        """Return every token's score after the rules, [vocabulary]."""
         row = self._logits(node) - np.float32(self._offset(node))
         for token, bias in self._tree.biases[node] if self._tree.biases else ():
             row[token : token + 1] += bias
@@ -72,7 +71,7 @@ class LogitsReader:
         return row
 
     def logprobs(self, node: int, tokens: list[int]) -> list[TokenLogprob]:
-        """The model's own, before any rule. Each token is forced, or was read from this node."""
+        """Return the model's own, before any rule. Each token is forced, or was read from this node."""
         scores = self.scores
         assert scores.log_sum_exp is not None
         assert scores.named_logits is not None

@@ -4,15 +4,15 @@ A rule depends only on the tokens before a position, and a draft supplies those 
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from blockdraft.bundle.manifest import Model, Rules
+from blockdraft.engines.rows import CACHED, Tree
 from blockdraft.results import FinishReason
-from blockdraft.runtime.model.tree import CACHED, Tree
-from blockdraft.text.prompt import Guide
 
 Entry = TypeVar("Entry")
+Guide = Callable[[list[int]], list[tuple[int, float]]]  # It maps the tokens so far to biases for the next.
 
 
 class RuleBook:
@@ -27,6 +27,8 @@ class RuleBook:
         guide: Guide | None = None,
     ) -> None:
         """The output starts with `prefix`."""
+        assert rules.start_token is not None
+        self.start_token = rules.start_token
         self.prefix, self.repetition_penalty = prefix, rules.repetition_penalty
         self._rules, self._vocabulary, self.eos_tokens = rules, model.target_vocabulary, rules.eos_tokens
         self.max_new_tokens = min(rules.max_new_tokens, model.decoder_positions or rules.max_new_tokens)
@@ -53,11 +55,11 @@ class RuleBook:
         self._free = range(first, self.max_new_tokens - (rules.forced_eos is not None))
 
     def is_free(self, generated: int, count: int = 1) -> bool:
-        """Whether no rule acts on the `count` tokens that follow `generated` tokens."""
+        """Return whether no rule acts on the `count` tokens that follow `generated` tokens."""
         return self._free.start <= generated and generated + count <= self._free.stop
 
     def forced(self, generated: int) -> int | None:
-        """The only token that may follow `generated` tokens, if there is one. It overrides any ban."""
+        """Return the only token that may follow `generated` tokens, if any. It overrides every ban."""
         if generated < len(self.prefix):
             return self.prefix[generated]
         if generated == self._rules.max_new_tokens - 1 and self._rules.forced_eos is not None:
@@ -65,11 +67,11 @@ class RuleBook:
         return self._rules.forced_bos if generated == 0 else None
 
     def rest_of_prefix(self, generated: int) -> tuple[int, ...]:
-        """Those of its tokens that have yet to enter the cache. An output's last token never does."""
+        """Return the prefix's tokens that have yet to enter the cache. An output's last token never does."""
         return self.prefix[generated : self.max_new_tokens - 1]
 
     def finish_reason(self, token: int, generated: int) -> FinishReason | None:
-        """Of an output of `generated` tokens, of which this is the last."""
+        """Return why an output ends, if it does, when its token number `generated` is this one."""
         if token in self.eos_tokens and generated > len(self.prefix):
             return "stop" if self.forced(generated - 1) is None else "length"
         if generated < self.max_new_tokens:
@@ -97,7 +99,7 @@ class RuleBook:
         return 0 <= token < self._vocabulary and token not in banned
 
     def add_node(self, tree: Tree, history: list[int], parent: int) -> None:
-        """For the last token of `history`, with its rule lists."""
+        """Add a node for the last token of `history`, with its rule lists."""
         tree.tokens.append(history[-1])
         tree.parents.append(parent)
         tree.banned.append(self.banned(history))
@@ -110,7 +112,7 @@ class RuleBook:
             )
 
     def truncate_to_allowed(self, draft: Tree, history: list[int]) -> Tree:
-        """Without forbidden tokens and their descendants, and with rule lists. `history` ends at the root."""
+        """Drop forbidden tokens and their descendants, and add rule lists. `history` ends at the root."""
         tokens = draft.tokens
         if self.is_free(len(history) - 1, len(tokens)) and 0 <= min(tokens) <= max(tokens) < self._vocabulary:
             return Tree(tokens, draft.parents, banned=[[]] * len(tokens), named=[[]] * len(tokens))
@@ -126,7 +128,7 @@ class RuleBook:
 
 
 def _following(table: Mapping[int, Mapping[tuple[int, ...], list[Entry]]], history: list[int]) -> list[Entry]:
-    """The entries for each context that `history` ends with."""
+    """Return the entries for each context that `history` ends with."""
     return [
         entry
         for length, entries in table.items()
@@ -136,7 +138,7 @@ def _following(table: Mapping[int, Mapping[tuple[int, ...], list[Entry]]], histo
 
 
 def _repeats(history: list[int], size: int) -> list[int]:
-    """Tokens that would complete an n-gram which `history` already holds."""
+    """Return the tokens that would complete an n-gram which `history` already holds."""
     if size == 1:
         return history
     context, last = history[1 - size :], history[-1]

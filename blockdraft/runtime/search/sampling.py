@@ -22,7 +22,7 @@ class SamplingSearch(GreedySearch):
     def _acceptable(self, node: int) -> list[int]:
         options, logits = self.sequence.options, self._reader.after_rules(node).astype(np.float64)
         assert options.seed is not None
-        logits = (logits - logits.max()) / max(options.temperature or 1, _MIN_TEMPERATURE)
+        logits = (logits - logits.max()) / max(options.temperature, _MIN_TEMPERATURE)
         ids = np.arange(len(logits))
         if options.top_k and options.top_k < len(logits):
             ids = np.flatnonzero(logits >= np.partition(logits, -options.top_k)[-options.top_k])
@@ -45,7 +45,7 @@ def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def _nucleus(weights: NDArray[np.float64], top_p: float) -> NDArray[np.intp]:
-    """The indices of the fewest heaviest that hold `top_p` of the weight."""
+    """Return the indices of the fewest heaviest tokens that hold `top_p` of the weight."""
     order, wanted = np.argpartition(-weights, min(_FIRST_NUCLEUS, len(weights)) - 1), top_p * weights.sum()
     if weights[order[:_FIRST_NUCLEUS]].sum() >= wanted:
         order = order[:_FIRST_NUCLEUS]

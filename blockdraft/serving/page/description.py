@@ -35,7 +35,7 @@ def describe(service: Service) -> dict[str, Any]:
         "precision": generator.precision,
         "has_trained_drafter": manifest.drafter is not None,
         "has_beams": has_full_verifier(manifest),
-        "max_source_tokens": (generator.gpu.limits if generator.gpu else manifest.model).max_source_tokens,
+        "max_source_tokens": generator.runtime.capabilities.max_source_tokens,
         "max_tokens": min(service.max_tokens, positions),
         "languages": languages,
         "tasks": tasks,

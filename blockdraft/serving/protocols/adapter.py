@@ -42,10 +42,6 @@ class Adapter(ABC):
     def usage_event(self, usage: Usage) -> dict[str, Any]:
         raise NotImplementedError
 
-    def input_index(self, prompt: int) -> int:
-        """Return the index of the client's input that this prompt came from."""
-        return prompt
-
     @staticmethod
     def error_response(error: ApiError) -> JSONResponse:
         return JSONResponse({"error": str(error)}, error.status, error.headers())

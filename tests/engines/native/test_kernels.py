@@ -17,12 +17,13 @@ import pytest
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle, checksum
 from blockdraft.engines.native import _kernels
+from blockdraft.engines.rows import Row, Source, Tree
 from blockdraft.errors import BundleError, EngineError
 from blockdraft.export import export_bundle
-from blockdraft.runtime.model.tree import BatchRow, Tree
 from tests.drafters import Recorded
 from tests.engines.native import trials
 from tests.engines.native.conftest import ODD
+from tests.servers import eventually
 from tests.tiny import CORPUS
 from tests.tiny_fairseq import save_translator
 from tests.wheels import build_wheel
@@ -36,8 +37,10 @@ both_precisions = pytest.mark.parametrize("precision", ["fp32", "int8"])
 @both_precisions
 @every_set
 def test_random_shapes_score_as_on_onnx_runtime(odd, family, precision, instruction_set):
-    ours = trials.load(odd(family), precision, instruction_set).verifier
-    theirs = Generator.load(odd(family), backend="onnxruntime", precision=precision, threads=1).verifier
+    ours = trials.load(odd(family), precision, instruction_set).runtime.loop.verifier
+    theirs = Generator.load(
+        odd(family), backend="onnxruntime", precision=precision, threads=1
+    ).runtime.loop.verifier
     errors = []
     for seed in range(4):
         for actual, expected in zip(
@@ -64,9 +67,12 @@ def test_a_tokens_bits_depend_on_neither_its_block_its_branch_its_batch_nor_the_
     source, tokens = trials.random_ids(rng, 37), trials.random_ids(rng, 40)
 
     def scored(threads, width, neighbours):
-        verifier, passes = trials.load(odd(family), precision, instruction_set, threads).verifier, []
-        others = [BatchRow(trials.random_ids(rng, rng.randint(1, 150))) for _ in range(neighbours)]
-        verifier.add([*others, row := BatchRow(source)])
+        verifier, passes = (
+            trials.load(odd(family), precision, instruction_set, threads).runtime.loop.verifier,
+            [],
+        )
+        others = [Row(Source.of_ids(trials.random_ids(rng, rng.randint(1, 150)))) for _ in range(neighbours)]
+        verifier.encode([*others, row := Row(Source.of_ids(source))])
         for start in range(0, len(tokens), width):
             tree, nodes = Tree([], []), [-1]
             for token in tokens[start : start + width]:
@@ -89,7 +95,7 @@ def test_a_tokens_bits_depend_on_neither_its_block_its_branch_its_batch_nor_the_
 
 @pytest.mark.parametrize(("family", "size"), [("t5", 2), ("bart", 2), ("t5-1.1", 4)])
 def test_weights_take_16_bits_only_if_that_is_exact(odd, family, size):
-    program = Generator.load(odd(family), threads=1).verifier.model.decoder.program
+    program = Generator.load(odd(family), threads=1).runtime.loop.verifier.decoder.program
     assert program.weight_bytes == size * program.weight_count
 
 
@@ -104,15 +110,15 @@ def test_every_kind_of_drafter_drafts_as_on_onnx_runtime(tiny, trained, tmp_path
             else [tiny("t5", calm=True, max_length=14).checkpoint] * 2
         )
         bundle = export_bundle(pair[0], tmp_path / "bundle", drafter=pair[1]).folder
-    drafts = []
+    drafts, confidences = [], []
     for backend in ("cpu", "onnxruntime"):
         generator = Generator.load(bundle, backend=backend, threads=1)
-        assert generator.drafter("model")._model.is_ragged == (backend == "cpu")
-        drafter = Recorded(generator.drafter("model"))
+        assert generator.runtime.drafters["model"].engine.capabilities.skips_padding == (backend == "cpu")
+        drafter = Recorded(generator.runtime.drafters["model"])
         generator.generate(CORPUS, Options(drafter=drafter, block_size=4, max_new_tokens=12))
         drafts.append([draft for _, _, draft in drafter.drafts])
+        confidences.append([value for own in drafter.confidences for value in own])
     assert drafts[0] == drafts[1]
-    confidences = [[value for draft in side for value in draft.confidences] for side in drafts]
     assert len(confidences[0]) > 20
     np.testing.assert_allclose(*confidences, atol=1e-4)
 
@@ -144,7 +150,9 @@ def test_a_damaged_program_is_a_message(odd, bundle_copy):
         (lambda call: call.update(starts=[0, 2]), "gap"),
         (lambda call: call.update(rows=call["rows"][:1] * 2), "each of them once"),
         (lambda call: call["rows"].__setitem__(0, _kernels.Row([5])), "not encoded"),
-        (lambda call: call["inputs"].update(attention_mask=np.zeros((2, 1, 1), bool)), "sees no slot"),
+        (lambda call: call.update(paths=[[b"\0"]]), "sees no slot"),
+        (lambda call: call.update(paths=[[], [b"\3"]]), "slot outside the cache"),
+        (lambda call: call.update(paths=[[b"\1", b"\1"]]), "needs a path"),
         (lambda call: call["inputs"].update(reads=np.ones((2, 1), np.int64)), "outside its block"),
         (lambda call: call["inputs"].update(banned=np.ones((2, 1, 1), np.int32)), "wrong type"),
         (lambda call: call["outputs"].update(logits=np.zeros((2, 1, 9), np.float32)), "wrong width"),
@@ -152,19 +160,20 @@ def test_a_damaged_program_is_a_message(odd, bundle_copy):
     ],
 )
 def test_a_bad_call_is_refused(odd, change, fault):
-    verifier = Generator.load(odd("t5"), threads=1).verifier
-    verifier.add([BatchRow([5]), BatchRow([6, 7])])
+    verifier = Generator.load(odd("t5"), threads=1).runtime.loop.verifier
+    verifier.encode(rows := [Row(Source.of_ids([5])), Row(Source.of_ids([6, 7]))])
     outputs = {"best_ids": np.zeros((2, 1, 1), np.int64), "best_scores": np.zeros((2, 1, 1), np.float32)}
     call = {
-        "rows": verifier.model._caches,
+        "rows": [row.cache for row in rows],
         "blocks": [[1], [2]],
         "starts": [0, 0],
+        "paths": [],
         "inputs": {},
         "outputs": outputs,
     }
-    verifier.model.decoder.program.decode(*call.values())
+    verifier.decoder.program.decode(*call.values())
     with pytest.raises(ValueError, match=fault):
-        change(call) or verifier.model.decoder.program.decode(*call.values())
+        change(call) or verifier.decoder.program.decode(*call.values())
 
 
 def test_an_instruction_set_that_is_missing_is_named(odd):
@@ -178,27 +187,27 @@ def test_callers_share_the_pool_whose_threads_sleep_when_idle_and_end_with_it(od
 
     before, generator = threads(), Generator.load(odd("t5"), threads=3)
     workers = threads().keys() - before.keys()
-    assert len(workers) == 2
-    expected = trials.random_passes(generator.verifier, 1)[-1].logits
+    assert len(workers) == 3  # The loop's thread is the third that computes.
+    expected = trials.random_passes(generator.runtime.loop.verifier, 1)[-1].logits
     with ThreadPoolExecutor(3) as pool:
-        for scores in pool.map(lambda _: trials.random_passes(generator.verifier.clone(), 1), range(9)):
+        for scores in pool.map(lambda _: trials.random_passes(generator.runtime.loop.verifier, 1), range(9)):
             np.testing.assert_array_equal(scores[-1].logits, expected)
     time.sleep(0.1)
     used = [threads()[worker] for worker in workers]
     time.sleep(0.2)
     assert [threads()[worker] for worker in workers] == used
     generator.close()
-    assert not workers & threads().keys()
+    eventually(lambda: not workers & threads().keys())
 
 
 def test_the_gil_is_released(odd):
-    verifier, interval = Generator.load(odd("t5"), threads=1).verifier, sys.getswitchinterval()
+    verifier, interval = Generator.load(odd("t5"), threads=1).runtime.loop.verifier, sys.getswitchinterval()
     sys.setswitchinterval(100)  # so only a call that releases it lets the other thread run
     try:
         with ThreadPoolExecutor(1) as pool:
-            row = verifier.model.encoder.new_row([5] * 4000)
+            row = verifier.encoder.new_cache([5] * 4000)
             states = {"encoder_states": np.zeros((1, 4000, 70), np.float32)}
-            encoding = pool.submit(verifier.model.encoder.program.encode, [row], states)
+            encoding = pool.submit(verifier.encoder.program.encode, [row], states)
             time.sleep(0.001)
             assert encoding.running()
     finally:

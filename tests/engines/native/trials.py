@@ -14,8 +14,8 @@ from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.program import Programs
 from blockdraft.engines.native import _kernels
-from blockdraft.engines.native.engine import ISA_VARIABLE, NativeEngine
-from blockdraft.runtime.model.tree import CACHED, BatchRow, Head, Tree
+from blockdraft.engines.native.program import ISA_VARIABLE, NativeGraph
+from blockdraft.engines.rows import CACHED, Head, Row, Source, Tree
 
 EVERYTHING = Head(candidates=20, logprobs=True, hidden_states=True, logits=True)
 VOCABULARY = 70  # at least, in every tiny model
@@ -39,14 +39,17 @@ def random_tree(rng, size):
 def random_passes(verifier, seed):
     """The scores of a few passes over ragged rows, which keep a random branch each time."""
     rng, scored = random.Random(seed), []
-    rows = [BatchRow(random_ids(rng, rng.choice([1, 15, 33, 70, 200]))) for _ in range(rng.randint(1, 4))]
-    verifier.add(rows)
+    rows = [
+        Row(Source.of_ids(random_ids(rng, rng.choice([1, 15, 33, 70, 200]))))
+        for _ in range(rng.randint(1, 4))
+    ]
+    verifier.encode(rows)
     for _ in range(3):
         trees = {row: random_tree(rng, rng.choice([1, 2, 7, 13, 55])) for row in rows}
         scored += map(verifier.score(trees, EVERYTHING).get, rows)
         for row in rows:
             verifier.keep(row, [rng.randrange(len(trees[row].tokens))])
-    verifier.model.reset()
+    verifier.reset()
     return scored
 
 
@@ -88,7 +91,7 @@ def run_damaged(graphs, folder, instruction_set, seed):
     ):
         programs, pool = msgspec.convert(described, Programs), _kernels.Pool(2)
         encoder, decoder = (
-            NativeEngine(program, weights, pool) for program in (programs.encoder, programs.decoder)
+            NativeGraph(program, weights, pool) for program in (programs.encoder, programs.decoder)
         )
         tensors, rows = encoder.inputs | encoder.outputs, [_kernels.Row([5] * 40), _kernels.Row([6])]
         states = {
@@ -100,7 +103,7 @@ def run_damaged(graphs, folder, instruction_set, seed):
             for name, tensor in decoder.outputs.items()
             if "best" in name
         }
-        decoder.program.decode(rows, [[1, 2, 3], [4]], [0, 0], {}, outputs)
+        decoder.program.decode(rows, [[1, 2, 3], [4]], [0, 0], [], {}, outputs)
         return True
     return False
 
@@ -111,7 +114,7 @@ def main(bundles):
         for instruction_set in _kernels.instruction_sets():
             for precision, graphs in manifest.precisions.items():
                 with load(folder, precision, instruction_set) as generator:
-                    random_passes(generator.verifier, 0)
+                    random_passes(generator.runtime.loop.verifier, 0)
                     for options in (
                         Options(block_size=5, max_new_tokens=9),
                         Options(num_beams=3, max_new_tokens=9),

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from blockdraft import Generator, Options
 from blockdraft.bundle.manifest import Costs
 from blockdraft.runtime.drafting.acceptance import AcceptanceStats
+from blockdraft.runtime.drafting.base import Proposer
 from blockdraft.runtime.drafting.draft import Draft
-from tests.drafters import Scripted, full_ids, oracle
+from tests.drafters import full_ids, oracle
 from tests.tiny import CORPUS
 
 LENGTH = {"min_new_tokens": 100, "max_new_tokens": 100}
@@ -31,8 +32,8 @@ def answers(model):
 def watched(bundle):
     """A generator with no history, and the widths of its passes."""
     with Generator.load(bundle, threads=1) as generator:
-        widths, score = [], generator.verifier.score
-        generator.verifier.score = lambda trees: (
+        widths, score = [], generator.runtime.loop.verifier.score
+        generator.runtime.loop.verifier.score = lambda trees: (
             widths.append(max(len(tree.tokens) for tree in trees.values())) or score(trees)
         )
         yield generator, widths
@@ -42,7 +43,7 @@ def test_an_always_wrong_drafter_is_backed_off_and_costs_almost_nothing(model, a
     wrong = oracle(model, CORPUS, answers, lambda row, generated: 0)
     with watched(model.bundle) as (generator, widths):
         results = generator.generate(CORPUS, Options(drafter=wrong, batch_size=1))
-        price = sum(map(generator.planner.costs.prices(1).of_width, widths))
+        price = sum(generator.runtime.planner.costs.prices(1).passes[width - 1] for width in widths)
     assert list(map(full_ids, results)) == answers
     assert len(widths) < price < 1.02 * len(widths)
     assert len(wrong.batches) < 0.12 * len(widths)
@@ -81,12 +82,13 @@ def test_the_block_follows_the_measured_costs(model, answers):
 
 
 def test_the_block_follows_the_drafters_confidence(model, answers):
-    def script(sequence):
-        rest = answers[0][sequence.generated :][:9]
-        return Draft(rest[:3] + [5] * 6, [0.95] * 3 + [0.001] * 6)
+    class Confident(Proposer):
+        def draft(self, batch, limits, estimates):
+            tokens = (answers[0][batch[0].generated :][:3] + [5] * 6)[: limits[0]]
+            return [Draft(tokens, ([0.95] * 3 + [0.001] * 6)[: len(tokens)])]
 
     with watched(model.bundle) as (generator, widths):
-        generator.generate(CORPUS[0], Options(drafter=Scripted(script)))
+        generator.generate(CORPUS[0], Options(drafter=Confident()))
     assert set(widths) == {4}
 
 
@@ -107,7 +109,10 @@ def test_auto_takes_the_better_of_copy_and_model_drafts_at_each_step(trained):
 
             return draft
 
-        generator.drafter("copy").propose, generator.drafter("model").propose = half_right(0), half_right(1)
+        generator.runtime.drafters["copy"].draft, generator.runtime.drafters["model"].draft = (
+            half_right(0),
+            half_right(1),
+        )
         results = {
             name: generator.generate(CORPUS[0], Options(drafter=name, **options))[0]
             for name in ("auto", "copy", "model")

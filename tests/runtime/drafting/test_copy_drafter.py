@@ -2,9 +2,11 @@ import pytest
 
 from blockdraft import Options
 from blockdraft.bundle.manifest import Model, Rules
+from blockdraft.engines.rows import Source
 from blockdraft.runtime.drafting.copy import CopyDrafter
+from blockdraft.runtime.search.rules import RuleBook
 from blockdraft.runtime.search.sequence import Sequence
-from blockdraft.text.prompt import Prompt
+from blockdraft.text.match_keys import MatchKeys
 
 MODEL = Model("bart", 1, 1, 1, 1, 1, 999, 999, 999, None, 1)
 
@@ -19,20 +21,24 @@ class Words:
         self.words += [word for word in dict.fromkeys(text.split()) if word not in self.words]
         return [self.words.index(word) for word in text.split()]
 
+    def variant(self, pretokenized):
+        return self
+
     def decode(self, ids):
         return " ".join(self.words[token] for token in ids)
 
 
 def propose(words, source, output, block_size=None, limit=99, forced_bos=None):
     rules = Rules(start_token=0, eos_tokens=(), max_new_tokens=99, forced_bos=forced_bos)
-    sequence = Sequence(Prompt(words.encode(source), rules, []), Options(block_size=block_size), MODEL)
+    ids = words.encode(source)
+    sequence = Sequence(Source.of_ids(ids), RuleBook(rules, ids, MODEL), Options(block_size=block_size))
     sequence.tokens += words.encode(output)
-    return CopyDrafter(words).draft([sequence], [block_size or limit])[0]
+    return CopyDrafter(MatchKeys(words)).draft([sequence], [block_size or limit], [None])[0]
 
 
 def draft(*arguments, **settings):
     words = Words()
-    return words.decode(propose(words, *arguments, **settings))
+    return words.decode(propose(words, *arguments, **settings).tokens)
 
 
 @pytest.mark.parametrize(

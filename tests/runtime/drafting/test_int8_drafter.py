@@ -1,13 +1,12 @@
 """The verifier as its own drafter, on its own cache."""
 
-import asyncio
-
 import pytest
 
 from blockdraft import Generator, Options
 from blockdraft.errors import OptionError
 from blockdraft.runtime.drafting.draft import Draft
-from tests.drafters import Recorded, full_ids, tokens_per_pass
+from tests.calls import at_pass, results_of, submitted
+from tests.drafters import full_ids, tokens_per_pass
 from tests.tiny import CORPUS
 
 LENGTH = {"min_new_tokens": 30, "max_new_tokens": 30}
@@ -32,10 +31,10 @@ def test_auto_packs_its_weights_only_where_it_pays(tiny, monkeypatch):
     def decode(**settings):
         with Generator.load(tiny("t5").bundle, threads=1) as generator:
             results = generator.generate(CORPUS, Options(**{"batch_size": 1} | LENGTH | settings))
-            return "quantised" in vars(generator.verifier.model.decoder), tokens_per_pass(results)
+            return "quantised" in vars(generator.runtime.loop.verifier.decoder), tokens_per_pass(results)
 
     assert not decode()[0]  # a model this small runs no faster in INT8
-    monkeypatch.setattr("blockdraft.runtime.drafting.int8._OVERHEAD_BYTES", 0)
+    monkeypatch.setattr("blockdraft.engines.native.engine._RUN_OVERHEAD_BYTES", 0)
     is_packed, tokens = decode()
     assert is_packed
     assert tokens > 2
@@ -44,10 +43,10 @@ def test_auto_packs_its_weights_only_where_it_pays(tiny, monkeypatch):
 
 
 def test_auto_stops_asking_it_once_a_cheap_drafter_is_right_again(tiny, monkeypatch):
-    monkeypatch.setattr("blockdraft.runtime.drafting.int8._OVERHEAD_BYTES", 0)
+    monkeypatch.setattr("blockdraft.engines.native.engine._RUN_OVERHEAD_BYTES", 0)
     generator, runs = Generator.load(tiny("t5").bundle, threads=1), []
-    run = generator.verifier.model.run_quantised
-    generator.verifier.model.run_quantised = lambda *arguments: runs.append(1) or run(*arguments)
+    run = generator.runtime.drafters["int8"].engine.run
+    generator.runtime.drafters["int8"].engine.run = lambda *arguments: runs.append(1) or run(*arguments)
 
     def count_runs(repeats):
         runs.clear()
@@ -56,34 +55,26 @@ def test_auto_stops_asking_it_once_a_cheap_drafter_is_right_again(tiny, monkeypa
 
     assert count_runs(10) > 100
     answer = tiny("t5").greedy(CORPUS[0], **LENGTH)
-    generator.drafter("copy").draft = lambda batch, limits: [
+    generator.runtime.drafters["copy"].draft = lambda batch, limits, estimates: [
         Draft(tokens := answer[batch[0].generated :][: limits[0]], [0.95] * len(tokens))
     ]
     count_runs(10)
     assert count_runs(3) == 0
 
 
-def test_a_long_source_drafts_on_the_cache_of_its_own_batch(tiny):
-    model, text = tiny("t5"), " ".join(CORPUS * 2)[:450]
-    with Generator.load(model.bundle, threads=1) as generator:
-        results = asyncio.run(
-            generator.agenerate([text, CORPUS[0]], Options(drafter="int8", block_size=6, **LENGTH))
-        )
-    assert full_ids(results[0]) == model.greedy(text, **LENGTH)
-    assert min(tokens_per_pass([result]) for result in results) > 2
-
-
-def test_inside_a_callers_drafter_it_leaves_a_beam_searchs_cache_alone(tiny):
-    generator = tiny("t5").generator
-    wrapped, plain = (
-        generator.generate(CORPUS, Options(drafter=drafter, num_beams=3, block_size=4, max_new_tokens=12))
-        for drafter in (Recorded(generator.drafter("int8")), "none")
-    )
-    assert [(got.token_ids, got.score) for got in wrapped] == [(got.token_ids, got.score) for got in plain]
-
-
 def test_it_is_refused_where_it_cannot_run(tiny):
     with pytest.raises(OptionError, match="fp32 on the fused CPU engine"):
         Generator.load(tiny("t5").bundle, backend="onnxruntime").generate("a", Options(drafter="int8"))
-    with pytest.raises(OptionError, match="does not draft for num_beams"):
-        tiny("t5").generator.generate("a", Options(drafter="int8", num_beams=2))
+
+
+def test_calls_of_two_length_classes_each_draft_on_their_own_cache(tiny):
+    model, texts = tiny("t5"), [" ".join(CORPUS * 2)[:450], CORPUS[0]]
+    generator, options = model.generator, Options(drafter="int8", block_size=6, **LENGTH)
+    with at_pass(generator, 1) as (sizes, arrived, go_on), submitted(generator, texts[:1], options) as long:
+        assert arrived.wait(60)
+        with submitted(generator, texts[1:], options) as short:
+            go_on.set()
+            results = results_of(long) + results_of(short)
+    assert sizes[1] == 2
+    assert list(map(full_ids, results)) == [model.greedy(text, **LENGTH) for text in texts]
+    assert min(tokens_per_pass([result]) for result in results) > 2

@@ -35,13 +35,15 @@ def test_the_best_candidates_form_a_tree_of_drafted_paths_without_eos(nodes, cou
     drafts = [Draft() for _ in nodes]
     for draft, own in zip(drafts, nodes, strict=True):
         for token, confidence, back in own:
-            draft.add(token, confidence, max(len(draft) - 1 - back, -1))
+            draft.add(token, confidence, max(len(draft.tokens) - 1 - back, -1))
     proposals = [(draft, AcceptanceStats().path_probs(draft)) for draft in drafts]
     sequence = SimpleNamespace(tokens=[7], rules=SimpleNamespace(eos_tokens=(0,)))
     candidates = Candidates(sequence, proposals, branching=branching)
     tree = candidates.best(count)
     paths = [path[1:] for path in paths_of(tree.tokens, tree.parents)]
-    allowed = {path for draft in drafts for path in paths_of(draft, draft.parents) if 0 not in path} | {()}
+    allowed = {
+        path for draft in drafts for path in paths_of(draft.tokens, draft.parents) if 0 not in path
+    } | {()}
     assert allowed.issuperset(paths)
     assert candidates.probs == sorted(candidates.probs, reverse=True)
     if branching:
@@ -62,15 +64,15 @@ def decode(generator, answer, patch, passes, **settings):
 
         return propose
 
-    trees, score = [], type(generator.verifier).score
+    trees, score = [], type(generator.runtime.loop.verifier).score
     patch.setattr(
-        generator.verifier,
+        generator.runtime.loop.verifier,
         "score",
-        lambda rows: trees.extend(rows.values()) or score(generator.verifier, rows),
+        lambda rows: trees.extend(rows.values()) or score(generator.runtime.loop.verifier, rows),
     )
     for side, name in enumerate(("model", "copy")):
-        patch.setattr(generator.drafter(name), "propose", drafter(side))
-    patch.setattr(generator.planner, "costs", None)  # so that it is put back afterwards
+        patch.setattr(generator.runtime.drafters[name], "draft", drafter(side))
+    patch.setattr(generator.runtime.planner, "costs", None)  # so that it is put back afterwards
     generator.use_costs(Costs([1], [1, 2, 16], passes, [0.001]))
     [result] = generator.generate(CORPUS[0], Options(**LENGTH, **settings))
     return result, trees

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ from blockdraft import Options
 from blockdraft.export import attach_drafter, export_bundle
 from blockdraft.runtime.drafting.acceptance import AcceptanceEstimate, AcceptanceStats
 from tests.backends import load
-from tests.drafters import Recorded, Scripted, accepted_tokens, full_ids, tokens_per_pass
+from tests.calls import together
+from tests.drafters import Recorded, accepted_tokens, full_ids, tokens_per_pass
 from tests.tiny import CORPUS, save_checkpoint
 from tests.tiny_fairseq import save_translator
 
@@ -67,7 +69,7 @@ def test_output_is_the_verifiers_own(generator, answers, block_size, batch_size,
 @pytest.mark.parametrize(("beta", "tau"), [(1, 0.0), (3, 1.0), (5, 3.0)])
 def test_a_row_drafts_in_a_batch_as_it_does_alone(generator, beta, tau):
     def drafts(batch_size):
-        drafter = Recorded(generator.drafter("model"))
+        drafter = Recorded(generator.runtime.drafters["model"])
         generator.generate(
             TEXTS,
             Options(
@@ -82,37 +84,30 @@ def test_a_row_drafts_in_a_batch_as_it_does_alone(generator, beta, tau):
 
 def test_requests_with_different_drafters_and_blocks_share_a_batch(generator, answers):
     requests = [{"drafter": "none"}, {"block_size": 2}, {"drafter": "copy"}, {"block_size": 9}, {}]
-    streams = [
-        generator.stream(text, Options(max_new_tokens=40, **request))
-        for text, request in zip(TEXTS, requests, strict=False)
-    ]
-    firsts = [next(stream) for stream in streams]
-    assert len(generator.verifier.model.rows) > 1
-    results = [[first, *stream][-1].result for first, stream in zip(firsts, streams, strict=True)]
+    results, rows = together(generator, TEXTS[:5], [Options(max_new_tokens=40, **each) for each in requests])
+    assert rows == 5
     assert list(map(full_ids, results)) == answers[:5]
-    assert (accepted_tokens(results[:1]), accepted_tokens(results[1:]) > 0) == (0, True)
+    assert accepted_tokens(results[:1]) == 0
+    assert accepted_tokens(results[1:]) > 0
 
 
-def test_a_drafter_that_is_reset_reads_no_other_rows_encoder_states(trained):
-    def drafts(is_reset):
-        generator = load(trained("step")[0])
-        drafter = Recorded(generator.drafter("model"))
-        options = Options(drafter=drafter, block_size=2, max_new_tokens=14, min_new_tokens=14)
-        next(first := generator.stream(TEXTS[0], options))
-        if is_reset:
-            drafter.drafter._model.reset()
-        generator.generate(CORPUS[1], options)  # on a GPU, its states take the place of the first's
-        first.close()
-        return {(tuple(source), tuple(tokens)): draft for source, tokens, draft in drafter.drafts if draft}
+def test_a_row_that_sits_out_steps_leaves_the_drafts_of_its_neighbours_alone(generator, answers):
+    """The first row is in its target prefix, so the planner does not ask for its drafts."""
 
-    expected, after_reset = drafts(False), drafts(True)
-    assert all(expected.get(key, draft) == draft for key, draft in after_reset.items())
-    assert len(expected.keys() & after_reset.keys()) > 3
+    def drafts(count):
+        drafter = Recorded(generator.runtime.drafters["model"])
+        options = Options(drafter=drafter, block_size=3, max_new_tokens=12)
+        own = [options, replace(options, target_prefix="the island")]
+        assert together(generator, TEXTS[:count], own[:count])[1] == count
+        first = generator.prompter.build(TEXTS[0], options).source_ids
+        return [entry for entry in drafter.drafts if entry[0] == first]
+
+    assert drafts(2) == drafts(1) != []
 
 
 def test_a_siblings_drafts_are_its_greedy_continuations_after_every_rollback(sibling):
     noisy, generator = sibling[0], load(sibling[1])
-    drafter = Recorded(generator.drafter("auto"))
+    drafter = Recorded(generator.runtime.drafters["model"])
     results = generator.generate(
         TEXTS[:4], Options(drafter=drafter, block_size=4, batch_size=3, max_new_tokens=40)
     )
@@ -127,13 +122,15 @@ def test_a_perfect_sibling_keeps_the_rules_and_fills_every_block(tiny, bundle_co
     generator = load(attach_drafter(bundle_copy(ruled.bundle), ruled.checkpoint).folder)
     [result] = generator.generate(CORPUS[0], Options(block_size=4))
     assert full_ids(result) == ruled.greedy(CORPUS[0])
-    assert result.verifier_passes == (7 if generator.gpu else 6)  # a chain ends where a rule applies
+    assert result.verifier_passes == (
+        7 if generator.runtime.backend.gpu else 6
+    )  # a chain ends where a rule applies
 
 
 def test_a_sibling_with_few_positions_survives_long_text(tiny, bundle_copy, tmp_path):
     short = save_checkpoint(tmp_path / "short", "bart", config={"max_position_embeddings": 8})
     generator = load(attach_drafter(bundle_copy(tiny("bart").bundle), short).folder)
-    drafter = Recorded(generator.drafter("model"))
+    drafter = Recorded(generator.runtime.drafters["model"])
     [result] = generator.generate(CORPUS[0], Options(drafter=drafter, block_size=4, max_new_tokens=20))
     assert any(draft for _, tokens, draft in drafter.drafts if len(tokens) > 8)
     assert full_ids(result) == tiny("bart").greedy(CORPUS[0], max_new_tokens=20)
@@ -143,7 +140,7 @@ def test_a_sibling_with_few_positions_survives_long_text(tiny, bundle_copy, tmp_
 def test_the_papers_drafter_changes_nothing(tmp_path, block_size):
     verifier, drafter = save_translator(tmp_path)
     generator = load(export_bundle(verifier, tmp_path / "bundle", drafter=drafter).folder)
-    drafter = Recorded(generator.drafter("model"))
+    drafter = Recorded(generator.runtime.drafters["model"])
     drafted, plain = (
         generator.generate(
             TEXTS, Options(drafter=choice, block_size=block_size, batch_size=3, max_new_tokens=20)
@@ -156,15 +153,12 @@ def test_the_papers_drafter_changes_nothing(tmp_path, block_size):
 
 def test_a_drafter_that_misses_steps_catches_up_to_the_drafts_of_one_that_does_not(generator, answers):
     def drafts(period):
-        def script(sequence):
-            return model.draft([sequence], [4])[0] if sequence.generated % period == 0 else []
-
-        drafter = Recorded(Scripted(script))
+        drafter = Recorded(model, lambda sequence: sequence.generated % period == 0)
         options = Options(drafter=drafter, block_size=4, batch_size=1, max_new_tokens=40)
         assert list(map(full_ids, generator.generate(TEXTS[:3], options))) == answers[:3]
         return {(*source, None, *tokens): draft for source, tokens, draft in drafter.drafts if draft}
 
-    model = generator.drafter("model")
+    model = generator.runtime.drafters["model"]
     punctual, late = drafts(1), drafts(9)
     shared = [key for key in late.keys() & punctual.keys() if key[-2] is not None]  # after the first step
     assert shared
@@ -172,18 +166,19 @@ def test_a_drafter_that_misses_steps_catches_up_to_the_drafts_of_one_that_does_n
 
 
 def test_a_step_drafter_stops_when_its_draft_is_unlikely_to_be_accepted(sibling):
-    generator, floor, lengths = load(sibling[1]), 0.02, set()
-    if generator.gpu:
-        pytest.skip("a chain on a GPU runs to its end")
-
-    def script(sequence):
-        [draft] = generator.drafter("model").propose(
-            [sequence], [9], [AcceptanceEstimate(AcceptanceStats(), floor)]
-        )
-        assert math.prod(draft.confidences[:-1]) >= floor
-        lengths.add(len(draft))
-        return []
-
-    generator.generate(TEXTS, Options(drafter=Scripted(script), block_size=1, batch_size=1))
-    assert min(lengths) < 9
-    assert max(lengths) > 1
+    generator, floor = load(sibling[1]), 0.02
+    drafter = Recorded(
+        generator.runtime.drafters["model"], estimate=AcceptanceEstimate(AcceptanceStats(), floor)
+    )
+    generator.generate(TEXTS, Options(drafter=drafter, block_size=9, batch_size=1, max_new_tokens=40))
+    early = [
+        own
+        for own, (_, tokens, _) in zip(drafter.confidences, drafter.drafts, strict=True)
+        if len(tokens) < 30
+    ]
+    if generator.runtime.capabilities.runs_chains:  # A chain on a GPU runs to its end.
+        assert max(map(len, early)) == 9
+    else:
+        assert min(math.prod(own[:-1]) for own in early) >= floor
+        assert min(map(len, early)) < 9
+        assert max(map(len, early)) > 1

@@ -1,4 +1,4 @@
-"""Beam search gives the ids and scores of `transformers`, whatever is guessed or batched."""
+"""Beam search gives the ids and scores of `transformers`, whatever it is batched with."""
 
 from functools import cache
 
@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from blockdraft import Options
 from blockdraft.errors import OptionError
 from tests.backends import load
-from tests.drafters import Scripted, full_ids, verifier_as_drafter
+from tests.calls import at_pass, together
+from tests.drafters import Scripted, full_ids
 from tests.tiny import CORPUS
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -24,6 +25,7 @@ RULES = {
         | {"forced_bos_token_id": 0, "forced_eos_token_id": 2, "early_stopping": True, "num_beams": 2},
     ),
     "penalty": ("bart", {"repetition_penalty": 1.4, "encoder_no_repeat_ngram_size": 2, "max_length": 12}),
+    "bonus": ("t5", {"sequence_bias": [[[9], 6.0], [[9, 12], 9.0]], "max_length": 12}),
     "marian's": ("marian", {"renormalize_logits": True, "max_length": 12, "min_length": 5}),
 }
 
@@ -78,79 +80,77 @@ def test_auto_takes_the_checkpoints_settings_and_the_default_stays_greedy(tiny):
     assert (full_ids(result), result.score) == (greedy_only.greedy(CORPUS[0]), None)
 
 
-def test_right_guesses_save_passes_and_no_guess_changes_the_result(tiny):
-    model, passes = tiny("t5", calm=True, max_length=14), {}
-    drafters = {
-        "none": "none",
-        "perfect": verifier_as_drafter(model),
-        "partly right": verifier_as_drafter(model, lambda sequence: sequence.generated % 3),
-        "wrong": Scripted(lambda sequence: [10**6 if sequence.generated % 2 else 5]),
-    }
-    for name, drafter in drafters.items():
-        results = model.generator.generate(CORPUS[:2], Options(num_beams=2, drafter=drafter, block_size=12))
-        assert list(map(hypotheses, results)) == [reference(model, text, num_beams=2) for text in CORPUS[:2]]
-        passes[name] = sum(result.verifier_passes for result in results)
-    assert passes["perfect"] < passes["partly right"] < passes["wrong"] <= passes["none"]
-
-
-@pytest.mark.parametrize("kind", ["step", "block"])
-def test_beams_share_a_batch_and_a_trained_drafter_with_greedy_rows(tiny, trained, kind):
-    model, generator = tiny("t5", calm=True, max_length=14), load(trained(kind)[0])
-    texts, beams = ["The ferry", "to the island", "leaves at 7:45, and", "ferry to"], [3, 1, 2, 1]
-    streams = [
-        generator.stream(text, Options(num_beams=count, block_size=8))
-        for text, count in zip(texts, beams, strict=True)
-    ]
-    chunks = [[next(stream)] for stream in streams[::-1]][::-1]
-    passes = 0
-    for text, count, stream, own in zip(texts, beams, streams, chunks, strict=True):
-        own += stream
-        result = own[-1].result
-        expected = reference(model, text, num_beams=count)[0][0] if count > 1 else model.greedy(text)
-        assert (full_ids(result), "".join(chunk.text for chunk in own)) == (
-            expected,
-            result.text,
-        )
-        passes += result.verifier_passes * (count > 1)
-    assert passes < 2 * 13
-
-
 def test_a_stream_gives_what_all_hypotheses_agree_on_before_the_end(tiny):
     model = tiny("bart", **RULES["bart's"][1])
     options = Options(num_beams=2, num_hypotheses=2, min_new_tokens=40, max_new_tokens=40, logprobs=True)
-    *early, last = model.generator.stream(CORPUS[0], options)
+    with at_pass(model.generator, 35) as (_, _, go_on):
+        first = next(stream := model.generator.stream(CORPUS[0], options))
+        go_on.set()
+        *early, last = first, *stream
     agreed = [token for chunk in early for token in chunk.token_ids]
     assert agreed
     assert [each.token_ids[: len(agreed)] for each in last.result.hypotheses] == [agreed, agreed]
     assert [each.logprob for chunk in (*early, last) for each in chunk.logprobs] == last.result.token_logprobs
 
 
+def test_drafting_flags_stay_valid_and_change_nothing_even_where_a_child_outscores_its_parent(tiny):
+    model = tiny(RULES["bonus"][0], **RULES["bonus"][1])
+    unused = Scripted(lambda sequence: [9] * 8)
+    for speed in ({}, {"drafter": "copy", "block_size": 16}, {"drafter": unused, "block_size": 16}):
+        [result] = model.generator.generate(CORPUS[0], Options(num_beams=4, **speed))
+        assert hypotheses(result) == reference(model, CORPUS[0], num_beams=4)
+    assert result.score > 0
+    assert not unused.batches
+
+
+def test_protected_spans_give_the_same_beams_with_a_block_size(tiny):
+    text, generator = (
+        "Parking is 🎉 <b>free</b> after six <i>o'clock.</i>",
+        tiny("bart", max_length=12).generator,
+    )
+    plain, drafted = (
+        generator.generate(text, Options(protect=True, num_beams=4, **speed))[0]
+        for speed in ({"drafter": "none"}, {"block_size": 16})
+    )
+    assert plain.verifier_passes > 12  # It was decoded again, with bonuses for the stand-ins.
+    assert hypotheses(drafted) == hypotheses(plain)
+
+
+@pytest.mark.parametrize("kind", ["step", "block"])
+def test_beams_share_a_batch_with_rows_that_are_drafted(tiny, trained, kind):
+    model, generator = tiny("t5", calm=True, max_length=14), load(trained(kind)[0])
+    texts, beams = ["The ferry", "to the island", "leaves at 7:45, and", "ferry to"], [3, 1, 2, 1]
+    results, rows = together(generator, texts, [Options(num_beams=count, block_size=8) for count in beams])
+    assert rows == 4
+    for text, count, result in zip(texts, beams, results, strict=True):
+        expected = reference(model, text, num_beams=count)[0][0] if count > 1 else model.greedy(text)
+        assert full_ids(result) == expected
+        assert any(result.drafted) == (count == 1)
+
+
 def test_a_source_has_one_row_and_its_cache_stays_near_its_live_tokens(tiny, monkeypatch):
     generator, lengths = tiny("bart", max_length=70).generator, []
-    keep, rows = generator.verifier.keep, generator.verifier.model.rows
+    verifier = generator.runtime.loop.verifier
+    score = verifier.score
     monkeypatch.setattr(
-        generator.verifier,
-        "keep",
-        lambda *given: keep(*given) or lengths.append([row.length for row in rows]),
+        verifier, "score", lambda trees: lengths.append([r.length for r in trees]) or score(trees)
     )
-    [result] = generator.generate(CORPUS[0], Options(num_beams=4, block_size=20, min_new_tokens=69))
-    assert (result.error, {len(each) for each in lengths}) == (None, {1})
-    assert max(lengths)[0] < 2 * 4 * 69 < 24 * result.verifier_passes
+    [result] = generator.generate(CORPUS[0], Options(num_beams=8, min_new_tokens=69))
+    assert result.error is None
+    assert {len(each) for each in lengths} == {1}
+    assert max(lengths)[0] < 0.75 * 8 * 69
 
 
 def test_beams_that_outgrow_a_gpus_cache_fail_alone_and_name_the_flag(tiny, monkeypatch):
     generator = tiny("t5", max_length=14).generator
-    monkeypatch.setattr(generator.verifier.model, "max_cached", 14)
-    greedy = generator.stream(CORPUS[0])
-    first, [beams] = next(greedy), generator.generate(CORPUS[0], Options(num_beams=16))
-    assert ("--max-beams" in beams.error, [first, *greedy][-1].result.error) == (True, None)
-
-
-def test_a_failing_drafter_raises_to_its_caller(tiny):
-    with pytest.raises(ZeroDivisionError):
-        tiny("t5").generator.generate(
-            "Hi", Options(num_beams=2, block_size=2, drafter=Scripted(lambda _: 1 / 0))
-        )
+    verifier = generator.runtime.loop.verifier
+    keep = verifier.keep
+    monkeypatch.setattr(
+        verifier, "keep", lambda row, nodes: setattr(row, "max_length", 14) or keep(row, nodes)
+    )
+    (greedy, beams), _ = together(generator, CORPUS[:1] * 2, [Options(), Options(num_beams=16)])
+    assert "--max-beams" in beams.error
+    assert greedy.error is None
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,10 @@ def cases():
 def test_ids_drafts_and_iterations_match_alone_and_in_batches(generator, cases, beta, tau):
     settings, alone = {"block_size": 5, "beta": beta, "tau": tau, "pretokenized": True}, []
     for case in cases:
-        expected, drafter = case["specdec"][f"beta{beta}_tau{tau}"], Recorded(generator.drafter("model"))
+        expected, drafter = (
+            case["specdec"][f"beta{beta}_tau{tau}"],
+            Recorded(generator.runtime.drafters["model"]),
+        )
         [result] = generator.generate_from_ids([case["source_ids"]], Options(drafter=drafter, **settings))
         assert (result.token_ids, result.text) == (expected["ids"], expected["text"])
         # At the limit of 200 tokens, drafts leave room for the verifier's token, and nothing is left to add.

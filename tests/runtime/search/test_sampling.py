@@ -53,7 +53,7 @@ def test_the_distribution_is_that_of_transformers(model, sampling):
         {"output_scores": True, "return_dict_in_generate": True},
     )
     output = model.model.generate(
-        **inputs, do_sample=True, max_new_tokens=1, **{"top_k": 0} | sampling | shown
+        **inputs, temperature=1, max_new_tokens=1, **{"top_k": 0} | sampling | shown
     )
     probs = output.scores[0][0].double().softmax(-1).numpy()
     assert_drawn_from(counts, probs)
@@ -88,7 +88,7 @@ def test_without_a_seed_texts_differ_and_a_narrow_setting_is_greedy(model):
     assert len({tuple(result.token_ids) for result in results}) > 1
     for options in (
         Options(temperature=5, top_k=1),
-        Options(do_sample=True, top_p=0),
+        Options(temperature=1, top_p=0),
         Options(temperature=1e-9),
     ):
         assert full_ids(model.generator.generate(CORPUS[0], options)[0]) == model.greedy(CORPUS[0])

@@ -44,7 +44,7 @@ def test_a_long_target_is_scored_and_a_bad_one_fails_alone(tiny):
 
 
 @pytest.mark.parametrize(
-    "search", [{}, {"num_beams": 3}, {"temperature": 2}, {"beta": 3}, {"repetition_penalty": 2}]
+    "search", [{}, {"num_beams": 3}, {"temperature": 2, "seed": 0}, {"beta": 3}, {"repetition_penalty": 2}]
 )
 def test_logprobs_are_the_models_own_under_any_search(tiny, search):
     model = tiny("bart", **BART)
@@ -113,7 +113,7 @@ def test_a_bad_word_is_never_written(tiny):
         for word, ids in words.items()
         if word.strip() and model.tokenizer(word).input_ids[:-1] == ids
     }
-    [result] = model.generator.generate(CORPUS[0], Options(bad_words=list(words)))
+    [result] = model.generator.generate(CORPUS[0], Options(bad_word=list(words)))
     assert full_ids(result) == model.greedy(CORPUS[0], bad_words_ids=list(words.values())) != plain
     with pytest.raises(OptionError, match="cannot write"):
         model.generator.generate("Hi", Options(bad_word="{"))

@@ -23,8 +23,8 @@ inline void add_relative_bias(float* scores, Size count, Size position, const fl
 
 // Turns a token's scores into weights, which are 0 in slots that it does not see. Returns their sum.
 // The visible scores are gathered first, so a branch of a tree sums them exactly as a chain would.
-inline float weigh(const Attention& op, Size head, const Token& token, Size end, float* scores, Size padded,
-                   float* spare) {
+inline float masked_softmax(const Attention& op, Size head, const Token& token, Size end, float* scores,
+                            Size padded, float* spare) {
     const bool has_gaps = !op.is_cross && op.layer != kNone && !token.slots.empty();
     const Size count = has_gaps ? std::ssize(token.slots) : end;
     float* visible = has_gaps ? spare : scores;
@@ -64,8 +64,8 @@ inline void attend(const Attention& op, Size head, const HeadCache& cache, const
         for (Size index = 0; index < count; ++index) {
             const Token& token = batch.tokens[first + index];
             const Size end = op.is_cross || op.layer == kNone ? slots : token.end;
-            block.scales[index] =
-                1 / weigh(op, head, token, end, scores + index * stride, round_up(slots, kSteps), spare);
+            block.scales[index] = 1 / masked_softmax(op, head, token, end, scores + index * stride,
+                                                     round_up(slots, kSteps), spare);
             block.write(index, scores + index * stride);
         }
         for (Size at = 0; at < size; at += kPanel)

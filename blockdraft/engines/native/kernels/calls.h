@@ -1,6 +1,8 @@
 // From a call's arguments to a batch that is safe to run. Tensors have the names and shapes of the contract.
 #pragma once
 
+#include <bit>
+
 #include "builder.h"
 
 namespace blockdraft {
@@ -75,24 +77,25 @@ inline void require_caches(const Program& program, const Row& row, Size start) {
     require(0 <= start && start <= row.length, "a block would leave a gap in the cache");
 }
 
-// A token's ancestors lie in order, so its position is their count.
-inline void apply_mask(Token& token, std::span<const bool> mask, Size slots) {
-    const auto* first = reinterpret_cast<const uint8_t*>(mask.data());
-    const auto* last = first + std::min(slots, std::ssize(mask));
-    token.end = std::find(first, last, 0) - first;
-    if (std::any_of(first + token.end, last, std::identity()))
-        for (Size slot = 0; slot < last - first; ++slot)
-            if (first[slot]) token.slots.push_back(slot);
-    if (!token.slots.empty()) token.end = token.slots.back() + 1;
-    require(token.end > 0, "a token sees no slot");
-    token.position = (token.slots.empty() ? token.end : std::ssize(token.slots)) - 1;
+// A path has a bit for each slot that its token sees. Ancestors lie in order, so the position is their count.
+inline void apply_path(Token& token, const nb::bytes& path, Size slots) {
+    const auto* bytes = static_cast<const uint8_t*>(path.data());
+    for (Size index = 0; index < static_cast<Size>(path.size()); ++index)
+        for (unsigned bits = bytes[index]; bits; bits &= bits - 1)
+            token.slots.push_back(8 * index + std::countr_zero(bits));
+    require(!token.slots.empty(), "a token sees no slot");
+    require(token.slots.back() < slots, "a token sees a slot outside the cache");
+    token.end = token.slots.back() + 1;
+    token.position = std::ssize(token.slots) - 1;
+    if (token.end == std::ssize(token.slots)) token.slots.clear();
 }
 
 // The head predicts after every token, or after those that `reads` names. Other cells of the outputs are not
-// written.
+// written. A row that is given no paths is a chain.
 inline void decode(const Program& program, const std::vector<Row*>& rows,
                    const std::vector<std::vector<Size>>& blocks, const std::vector<Size>& starts,
-                   const nb::dict& inputs, const nb::dict& outputs) {
+                   const std::vector<std::vector<nb::bytes>>& paths, const nb::dict& inputs,
+                   const nb::dict& outputs) {
     const Head* head = program.final_head();
     require(head && !program.stores && !program.input_width && !program.output_width,
             "this is not a decoder");
@@ -110,10 +113,9 @@ inline void decode(const Program& program, const std::vector<Row*>& rows,
                logits = output("logits");
     const auto reads = list("reads"), banned = list("banned"), penalised = list("penalised"),
                named = list("named_ids");
-    const Cells<const bool> mask(inputs, "attention_mask", count, columns);
     require(columns && ids.width && scores.width == ids.width && named_logits.width == named.width &&
                 (!states || states.width == head->projection.inputs) &&
-                (!logits || logits.width == vocabulary) && (!reads || (reads.width == 1 && !mask)),
+                (!logits || logits.width == vocabulary) && (!reads || reads.width == 1),
             "an output has the wrong width");
 
     Batch batch;
@@ -123,11 +125,14 @@ inline void decode(const Program& program, const std::vector<Row*>& rows,
         add_span(program, batch, rows[row], blocks[row], starts[row]);
         const Span& span = batch.spans.back();
         require(reads || span.count <= columns, "a block is wider than the outputs");
+        if (row < std::ssize(paths) && !paths[row].empty()) {
+            require(std::ssize(paths[row]) == span.count, "each token of a tree needs a path");
+            for (Size at = 0; at < span.count; ++at)
+                apply_path(batch.tokens[span.first + at], paths[row][at], span.start + span.count);
+        }
         for (Size column = 0; column < (reads ? columns : span.count); ++column) {
             const Size at = reads ? *reads.at(row, column) : column;
             require(0 <= at && at < span.count, "a read is outside its block");
-            if (mask)
-                apply_mask(batch.tokens[span.first + at], mask.list(row, column), span.start + span.count);
             for (const int64_t id : named.list(row, column))
                 require(0 <= id && id < vocabulary, "a named token is not in the vocabulary");
             batch.reads.push_back(

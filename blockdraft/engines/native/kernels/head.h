@@ -91,8 +91,8 @@ inline void rescore(const Head& op, const Read& read, const float* states, std::
 
 // Turns the shortlist's best logits into probabilities, and offers the source's tokens beside them.
 // A source position also gets its token's probability in the shortlist, whose logit was named.
-inline void point(const Pointer& pointer, const Read& read, Size current, const float* states,
-                  std::vector<Candidate>& best) {
+inline void pointer_softmax(const Pointer& pointer, const Read& read, Size current, const float* states,
+                            std::vector<Candidate>& best) {
     thread_local Block block;
     const HeadCache& keys = read.row->cross[pointer.layer][0];
     const std::vector<Size>& source = read.row->source_ids;
@@ -173,7 +173,8 @@ inline void head(const Head& op, const Batch& batch, const Matrix& input, Thread
             for (const Candidate candidate : found_by(part, index)) offer(best, candidate);
         if (read.log_sum_exp)
             *read.log_sum_exp = log_sum_exp(std::span(sums).subspan(index * product.runs, product.runs));
-        if (op.pointer) point(*op.pointer, read, batch.tokens[read.token].id, states.row(index), best);
+        if (op.pointer)
+            pointer_softmax(*op.pointer, read, batch.tokens[read.token].id, states.row(index), best);
         else if (op.unquantised.data) rescore(op, read, states.row(index), best);
         for (Size rank = 0; rank < batch.candidates; ++rank) {
             const bool is_logit = op.gives_probs && !op.pointer;

@@ -1,0 +1,1 @@
+"""What every GPU backend shares: CUDA, its graphs, and an engine whose cache is allocated once."""

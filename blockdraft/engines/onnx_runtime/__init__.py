@@ -1,0 +1,1 @@
+"""ONNX Runtime: the plain reference and fallback on the CPU, and its CUDA provider."""

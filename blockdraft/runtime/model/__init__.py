@@ -1,1 +1,0 @@
-"""The verifier, and the KV cache on the host and on a GPU."""

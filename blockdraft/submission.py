@@ -1,0 +1,111 @@
+"""Answers that are being decoded for one caller, who may block, await or stream."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Self, TypeVar
+
+from blockdraft.results import Chunk
+from blockdraft.runtime.core import Runtime
+from blockdraft.runtime.request import Call, Request
+from blockdraft.text.answer import Answer
+from blockdraft.text.decoding import Decoding
+
+Part = TypeVar("Part")
+
+
+class _Progress:
+    """The loop reports requests here, and the caller collects them."""
+
+    def __init__(self) -> None:
+        self.requests = SimpleQueue[Request]()
+        self.wake: Callable[[], object] = lambda: None
+
+    def report(self, request: Request) -> None:
+        self.requests.put(request)
+        with suppress(RuntimeError):  # The caller's event loop may have closed.
+            self.wake()
+
+
+class Submission:
+    """A context manager: entering submits the answers, and leaving gives up those that are unfinished.
+
+    Chunks come with the index of their answer. Unless it is streamed, an answer has one chunk, its last.
+    """
+
+    def __init__(self, answers: list[Answer], runtime: Runtime, *, streamed: bool) -> None:
+        self.answers, self._runtime, self._progress = answers, runtime, _Progress()
+        self._call = Call(self._progress.report, streamed)
+        self._unfinished, self._changed = set(range(len(answers))), set(range(len(answers)))
+        self._readers = defaultdict[Decoding, set[int]](set)  # The hypotheses of a beam search share one.
+        for index, answer in enumerate(answers):
+            for decoding in answer.decodings:
+                self._readers[decoding].add(index)
+        self._decoding_of = {decoding.request: decoding for decoding in self._readers}
+
+    @property
+    def requests(self) -> list[Request]:
+        return [decoding.request for decoding in self._readers]
+
+    def __enter__(self) -> Self:
+        self._runtime.loop.submit(self._call, self.requests)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for index in range(len(self.answers)):
+            self.drop(index)
+
+    def drop(self, index: int) -> None:
+        self._unfinished.discard(index)
+        for decoding in self.answers[index].decodings:
+            self._readers[decoding].discard(index)
+            if not self._readers[decoding]:
+                decoding.request.cancel()
+
+    def chunks(self) -> Iterator[tuple[int, Chunk]]:
+        while self._unfinished:
+            if not self._changed:
+                self._note(self._progress.requests.get())
+            yield from self._collect()
+
+    async def achunks(self, convert: Callable[[int, Chunk], Part]) -> AsyncIterator[tuple[int, Part]]:
+        """Checks, detokenising and `convert` run in a thread, so that the event loop does no text work."""
+        event_loop, reported = asyncio.get_running_loop(), asyncio.Event()
+        self._progress.wake = lambda: event_loop.call_soon_threadsafe(reported.set)
+
+        def collect() -> list[tuple[int, Part]]:
+            return [(index, convert(index, chunk)) for index, chunk in self._collect()]
+
+        while self._unfinished:
+            while not self._changed and self._progress.requests.empty():
+                reported.clear()
+                await reported.wait()
+            for index, part in await asyncio.to_thread(collect):
+                yield index, part
+
+    def _collect(self) -> Iterator[tuple[int, Chunk]]:
+        """Let the tasks of finished requests go on, and yield what is new in each answer."""
+        for _ in range(self._progress.requests.qsize()):
+            self._note(self._progress.requests.get())
+        changed, self._changed = sorted(self._changed & self._unfinished), set()
+        for index in changed:
+            answer = self.answers[index]
+            if (self._call.streamed or answer.done) and (chunk := answer.next_chunk()):
+                if chunk.result:
+                    self._unfinished.discard(index)
+                yield index, chunk
+
+    def _note(self, request: Request) -> None:
+        if (decoding := self._decoding_of.get(request)) is None:  # It is an attempt that has been judged.
+            return
+        self._changed.update(self._readers[decoding])
+        if request.finish_reason:
+            del self._decoding_of[request]
+            decoding.resume()
+            if not decoding.done:
+                self._decoding_of[decoding.request] = decoding
+                self._runtime.loop.submit(self._call, [decoding.request])
+                if not self._readers[decoding]:  # Its caller has left in the meantime.
+                    decoding.request.cancel()
