@@ -181,9 +181,17 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BLOCKDRAFT_CACHE", str(tmp_path / "cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_thread_by_default():
+    """Beside another worker, a second thread only spins. A test that needs more threads asks for them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("blockdraft.generator.available_threads", lambda: 1)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def one_torch_thread():
-    """Training sets this for the whole process. Beside another worker, a second thread only spins."""
+    """Training sets torch's threads for the whole process, which would slow every later test."""
     torch.set_num_threads(1)
 
 
