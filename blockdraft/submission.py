@@ -38,7 +38,8 @@ class Submission:
     def __init__(self, answers: list[Answer], runtime: Runtime, *, streamed: bool) -> None:
         self.answers, self._runtime, self._progress = answers, runtime, _Progress()
         self._call = Call(self._progress.report, streamed)
-        self._unfinished, self._changed = set(range(len(answers))), set(range(len(answers)))
+        self._unfinished = set(range(len(answers)))
+        self._changed = {index for index in self._unfinished if streamed or answers[index].done}
         self._readers = defaultdict[Decoding, set[int]](set)  # The hypotheses of a beam search share one.
         for index, answer in enumerate(answers):
             for decoding in answer.decodings:

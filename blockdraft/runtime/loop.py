@@ -123,9 +123,8 @@ class Loop:
         filling = {request.call for _, requests in self._encoding.values() for request in requests}
         if all(request.call in filling for request in self._running):
             return has_changed
-        alone = [[request] for request in self._running if request.runs_alone]
-        for batch in (*alone, [request for request in self._running if not request.runs_alone]):
-            if batch and batch[0] in self._running:  # A failure sends all rows back to the queue.
+        for batch in self._scheduler.next_passes(self._running):
+            if batch[0] in self._running:  # A failure sends all rows back to the queue.
                 self._step(batch)
         return True
 

@@ -39,6 +39,19 @@ class Scheduler:
         for length_class in {call.length_class for call in self._waiting}.difference(busy):
             yield self._admit(length_class)
 
+    def next_passes(self, running: list[Request]) -> list[list[Request]]:
+        """Return the rows of each pass of this turn. That is one pass of them all, with two exceptions.
+
+        A suspect has a pass of its own. And where many long rows would slow a few short ones, they sit out
+        some passes, so that each side gets about half of the time.
+        """
+        shortest = min(request.call.length_class or 0 for request in running)
+        short = [request for request in running if request.call.length_class == shortest]
+        period = 1 + (len(running) - len(short)) // (2 * len(short))
+        rows = short if self._passes % period else running
+        together = [request for request in rows if not request.runs_alone]
+        return [[request] for request in running if request.runs_alone] + ([together] if together else [])
+
     def record_pass(self, batch: list[Request]) -> None:
         self._passes += 1
         for request in batch:

@@ -1,6 +1,7 @@
 """No call holds every row, and no long source holds up a short one. Waiting is counted in passes."""
 
 import threading
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
@@ -106,6 +107,18 @@ def test_a_short_source_joins_the_pass_of_a_long_one_that_fills_its_batch(model,
                 results = results_of(long) + results_of(short)
     assert sizes == [1] * 2 + [2] * 28 + [1] * 2
     assert ids(results) == ids(expected)
+
+
+def test_many_long_rows_sit_out_some_passes_of_a_short_one(model):
+    generator, options = model.generator, Options(drafter="none", min_new_tokens=20, max_new_tokens=20)
+    expected = generator.generate([LONG, CORPUS[0]], options)
+    with at_pass(generator, 1) as (sizes, arrived, go_on), submitted(generator, [LONG] * 8, options) as long:
+        assert arrived.wait(60)
+        with submitted(generator, CORPUS[:1], options) as short:
+            go_on.set()
+            results = results_of(long) + results_of(short)
+    assert Counter(sizes) == {1: 16, 9: 4, 8: 16}
+    assert ids(results) == ids(expected[:1] * 8 + expected[1:])
 
 
 def test_the_long_sources_of_one_call_are_decoded_together(model):
