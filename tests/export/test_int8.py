@@ -108,7 +108,7 @@ def test_a_repetition_penalty_acts_on_the_rescored_logit(tiny, monkeypatch):
     monkeypatch.setattr(sensitivity, "TOLERANCE", 100)
     verifier = Generator.load(
         tiny("bart", "int8", repetition_penalty=2.0).bundle, threads=1
-    ).runtime.loop.verifier
+    ).runtime.backend.engines["verifier"]
     verifier.encode([row := Row(Source.of_ids(SOURCE))])
     free = verifier.score({row: Tree.chain([9])})[row]
     tree = Tree([9], [-1], penalised=[list(range(320))])

@@ -67,7 +67,7 @@ def test_logits_match_at_any_shape(tiny, family, verifier, lengths, block):
     verifier.encode(list(trees))
     scores = verifier.score(trees)
     for row, tree in trees.items():
-        assert_best_of(tiny(family).logits(row.source_ids, tree.tokens), scores[row])
+        assert_best_of(tiny(family).logits(row.source.ids, tree.tokens), scores[row])
 
 
 @every_family
@@ -76,7 +76,7 @@ def test_one_block_single_steps_and_a_rollback_give_the_same_logits(tiny, family
         return verifier.score({row: Tree.chain(tokens)})[row]
 
     row, tokens = Row(Source.of_ids(random_ids(9, seed=1))), random_ids(5, seed=2)
-    logits = tiny(family).logits(row.source_ids, tokens)
+    logits = tiny(family).logits(row.source.ids, tokens)
     verifier.encode([row])
     assert_best_of(logits, score(tokens))
     for at, token in enumerate(tokens[:2]):
@@ -150,8 +150,7 @@ def test_text_matches_the_tokenizer_and_settled_text_never_changes(tiny, family,
 @every_family
 def test_graphs_are_valid_onnx(tiny, family):
     graphs = list(tiny(family).bundle.glob("*.onnx"))
-    is_t5 = tiny(family).model.config.model_type.endswith("t5")
-    assert len(graphs) == (2 if is_t5 else 3)  # the third is the fused encoder
+    assert len(graphs) == 2
     for graph in graphs:
         onnx.checker.check_model(graph, full_check=True)
 

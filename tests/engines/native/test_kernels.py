@@ -37,10 +37,10 @@ both_precisions = pytest.mark.parametrize("precision", ["fp32", "int8"])
 @both_precisions
 @every_set
 def test_random_shapes_score_as_on_onnx_runtime(odd, family, precision, instruction_set):
-    ours = trials.load(odd(family), precision, instruction_set).runtime.loop.verifier
+    ours = trials.load(odd(family), precision, instruction_set).runtime.backend.engines["verifier"]
     theirs = Generator.load(
         odd(family), backend="onnxruntime", precision=precision, threads=1
-    ).runtime.loop.verifier
+    ).runtime.backend.engines["verifier"]
     errors = []
     for seed in range(4):
         for actual, expected in zip(
@@ -68,7 +68,7 @@ def test_a_tokens_bits_depend_on_neither_its_block_its_branch_its_batch_nor_the_
 
     def scored(threads, width, neighbours):
         verifier, passes = (
-            trials.load(odd(family), precision, instruction_set, threads).runtime.loop.verifier,
+            trials.load(odd(family), precision, instruction_set, threads).runtime.backend.engines["verifier"],
             [],
         )
         others = [Row(Source.of_ids(trials.random_ids(rng, rng.randint(1, 150)))) for _ in range(neighbours)]
@@ -95,7 +95,7 @@ def test_a_tokens_bits_depend_on_neither_its_block_its_branch_its_batch_nor_the_
 
 @pytest.mark.parametrize(("family", "size"), [("t5", 2), ("bart", 2), ("t5-1.1", 4)])
 def test_weights_take_16_bits_only_if_that_is_exact(odd, family, size):
-    program = Generator.load(odd(family), threads=1).runtime.loop.verifier.decoder.program
+    program = Generator.load(odd(family), threads=1).runtime.backend.engines["verifier"].decoder.program
     assert program.weight_bytes == size * program.weight_count
 
 
@@ -160,7 +160,7 @@ def test_a_damaged_program_is_a_message(odd, bundle_copy):
     ],
 )
 def test_a_bad_call_is_refused(odd, change, fault):
-    verifier = Generator.load(odd("t5"), threads=1).runtime.loop.verifier
+    verifier = Generator.load(odd("t5"), threads=1).runtime.backend.engines["verifier"]
     verifier.encode(rows := [Row(Source.of_ids([5])), Row(Source.of_ids([6, 7]))])
     outputs = {"best_ids": np.zeros((2, 1, 1), np.int64), "best_scores": np.zeros((2, 1, 1), np.float32)}
     call = {
@@ -201,7 +201,10 @@ def test_callers_share_the_pool_whose_threads_sleep_when_idle_and_end_with_it(od
 
 
 def test_the_gil_is_released(odd):
-    verifier, interval = Generator.load(odd("t5"), threads=1).runtime.loop.verifier, sys.getswitchinterval()
+    verifier, interval = (
+        Generator.load(odd("t5"), threads=1).runtime.backend.engines["verifier"],
+        sys.getswitchinterval(),
+    )
     sys.setswitchinterval(100)  # so only a call that releases it lets the other thread run
     try:
         with ThreadPoolExecutor(1) as pool:

@@ -110,7 +110,8 @@ def test_a_short_source_joins_the_pass_of_a_long_one_that_fills_its_batch(model,
 
 
 def test_many_long_rows_sit_out_some_passes_of_a_short_one(model):
-    generator, options = model.generator, Options(drafter="none", min_new_tokens=20, max_new_tokens=20)
+    generator = Generator.load(model.bundle, threads=1)
+    options = Options(drafter="none", min_new_tokens=20, max_new_tokens=20)
     expected = generator.generate([LONG, CORPUS[0]], options)
     with at_pass(generator, 1) as (sizes, arrived, go_on), submitted(generator, [LONG] * 8, options) as long:
         assert arrived.wait(60)

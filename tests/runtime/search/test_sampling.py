@@ -53,7 +53,7 @@ def test_the_distribution_is_that_of_transformers(model, sampling):
         {"output_scores": True, "return_dict_in_generate": True},
     )
     output = model.model.generate(
-        **inputs, temperature=1, max_new_tokens=1, **{"top_k": 0} | sampling | shown
+        **inputs, do_sample=True, max_new_tokens=1, **{"top_k": 0} | sampling | shown
     )
     probs = output.scores[0][0].double().softmax(-1).numpy()
     assert_drawn_from(counts, probs)
