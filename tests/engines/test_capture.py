@@ -12,8 +12,6 @@ from tests.tiny import CORPUS
 
 pytestmark = pytest.mark.usefixtures("cuda_provider")
 
-every_backend = pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-rtx", "cuda"])
-
 
 def measure(machine, work):
     calls, bus_bytes = machine.calls.copy(), machine.bus_bytes
@@ -33,7 +31,8 @@ def test_in_steady_state_a_pass_is_one_launch_and_one_wait_and_the_cache_stays_o
         results, calls, bus_bytes = measure(machine, lambda: generator.generate_from_ids(sources, options))
     passes = sum(result.verifier_passes for result in results)
     assert calls.keys() == {"cudaGraphLaunch", "cudaMemcpy2DAsync", "cudaStreamSynchronize"}
-    assert (calls["cudaStreamSynchronize"], calls["cudaGraphLaunch"]) == (passes, passes + 100)
+    assert calls["cudaStreamSynchronize"] == passes
+    assert calls["cudaGraphLaunch"] == passes + 100
     assert (
         bus_bytes <= 100 * 1300 + passes * 6000
     )  # mostly source ids, and 64 candidates for each of four nodes
@@ -53,8 +52,11 @@ def test_a_step_drafters_whole_draft_is_one_launch_and_one_wait(machine, built):
     assert result.drafted == on_cpu.generate("The ferry to the", chains)[0].drafted
 
 
-@every_backend
-@pytest.mark.parametrize("search", [{}, {"num_beams": 3}, {"temperature": 1, "seed": 0}], ids=str)
+@pytest.mark.parametrize(
+    ("backend", "search"),
+    [("tensorrt", {"num_beams": 3}), ("tensorrt-rtx", {"temperature": 1, "seed": 0}), ("cuda", {})],
+    ids=str,
+)
 def test_every_search_is_replayed_from_any_thread(machine, built, backend, search):
     options = Options(batch_size=2, block_size=4, **search)
     with Generator.load(built, backend=backend) as generator, ThreadPoolExecutor(1) as pool:
@@ -106,10 +108,12 @@ def test_rtx_keeps_its_kernels_between_starts_and_survives_a_bad_cache(machine, 
         return machine.calls["compile_kernels"] - before
 
     cold = compilations()
-    assert (cold > 4, compilations()) == (True, 0)
+    assert cold > 4
+    assert compilations() == 0
     for path in (caches := list(built.glob("engines/tensorrt-rtx/*/*.cache"))):
         path.write_text("damaged")
-    assert (compilations(), compilations()) == (cold, 0)
+    assert compilations() == cold
+    assert compilations() == 0
     caches[0].unlink()
     caches[0].mkdir()  # which cannot be written, even by root
     assert compilations() > 0

@@ -135,7 +135,8 @@ def test_auto_takes_tensorrt_then_cuda_then_the_cpu_and_says_why(built, cuda_pro
 def test_a_gpu_backend_that_is_asked_for_never_falls_back_to_the_cpu(cli, model, machine, monkeypatch):
     def message(backend):
         done = cli("generate", model.bundle, "Hello.", "--backend", backend)
-        assert (done.exit_code, done.stdout) == (1, "")
+        assert done.exit_code == 1
+        assert done.stdout == ""
         return done.stderr
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])

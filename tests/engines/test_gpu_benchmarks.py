@@ -28,7 +28,8 @@ def test_the_counts(arguments, monkeypatch):
     )
     assert next(iter(counts)) == "captured_share"
     assert min(counts["captured_share"], counts["cuda_captured_share"]) > 0.95
-    assert (counts["whole_cache_layout_layers"], counts["draft_synchronisations"]) == (0, 1)
+    assert counts["whole_cache_layout_layers"] == 0
+    assert counts["draft_synchronisations"] == 1
     assert counts["layers"] > 20
     assert counts["weight_bytes_per_pass"] > 0
 
@@ -36,7 +37,8 @@ def test_the_counts(arguments, monkeypatch):
 @pytest.mark.parametrize("backend", ["tensorrt", "cuda"])
 def test_the_report_has_every_section(arguments, cuda_provider, backend):
     printed = CliRunner().invoke(gpu_report.main, [*arguments, "--limit=4", "--backend", backend]).stdout
-    assert (printed.count(": matches"), "FAILED" in printed) == (4, False), printed
+    assert printed.count(": matches") == 4, printed
+    assert "FAILED" not in printed, printed
     for part in ("onnxruntime", "Simulated 1", "probes are right", "runs replayed", "Drafted: median"):
         assert part in printed
 

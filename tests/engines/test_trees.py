@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 
 from blockdraft import Generator
 from blockdraft.engines.rows import Head, Row, Scores, Source, Tree
-from blockdraft.export import export_bundle
 from blockdraft.export.precision import sensitivity
 from blockdraft.runtime.scoring import Scorer
-from tests.conftest import Exported
 from tests.tiny import FAMILIES
 
+UNLIKE = ("t5", "umt5", "bart", "marian-separate", "nllb")  # Each treats positions in its own way.
 FULL_HEAD = Head(candidates=64, logprobs=True, hidden_states=True)
 
 
@@ -86,7 +85,9 @@ def counted_moves(generator):
 
 
 @pytest.mark.usefixtures("backend")
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name in UNLIKE else pytest.mark.large) for name in FAMILIES]
+)
 @settings(max_examples=2, phases=[Phase.generate])
 @given(rng=st.integers(0, 10**6).map(random.Random))
 def test_each_node_gets_the_logits_of_its_path_alone(tiny, family, rng):
@@ -113,8 +114,9 @@ def test_in_low_precisions_a_node_gets_what_its_path_gets_as_a_chain(tiny, famil
 
 
 @pytest.mark.real
-def test_t5_small_scores_trees_as_transformers_does(tmp_path):
-    model = Exported("google-t5/t5-small", export_bundle("google-t5/t5-small", tmp_path / "bundle").folder)
+@pytest.mark.large
+def test_t5_small_scores_trees_as_transformers_does(published):
+    model = published("google-t5/t5-small")
     with counted_moves(model.generator) as (verifier, moves):
         assert (
             max(errors(model, random_walk(verifier, random.Random(0), steps=5))) < 3e-3

@@ -119,7 +119,8 @@ def test_the_production_path_from_an_fp16_export(cli, tiny, bundle_copy, sources
     with simulated(Machine()):
         build_engines(bundle, max_batch_size=2, max_source_tokens=128)
         with Generator.load(bundle) as generator:
-            assert (generator.backend, generator.precision) == ("tensorrt", "fp16")
+            assert generator.backend == "tensorrt"
+            assert generator.precision == "fp16"
             drafter = Recorded(generator.runtime.drafters["model"])
             [result] = generator.generate(CORPUS[0], Options(drafter=drafter, block_size=4))
             assert full_ids(result) == model.greedy(CORPUS[0])

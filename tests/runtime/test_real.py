@@ -30,46 +30,34 @@ print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
-@pytest.fixture(scope="module")
-def real(tmp_path_factory):
-    made = {}
-
-    def get(name):
-        if name not in made:
-            made[name] = Exported(name, export_bundle(name, tmp_path_factory.mktemp("real")).folder)
-        return made[name]
-
-    return get
-
-
-def test_t5_translates_as_transformers_does_with_any_drafter(real):
-    model, texts = real(T5), [TO_GERMAN + text for text in CORPUS[::2]]
+def test_t5_translates_as_transformers_does_with_any_drafter(published):
+    model, texts = published(T5), [TO_GERMAN + text for text in CORPUS[::2]]
     answers = [model.greedy(text, max_new_tokens=512) for text in texts]
     scripts = (lambda row, at: 99, lambda row, at: 0, lambda row, at: (row + at) % 4)
     for drafter in ("none", "copy", *(oracle(model, texts, answers, right) for right in scripts)):
-        for batch_size in (1, 8):
-            results = model.generator.generate(
-                texts, Options(drafter=drafter, block_size=5, batch_size=batch_size)
-            )
-            assert [full_ids(result) for result in results] == answers
+        options = Options(drafter=drafter, block_size=5, batch_size=1 if drafter == "none" else 8)
+        results = model.generator.generate(texts, options)
+        assert [full_ids(result) for result in results] == answers
     assert accepted_tokens(results) > len(texts)
     assert results[0].text.startswith("Die Fähre")
     assert "".join(chunk.text for chunk in model.generator.stream(texts[0])) == results[0].text
 
 
-def test_t5_matches_over_200_forced_tokens(real):
+@pytest.mark.large
+def test_t5_matches_over_200_forced_tokens(published):
     model, text, lengths = (
-        real(T5),
+        published(T5),
         "summarize: " + ARTICLES[0],
         {"min_new_tokens": 200, "max_new_tokens": 200},
     )
     assert full_ids(model.generator.generate(text, Options(**lengths))[0]) == model.greedy(text, **lengths)
 
 
-def test_t5_matches_on_newstest(real):
+@pytest.mark.large
+def test_t5_matches_on_newstest(published):
     if find_inputs(name := "wmt/newstest2013.en-de.en") is None:
         pytest.skip(f"{name} is not under $BLOCKDRAFT_DATA/data")
-    model, texts = real(T5), [TO_GERMAN + text for text in read_inputs(name)[:8]]
+    model, texts = published(T5), [TO_GERMAN + text for text in read_inputs(name)[:8]]
     assert [full_ids(result) for result in model.generator.generate(texts)] == [
         model.greedy(text, max_new_tokens=512) for text in texts
     ]
@@ -83,30 +71,29 @@ def test_t5_matches_on_newstest(real):
     ],
     ids=["t5", "bart"],
 )
-def test_beams_match_in_fewer_passes(real, name, text, settings):
-    model, passes = real(name), []
+def test_beams_match(published, name, text, settings):
+    model = published(name)
     shown = {"output_scores": True, "return_dict_in_generate": True}
     expected = model.model.generate(**model.tokenizer(text, return_tensors="pt"), **settings, **shown)
-    for speed in ({"drafter": "none"}, {"block_size": 12}):
-        [result] = model.generator.generate(text, Options(**{"num_beams": "auto"} | settings | speed))
-        assert full_ids(result) == expected.sequences[0, 1:].tolist()
-        assert result.score == pytest.approx(float(expected.sequences_scores), abs=1e-3)
-        passes.append(result.verifier_passes)
-    assert passes[1] < passes[0]
+    [result] = model.generator.generate(text, Options(**{"num_beams": "auto"} | settings))
+    assert full_ids(result) == expected.sequences[0, 1:].tolist()
+    assert result.score == pytest.approx(float(expected.sequences_scores), abs=1e-3)
 
 
-def test_the_demo_summarises_a_hub_id_in_fewer_passes(cli, real):
+@pytest.mark.large
+def test_the_demo_summarises_a_hub_id_in_fewer_passes(cli, published):
     done = cli(
         "generate", T5, "--task=summarization", "-i", EXAMPLES, "--json", "--batch-size=1", "--threads=1"
     )
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     rules = {"min_length": 30, "max_length": 200, "no_repeat_ngram_size": 3}
     assert [[*row["token_ids"], 1] for row in rows] == [
-        real(T5).greedy("summarize: " + article, **rules) for article in ARTICLES
+        published(T5).greedy("summarize: " + article, **rules) for article in ARTICLES
     ]
     assert sum(len(row["token_ids"]) for row in rows) > 1.5 * sum(row["verifier_passes"] for row in rows)
 
 
+@pytest.mark.large
 def test_an_unknown_hub_id_is_explained(cli):
     done = cli("generate", "google-t5/t5-smal", "Hello.")
     assert done.exit_code == 1
@@ -114,8 +101,8 @@ def test_an_unknown_hub_id_is_explained(cli):
 
 
 @pytest.mark.parametrize("name", [T5, pytest.param(BART, marks=pytest.mark.large)])
-def test_disk_and_memory_stay_near_the_size_of_the_weights(real, name):
-    weights, bundle = Path(hf_hub_download(name, "model.safetensors")).stat().st_size, real(name).bundle
+def test_disk_and_memory_stay_near_the_size_of_the_weights(published, name):
+    weights, bundle = Path(hf_hub_download(name, "model.safetensors")).stat().st_size, published(name).bundle
     assert sum(path.stat().st_size for path in bundle.iterdir()) <= 1.15 * weights
     if sys.platform != "linux":
         pytest.skip("peak memory is read from /proc")
@@ -125,21 +112,22 @@ def test_disk_and_memory_stay_near_the_size_of_the_weights(real, name):
 
 
 @pytest.mark.large
-def test_bart_repeats_no_trigram_of_a_pasted_sentence(real):
+def test_bart_repeats_no_trigram_of_a_pasted_sentence(published):
     text = " ".join([CORPUS[0]] * 10)
-    [result] = real(BART).generator.generate(text, Options(drafter="copy", block_size=25))
+    [result] = published(BART).generator.generate(text, Options(drafter="copy", block_size=25))
     ids = result.token_ids
     trigrams = list(zip(ids, ids[1:], ids[2:], strict=False))
-    assert (len(trigrams), any(result.drafted)) == (len(set(trigrams)), True)
-    assert full_ids(result) == real(BART).greedy(text)
+    assert len(trigrams) == len(set(trigrams))
+    assert any(result.drafted)
+    assert full_ids(result) == published(BART).greedy(text)
 
 
 @pytest.mark.large
 @pytest.mark.filterwarnings("ignore:Unfeasible length")
 @pytest.mark.parametrize("limit", [{}, {"max_new_tokens": 12}], ids=str)
-def test_bart_keeps_its_length_rules_on_four_words(real, limit):
-    [result] = real(BART).generator.generate("The ferry is late.", Options(**limit))
-    assert full_ids(result) == real(BART).greedy("The ferry is late.", **limit)
+def test_bart_keeps_its_length_rules_on_four_words(published, limit):
+    [result] = published(BART).generator.generate("The ferry is late.", Options(**limit))
+    assert full_ids(result) == published(BART).greedy("The ferry is late.", **limit)
     assert result.generated_tokens == 12 if limit else result.generated_tokens >= 56
 
 

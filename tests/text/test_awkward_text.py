@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockdraft import Generator, Options
-from blockdraft.export import export_bundle
 from blockdraft.options import MAX_CHARACTERS
 from blockdraft.text.sentences import split_sentences
 from tests.tiny import CORPUS, FAMILIES
@@ -71,7 +70,8 @@ def test_structural_tokens_are_text(tiny, family):
 @pytest.mark.parametrize("family", ["t5", "marian"])
 def test_lost_characters_are_named(tiny, family):
     clean, lossy = tiny(family).generator.generate([CORPUS[0], "The {ferry} leaves 🙂"], SHORT)
-    assert (clean.warnings, "lacks '{' '}' '🙂'," in lossy.warnings[0]) == ([], True)
+    assert clean.warnings == []
+    assert "lacks '{' '}' '🙂'," in lossy.warnings[0]
 
 
 def test_a_huge_input_is_refused_before_it_is_tokenised(tiny, monkeypatch):
@@ -83,13 +83,12 @@ def test_a_huge_input_is_refused_before_it_is_tokenised(tiny, monkeypatch):
 
 
 @pytest.mark.real
-def test_t5_small_keeps_every_sentence_and_reads_tags_as_sentencepiece_does(tmp_path):
-    generator = Generator(
-        export_bundle("google-t5/t5-small", tmp_path / "bundle", task="translation_en_to_de")
-    )
+def test_t5_small_keeps_every_sentence_and_reads_tags_as_sentencepiece_does(published):
+    generator = Generator.load(published("google-t5/t5-small", task="translation_en_to_de").bundle)
     text = "The shop is shut.  Come back on Monday. Bring 3 forms."
     [whole], [split] = (generator.generate(text, Options(split_sentences=flag)) for flag in (False, True))
-    assert ("paragraph" in whole.warnings[0], split.warnings) == (True, [])
+    assert "paragraph" in whole.warnings[0]
+    assert split.warnings == []
     assert all(part in split.text for part in ("geschlossen.  ", "Montag", "3 Formulare"))
     assert "'{' '}' '🙂'" in generator.generate("Hi {name}, she go home 🙂")[0].warnings[0]
     own = sentencepiece.SentencePieceProcessor(hf_hub_download("google-t5/t5-small", "spiece.model"))

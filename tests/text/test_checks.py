@@ -20,8 +20,8 @@ LOSSES = {
 
 
 @pytest.mark.real
-def test_t5_small_warns_in_the_library_the_command_and_the_server(cli, tmp_path):
-    bundle = export_bundle("google-t5/t5-small", tmp_path / "bundle", task="translation_en_to_de").folder
+def test_t5_small_warns_in_the_library_the_command_and_the_server(cli, published):
+    bundle = published("google-t5/t5-small", task="translation_en_to_de").bundle
     lines = cli("generate", bundle, *LOSSES).stderr.splitlines()
     with running(bundle) as site:
         *results, clean = site.generator.generate([*LOSSES, "Dr. Smith arrives at 9 a.m. on Monday."])

@@ -60,5 +60,6 @@ def test_streaming_decodes_each_token_a_bounded_number_of_times(tmp_path):
     join = generator.tokenizer._join
     generator.tokenizer._join = lambda ids: decoded.append(len(ids)) or join(ids)
     chunks = list(generator.stream(CORPUS[0], Options(drafter="none", max_new_tokens=800)))
-    assert (len(chunks) > 400, "".join(chunk.text for chunk in chunks)) == (True, chunks[-1].result.text)
+    assert len(chunks) > 400
+    assert "".join(chunk.text for chunk in chunks) == chunks[-1].result.text
     assert sum(decoded) < 40 * 800  # decoding all the ids for each chunk would take 400 times 800

@@ -54,7 +54,9 @@ def test_random_shapes_score_as_on_onnx_runtime(odd, family, precision, instruct
     if precision == "fp32":
         assert max(errors) < 1e-3
     else:  # where a last bit differs, a value may be quantised a step apart, which random weights amplify
-        assert (np.median(errors) < 0.02, np.quantile(errors, 0.1) < 1e-4, max(errors) < 0.3) == (True,) * 3
+        assert np.median(errors) < 0.02
+        assert np.quantile(errors, 0.1) < 1e-4
+        assert max(errors) < 0.3
 
 
 @every_family
@@ -127,7 +129,8 @@ def test_every_kind_of_drafter_drafts_as_on_onnx_runtime(tiny, trained, tmp_path
 def test_a_damaged_program_runs_or_is_refused(odd, precision):
     graphs, fastest = Bundle.open(odd("t5")).manifest.precisions[precision], _kernels.instruction_sets()[0]
     ran = [trials.run_damaged(graphs, odd("t5"), fastest, seed) for seed in range(200)]
-    assert (ran[0], 20 < sum(ran) < 150) == (True, True)
+    assert ran[0] is True
+    assert 20 < sum(ran) < 150
 
 
 def test_a_damaged_program_is_a_message(odd, bundle_copy):
@@ -232,4 +235,5 @@ def test_the_wheel_holds_the_kernels_and_the_sanitizers_find_nothing(odd, traine
     }
     command = [sys.executable, trials.__file__, odd("t5"), odd("bart"), trained("block", True)[0]]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, cwd=tmp_path)
-    assert (done.returncode, done.stdout.startswith(str(tmp_path / "site"))) == (0, True), done.stderr[-3000:]
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.startswith(str(tmp_path / "site")), done.stderr[-3000:]

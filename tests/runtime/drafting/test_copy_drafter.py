@@ -8,7 +8,7 @@ from blockdraft.runtime.search.rules import RuleBook
 from blockdraft.runtime.search.sequence import Sequence
 from blockdraft.text.match_keys import MatchKeys
 
-MODEL = Model("bart", 1, 1, 1, 1, 1, 999, 999, 999, None, 1)
+MODEL = Model("bart", 1, 1, 1, 1, 1, 999, 999, 999, None, 1, "")
 
 
 class Words:

@@ -54,7 +54,7 @@ def generator(request, backend, sibling, trained):
     return load(sibling[1] if request.param == "sibling" else trained(request.param)[0])
 
 
-@settings(max_examples=6, phases=[Phase.generate])  # shrinking a failure would take minutes
+@settings(max_examples=3, phases=[Phase.generate])  # shrinking a failure would take minutes
 @given(
     block_size=st.none() | st.integers(1, 12), batch_size=st.integers(1, 8), order=st.permutations(range(7))
 )

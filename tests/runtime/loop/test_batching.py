@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockdraft import BlockdraftError, Generator, Options
@@ -46,6 +46,7 @@ def test_eight_rows_that_accept_0_to_7_tokens_equal_their_solo_runs(model, answe
     ]
 
 
+@settings(max_examples=15)
 @given(
     rows=st.lists(st.integers(0, len(TEXTS) - 1), max_size=12),
     batch_size=st.integers(1, 6),

@@ -45,6 +45,7 @@ def ids(results):
     return [result.token_ids for result in results]
 
 
+@pytest.mark.every_backend
 @pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("where", ["encode", "score"])
 @pytest.mark.parametrize(("culprit", "kind"), [(0, MemoryError), (1, SystemExit), (3, KeyboardInterrupt)])
@@ -121,6 +122,7 @@ def test_an_engine_that_stays_broken_fails_every_request_and_is_then_left_alone(
     assert len(calls) == 2
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # It also hits finalisers.
 def test_an_interrupt_at_any_line_of_a_call_leaves_the_next_call_working(model):
     """A tracer raises where Ctrl-C could: before each line that the caller's thread runs, in any module."""
     options, lines = Options(max_new_tokens=3), 0

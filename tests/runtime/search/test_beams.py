@@ -77,7 +77,8 @@ def test_auto_takes_the_checkpoints_settings_and_the_default_stays_greedy(tiny):
     )
     assert full_ids(model.generator.generate(CORPUS[0])[0]) == model.greedy(CORPUS[0])
     [result] = greedy_only.generator.generate(CORPUS[0], Options(num_beams="auto", length_penalty=2))
-    assert (full_ids(result), result.score) == (greedy_only.greedy(CORPUS[0]), None)
+    assert full_ids(result) == greedy_only.greedy(CORPUS[0])
+    assert result.score is None
 
 
 def test_a_stream_gives_what_all_hypotheses_agree_on_before_the_end(tiny):

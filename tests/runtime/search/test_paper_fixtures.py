@@ -40,7 +40,8 @@ def test_ids_drafts_and_iterations_match_alone_and_in_batches(generator, cases, 
             Recorded(generator.runtime.drafters["model"]),
         )
         [result] = generator.generate_from_ids([case["source_ids"]], Options(drafter=drafter, **settings))
-        assert (result.token_ids, result.text) == (expected["ids"], expected["text"])
+        assert result.token_ids == expected["ids"]
+        assert result.text == expected["text"]
         # At the limit of 200 tokens, drafts leave room for the verifier's token, and nothing is left to add.
         drafts, done = [], 0
         for draft, emitted in zip(expected["drafts"], expected["emitted"], strict=True):

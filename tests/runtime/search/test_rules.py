@@ -97,7 +97,9 @@ def test_a_limit_below_the_minimum_length_still_forces_eos(tiny):
     model = tiny("bart", min_length=56, max_length=142, forced_bos_token_id=0, forced_eos_token_id=EOS)
     [result] = model.generator.generate("Four words only here", Options(max_new_tokens=12))
     assert full_ids(result) == model.greedy("Four words only here", max_new_tokens=12)
-    assert (result.token_ids[0], len(result.token_ids), result.finish_reason) == (0, 11, "length")
+    assert result.token_ids[0] == 0
+    assert len(result.token_ids) == 11
+    assert result.finish_reason == "length"
 
 
 @pytest.mark.parametrize("slot", range(8))
@@ -106,20 +108,25 @@ def test_nothing_follows_an_eos_in_any_slot(tiny, slot):
     model = tiny("bart", **LENGTH, no_repeat_ngram_size=1, eos_token_id=stop)
     beyond = tiny("bart", **LENGTH, no_repeat_ngram_size=1).greedy(CORPUS[0])  # right, were it not for EOS
     [result] = model.generator.generate(CORPUS[0], Options(drafter=Scripted(lambda _: beyond), block_size=8))
-    assert (result.token_ids, result.finish_reason, result.verifier_passes) == (beyond[:slot], "stop", 1)
+    assert result.token_ids == beyond[:slot]
+    assert result.finish_reason == "stop"
+    assert result.verifier_passes == 1
 
 
 @pytest.mark.parametrize("slot", range(8))
 def test_a_wrong_eos_in_any_slot_is_rejected(tiny, free, slot):
     drafter = Scripted(lambda sequence: [*free[0][sequence.generated :][:slot], EOS, 7, 7])
     [result] = tiny("bart", **LENGTH).generator.generate(CORPUS[0], Options(drafter=drafter, block_size=8))
-    assert (full_ids(result), result.drafted[: slot + 1]) == (free[0], [True] * slot + [False])
+    assert full_ids(result) == free[0]
+    assert result.drafted[: slot + 1] == [True] * slot + [False]
 
 
 def test_a_block_never_passes_the_limit(tiny, free):
     options = Options(drafter=Scripted(lambda _: free[0]), block_size=8, max_new_tokens=5)
     [result] = tiny("bart", **LENGTH).generator.generate(CORPUS[0], options)
-    assert (result.token_ids, result.finish_reason, result.verifier_passes) == (free[0][:5], "length", 1)
+    assert result.token_ids == free[0][:5]
+    assert result.finish_reason == "length"
+    assert result.verifier_passes == 1
 
 
 def test_banned_drafts_are_refused_even_by_the_loosest_verification(tiny):
@@ -143,7 +150,8 @@ def test_banned_drafts_are_refused_even_by_the_loosest_verification(tiny):
 
 def test_a_checkpoint_without_a_limit_gets_a_generous_one(tiny):
     [result] = tiny("t5", suppress_tokens=[1]).generator.generate(CORPUS[0])
-    assert (len(result.token_ids), result.finish_reason) == (DEFAULT_MAX_NEW_TOKENS, "length")
+    assert len(result.token_ids) == DEFAULT_MAX_NEW_TOKENS
+    assert result.finish_reason == "length"
 
 
 def test_drafts_stop_at_the_end_of_the_position_table(tiny):

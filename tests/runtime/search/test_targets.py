@@ -27,7 +27,9 @@ def test_scores_are_those_of_the_labels_in_one_pass(tiny, family, rules):
     sources = [*CORPUS[:3], "?"]
     for source, target, result in zip(sources, targets, model.generator.score(sources, targets), strict=True):
         labels = model.tokenizer(text_target=target).input_ids
-        assert (full_ids(result), result.verifier_passes, result.finish_reason) == (labels, 1, "stop")
+        assert full_ids(result) == labels
+        assert result.verifier_passes == 1
+        assert result.finish_reason == "stop"
         assert result.token_logprobs == pytest.approx(teacher_forced(model, source, labels), abs=1e-3)
         assert ("scored as <unk>" in " ".join(result.warnings)) == (model.tokenizer.unk_token_id in labels)
         assert result.score == pytest.approx(sum(result.token_logprobs))
@@ -37,7 +39,8 @@ def test_a_long_target_is_scored_and_a_bad_one_fails_alone(tiny):
     model = tiny("bart")
     long, over, missing = model.generator.score(CORPUS[:3], [" ".join(CORPUS[:2]), "word " * 400, None])
     assert long.token_logprobs == pytest.approx(teacher_forced(model, CORPUS[0], full_ids(long)), abs=1e-3)
-    assert ("room for 256" in over.error, "target is of type NoneType" in missing.error) == (True, True)
+    assert "room for 256" in over.error
+    assert "target is of type NoneType" in missing.error
     for targets in (CORPUS[:1], iter(CORPUS)):
         with pytest.raises(InputError, match="as many targets"):
             model.generator.score(CORPUS[:2], targets)
@@ -55,10 +58,8 @@ def test_logprobs_are_the_models_own_under_any_search(tiny, search):
         teacher_forced(model, CORPUS[0], full_ids(result)), abs=1e-3
     )
     best, logprob = next(iter(result.top_logprobs[1].items()))
-    assert (len(result.top_logprobs), logprob) == (
-        9,
-        pytest.approx(teacher_forced(model, CORPUS[0], [0, best])[1], abs=1e-3),
-    )
+    assert len(result.top_logprobs) == 9
+    assert logprob == pytest.approx(teacher_forced(model, CORPUS[0], [0, best])[1], abs=1e-3)
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -72,14 +73,16 @@ def test_each_input_goes_on_from_its_own_prefix(tiny, beams, lengths):
         forced = [2, *(model.tokenizer(prefix.strip()).input_ids[:-1] if prefix else [])]
         inputs = model.tokenizer(text, return_tensors="pt") | {"decoder_input_ids": torch.tensor([forced])}
         expected = model.model.generate(**inputs, num_beams=beams, **lengths)[0, 1:].tolist()
-        assert (full_ids(result), result.text.startswith((prefix or "").strip())) == (expected, True)
+        assert full_ids(result) == expected
+        assert result.text.startswith((prefix or "").strip())
         assert beams > 1 or result.verifier_passes == len(expected) - len(forced) + 1
 
 
 def test_a_prefix_that_cannot_be_forced_is_explained(tiny):
     generator = tiny("t5", max_length=14).generator
     unknown, long = generator.generate(CORPUS[:2], Options(target_prefix=["{", CORPUS[0]]))
-    assert ("cannot write" in unknown.error, "room for 12" in long.error) == (True, True)
+    assert "cannot write" in unknown.error
+    assert "room for 12" in long.error
     with pytest.raises(OptionError, match="lists 2 texts"):
         generator.generate(CORPUS, Options(target_prefix=["a", "b"]))
 
@@ -100,7 +103,8 @@ def test_a_call_overrides_the_checkpoints_rules(tiny, exported, rules):
     answers = [model.greedy(text, **rules) for text in CORPUS[:2]]
     drafter = oracle(model, CORPUS[:2], answers, lambda row, at: 3)
     results = model.generator.generate(CORPUS[:2], Options(drafter=drafter, block_size=5, **rules))
-    assert (list(map(full_ids, results)), accepted_tokens(results) > 0) == (answers, True)
+    assert list(map(full_ids, results)) == answers
+    assert accepted_tokens(results) > 0
 
 
 def test_a_bad_word_is_never_written(tiny):

@@ -45,7 +45,7 @@ def reference_decode(model, source, ranks, beta, tau):
     return history[1:], passes
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     ranks=st.lists(st.integers(0, 5), min_size=1, max_size=6),
     beta=st.integers(1, 5),

@@ -82,7 +82,8 @@ def test_a_bundle_for_one_pair_accepts_that_alone(directions, bundle_is):
 
 def test_a_fairseq_checkpoint_states_its_pair(tmp_path):
     directions = Directions(export_bundle(save_translator(tmp_path)[0], tmp_path / "bundle"), Options())
-    assert (directions.sources, directions.targets) == (["en"], ["fr"])
+    assert directions.sources == ["en"]
+    assert directions.targets == ["fr"]
 
 
 def test_marians_groups_of_languages(directions):
