@@ -96,7 +96,8 @@ def test_a_bad_manifest_is_explained(bundle, message, damage):
         Generator.load(bundle)
 
 
-def test_a_checkpoint_is_exported_once_and_again_when_it_changes(tiny, tmp_path):
+@pytest.mark.parametrize("changes", [False, pytest.param(True, marks=pytest.mark.large)])
+def test_a_checkpoint_is_exported_once_and_again_when_it_changes(tiny, tmp_path, changes):
     checkpoint = shutil.copytree(tiny("t5").checkpoint, tmp_path / "checkpoint")
     with Generator.load(checkpoint, prefix="say: ") as generator:
         [result] = generator.generate(CORPUS[0], Options(max_new_tokens=9))
@@ -106,7 +107,7 @@ def test_a_checkpoint_is_exported_once_and_again_when_it_changes(tiny, tmp_path)
     written = manifest.stat().st_mtime_ns
     Generator.load(checkpoint, prefix="say: ").close()
     assert manifest.stat().st_mtime_ns == written
-
-    edit_json(checkpoint / "config.json", model_type="gpt2")
-    with pytest.raises(CheckpointError, match="family 'gpt2'"):
-        Generator.load(checkpoint, prefix="say: ")
+    if changes:
+        edit_json(checkpoint / "config.json", model_type="gpt2")
+        with pytest.raises(CheckpointError, match="family 'gpt2'"):
+            Generator.load(checkpoint, prefix="say: ")

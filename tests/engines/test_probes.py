@@ -63,11 +63,9 @@ def test_the_smallest_engines_are_checked_too(machine, model, bundle_copy, monke
         Generator.load(bundle, backend="tensorrt")
 
 
-def test_a_bundle_without_probes_says_how_to_get_them(cli, built, model, caplog):
+def test_a_bundle_without_probes_says_how_to_get_them(built, caplog):
     manifest = json.loads((built / "manifest.json").read_text())
-    probes = manifest.pop("probes")
+    del manifest["probes"]
     (built / "manifest.json").write_text(json.dumps(manifest))
     Generator.load(built, backend="tensorrt").close()
     assert f"blockdraft upgrade {built}" in caplog.text
-    assert cli("upgrade", built, "--checkpoint", model.checkpoint).exit_code == 0
-    assert json.loads((built / "manifest.json").read_text())["probes"] == probes

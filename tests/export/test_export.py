@@ -171,6 +171,7 @@ export_bundle(*sys.argv[1:])
 """
 
 
+@pytest.mark.large
 def test_a_kill_at_the_last_moment_preserves_the_old_bundle_and_the_next_export_cleans_up(tiny, tmp_path):
     bundle = shutil.copytree(tiny("bart").bundle, tmp_path / "bundle")
     (bundle / "notes.txt").write_text("mine")

@@ -88,7 +88,7 @@ def test_streamed_text_is_never_taken_back(translator, data, pretokenized):
 
 def test_check_compares_with_transformers_under_the_papers_drafter(cli, translator, monkeypatch):
     runs, extend = [], BlockDrafter._extend
-    monkeypatch.setattr(BlockDrafter, "_extend", lambda drafter: runs.append(extend(drafter)))
+    monkeypatch.setattr(BlockDrafter, "_extend", lambda *given: runs.append(extend(*given)))
     done = cli("check", translator.bundle.folder, *CORPUS, "--max-new-tokens=20", "--block-size=7")
     assert done.stdout.startswith("5 of 5 inputs match")
     assert runs
