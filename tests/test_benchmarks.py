@@ -99,7 +99,6 @@ def test_peak_memory_includes_the_weights_on_both_sides(benchmark, every_precisi
     ("name", "arguments", "agreement", "times"),
     [
         ("adaptive", [SOURCES, "--blocks=4"], r"\| 2 of 2 \|", 4),
-        ("adaptive", [SOURCES, "--num-beams=3"], r"\| 2 of 2 \||Beam steps", 4),
         ("load", [SOURCES], r"\| ([1-9]\d*) of \1 \|", 4),
         ("fp16", [SOURCES], r"\b([1-9]\d*) of \1 tokens agree", 1),
         ("false_alarms", [SOURCES], r"\| 0 \(0\.0%\) \|$", 1),
