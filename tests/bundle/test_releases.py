@@ -49,7 +49,8 @@ CASES_SINCE_2 = [
 JOBS = {
     "greedy.txt": ["--threads=1"],
     "int8.txt": ["--precision=int8"],
-    "relaxed.jsonl": ["--field=text", "--beta=2", "--max-new-tokens=9"],
+    # Relaxed drafts follow the costs. None are stored for two threads, so the defaults apply, and drafts pay.
+    "relaxed.jsonl": ["--field=text", "--beta=2", "--max-new-tokens=9", "--threads=2"],
 }
 JOBS_SINCE_2 = {"beams.txt": ["--num-beams=3"], "sampled.txt": ["--do-sample", "--seed=1"]}
 
