@@ -74,7 +74,8 @@ def race(sides: dict[str, Decoder], texts: list[str], batch_size: int) -> dict[s
 
 def report(generator: Generator, inputs: int, batch_size: int, table: list[list[str]]) -> str:
     """The set-up, then `table` in Markdown. Its first row is the header."""
-    device = f"{generator.setup.processor} by {generator.backend}, " if generator.runtime.backend.gpu else ""
+    on_gpu = generator.backend not in CPU_BACKENDS
+    device = f"{generator.setup.processor} by {generator.backend}, " if on_gpu else ""
     if generator.setup.backend == FUSED:
         device = f"{instruction_set()}, "
     packages = ("onnxruntime", "ctranslate2", "transformers", "torch")
