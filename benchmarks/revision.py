@@ -70,7 +70,9 @@ def main(
         )
         if not Path(revision).is_dir():
             install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", earlier]
-            subprocess.run([*install, f"git+{root.as_uri()}@{revision}"], check=True)
+            # pip would take a name such as HEAD for a branch.
+            commit = subprocess.check_output(["git", "rev-parse", revision], cwd=root, text=True).strip()
+            subprocess.run([*install, f"git+{root.as_uri()}@{commit}"], check=True)
         sides = {
             revision: Worker(stack, earlier, bundles[0], precision, settings),
             "This checkout": Worker(stack, root, bundles[1], precision, settings),
