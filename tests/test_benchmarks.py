@@ -78,8 +78,8 @@ def test_the_headline_table_keeps_its_runs_and_draws_them(benchmark, every_preci
 def test_the_breakdown_accounts_for_the_whole_request(benchmark, every_precision, precision):
     printed = benchmark("breakdown", every_precision, SOURCES, f"--precision={precision}", "--long")
     shares = dict(re.findall(r"\| ([\w ]+) \| [\d.]+ \| ([\d.]+)% \|", printed))
-    drafting = {"Drafter"} if precision == "fp32" else set()  # the INT8 drafter
-    assert set(shares) == {"Encoder", "Verifier passes", "Python"} | drafting
+    optional = {"Drafter"} if precision == "fp32" else set()  # The INT8 drafter runs on CPUs where it pays.
+    assert set(shares) - optional == {"Encoder", "Verifier passes", "Python"}
     # Python is the remainder, so a run that was missed or counted twice would show there.
     assert 0 < float(shares["Python"]) < float(shares["Verifier passes"])
     assert float(shares["Encoder"]) > 0
