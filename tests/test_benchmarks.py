@@ -76,10 +76,12 @@ def test_the_headline_table_keeps_its_runs_and_draws_them(benchmark, every_preci
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_the_breakdown_accounts_for_the_whole_request(benchmark, every_precision, precision):
-    printed = benchmark("breakdown", every_precision, SOURCES, f"--precision={precision}", "--long")
+    # Without VNNI, the planner does not reach the INT8 drafter within the two short sentences.
+    inputs = "examples/sentences.txt", "--limit=8"
+    printed = benchmark("breakdown", every_precision, *inputs, f"--precision={precision}", "--long")
     shares = dict(re.findall(r"\| ([\w ]+) \| [\d.]+ \| ([\d.]+)% \|", printed))
-    optional = {"Drafter"} if precision == "fp32" else set()  # The INT8 drafter runs on CPUs where it pays.
-    assert set(shares) - optional == {"Encoder", "Verifier passes", "Python"}
+    drafting = {"Drafter"} if precision == "fp32" else set()  # the INT8 drafter
+    assert set(shares) == {"Encoder", "Verifier passes", "Python"} | drafting
     # Python is the remainder, so a run that was missed or counted twice would show there.
     assert 0 < float(shares["Python"]) < float(shares["Verifier passes"])
     assert float(shares["Encoder"]) > 0
