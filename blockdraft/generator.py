@@ -76,9 +76,12 @@ class Generator:
         """Return a result for each text, in order. One that fails has `error` set and affects no other."""
         return list(self.generate_iter(texts, options))
 
-    def generate_iter(self, texts: str | Iterable[str], options: Options | None = None) -> Iterator[Result]:
+    def generate_iter(
+        self, texts: str | Iterable[str], options: Options | None = None, *, reader: Reader | None = None
+    ) -> Iterator[Result]:
         """Read `texts` a window at a time, and yield the results of `generate` as they are ready."""
-        return self._generate(_listed(texts), self.tasks.checked(options), self.tasks.from_text)
+        task = partial(self.tasks.from_text, reader=reader)
+        return self._generate(_listed(texts), self.tasks.checked(options), task)
 
     def generate_from_ids(self, sources: Iterable[list[int]], options: Options | None = None) -> list[Result]:
         """Decode sources that are the encoder's input already, special tokens included."""

@@ -102,16 +102,19 @@ class DecodingOptions:
 class Options(DecodingOptions):
     """Each field is the flag of the same name, which `blockdraft generate --help` describes.
 
-    `None` leaves a choice to the checkpoint, or for `block_size`, to the drafter.
+    `None` leaves a choice to the checkpoint, or for `block_size`, to the drafter. It turns `protect` and
+    `split_sentences` on for a translator, unless `raw` is set.
     """
 
     source_lang: str | None = None
     target_lang: str | None = None
     task: str | None = None
     prefix: str | None = None
-    protect: bool = False
+    raw: bool = False
+    strict: bool = False
+    protect: bool | None = None
     truncate: bool = False
-    split_sentences: bool = False
+    split_sentences: bool | None = None
     pretokenized: bool = False
     target_prefix: str | Sequence[str | None] | None = None  # A list has one prefix for each input.
     max_new_tokens: int | None = _count(None, 1)
@@ -134,13 +137,8 @@ class Options(DecodingOptions):
         yield from super()._conflicts()
         if (self.min_new_tokens or 0) > (self.max_new_tokens or math.inf):
             yield "{min_new_tokens} is above {max_new_tokens}. Lower one or raise the other."
-        if self.split_sentences and (self.num_hypotheses > 1 or self.target_prefix):
-            name = "{num_hypotheses}" if self.num_hypotheses > 1 else "{target_prefix}"
-            yield name + " is for a whole output, and {split_sentences} decodes several. Leave one out."
         if self.task is not None and self.prefix is not None:
             yield "{task} sets its own prefix. Give {task} or {prefix}, not both."
-        if self.protect and self.target_prefix:
-            yield "{protect} may move spans, and {target_prefix} fixes the output's start. Leave one out."
 
 
 def overridden(defaults: Options, given: dict[str, Any]) -> Options:
@@ -150,8 +148,6 @@ def overridden(defaults: Options, given: dict[str, Any]) -> Options:
     reset: list[str] = []
     if given.keys() & {"task", "prefix"}:
         reset += ["task", "prefix"]
-    if given.get("target_prefix"):
-        reset += ["protect"]
     if "preset" in given:
         reset += _SET_BY_PRESET
     if given.keys() & _SET_BY_PRESET:

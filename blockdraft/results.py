@@ -22,6 +22,7 @@ class Result:
     verifier_passes: int = 0
     latency_ms: float = 0.0  # from joining the batch to the last token
     warnings: list[str] = field(default_factory=list)
+    warning_kinds: list[str] = field(default_factory=list)  # for each warning; none holds a user's text
     error: str | None = None
     eos_token: int | None = None  # the final EOS, if the output has one
     drafted: list[bool] = field(default_factory=list)  # for each token and the EOS; or the verifier's own

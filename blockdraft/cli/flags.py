@@ -21,11 +21,13 @@ PRECISIONS = ("fp32", "fp16", "int8", "int8-qdq")
 _HELP = {
     Section.COMMON: {
         "task": "Use the prefix and rules of this task of the checkpoint, such as translation_en_to_de.",
-        "source_lang": "Name the source language of a multilingual model. `blockdraft info` lists the codes.",
-        "target_lang": "Name the language that a multilingual model is to write.",
-        "split_sentences": "Decode each sentence of an input by itself. Use this to translate paragraphs.",
-        "protect": "Keep placeholders, tags, URLs, addresses and emoji unchanged.",
-        "truncate": "Cut a source that is over the model's limit, instead of failing it.",
+        "source_lang": "Translate from this language. `blockdraft info` lists the model's languages.",
+        "target_lang": "Translate into this language. For a model with tasks, this chooses the task.",
+        "raw": "Give the input to the model as it is, and return its own output, with no retry or repair.",
+        "strict": "Fail any input whose result would carry a warning.",
+        "split_sentences": "Decode each sentence of an input by itself. A translator does so by default.",
+        "protect": "Keep placeholders, tags, URLs and emoji unchanged. A translator does so by default.",
+        "truncate": "Cut a source that is over the model's limit. By default, a summariser reads it in parts.",
     },
     Section.BEAMS: {
         "num_beams": "Search with N beams, or with the checkpoint's number. By default, decoding is greedy.",
@@ -87,6 +89,7 @@ _SECTIONS = {name: section for section, sentences in _HELP.items() for name in s
 _TYPES = {field.name: (get_args(field.type) or [field.type])[0] for field in fields(Options)}
 # The task and prefix go to the loader, so that a server's defaults and a job's settings name them once.
 _LOADING = ("backend", "precision", "threads", "task", "prefix", "engine_dir")
+_ON_FOR_TRANSLATORS = ("split_sentences", "protect")
 _SCORING = ("task", "source_lang", "target_lang", "truncate", "top_logprobs")
 
 _READING = [
@@ -130,7 +133,10 @@ def shared_flags(*names: str, **defaults: Any) -> Decorator:
         section, kind = _SECTIONS[name], _TYPES.get(name)
         sentence = _HELP[section][name].format(defaults.get(name, getattr(Options, name, None)))
         parsing = _PARSING.get(name) or ({"is_flag": True} if kind is bool else {"type": kind})
-        flags.append(section.option(as_flag(name), help=sentence, **parsing))
+        flag = as_flag(name)
+        if name in _ON_FOR_TRANSLATORS:
+            flag, parsing = f"{flag}/{as_flag(f'no_{name}')}", {"default": None}
+        flags.append(section.option(flag, help=sentence, **parsing))
     return lambda command: _with_flags(command, flags)
 
 
