@@ -66,6 +66,10 @@ class InputError(BlockdraftError, ValueError):
     """One input cannot be decoded. Other inputs are unaffected."""
 
 
+class SourceTooLongError(InputError):
+    """A source has more tokens than the model can read."""
+
+
 class EngineError(BlockdraftError):
     """A backend is unavailable, or failed to load or run a graph."""
 

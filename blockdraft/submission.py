@@ -44,11 +44,8 @@ class Submission:
         for index, answer in enumerate(answers):
             for decoding in answer.decodings:
                 self._readers[decoding].add(index)
-        self._decoding_of = {decoding.request: decoding for decoding in self._readers}
-
-    @property
-    def requests(self) -> list[Request]:
-        return [decoding.request for decoding in self._readers]
+        self._waiting = defaultdict[Request, list[Decoding]](list)  # A request's own decoding comes first.
+        self.requests = [request for decoding in self._readers for request in self._new_requests(decoding)]
 
     def __enter__(self) -> Self:
         self._runtime.loop.submit(self._call, self.requests)
@@ -62,8 +59,7 @@ class Submission:
         self._unfinished.discard(index)
         for decoding in self.answers[index].decodings:
             self._readers[decoding].discard(index)
-            if not self._readers[decoding]:
-                decoding.request.cancel()
+            self._cancel_if_unread(decoding)
 
     def chunks(self) -> Iterator[tuple[int, Chunk]]:
         while self._unfinished:
@@ -95,18 +91,26 @@ class Submission:
             answer = self.answers[index]
             if (self._call.streamed or answer.done) and (chunk := answer.next_chunk()):
                 if chunk.result:
-                    self._unfinished.discard(index)
+                    self.drop(index)  # A limit or an error may have ended it before its last segment.
                 yield index, chunk
 
     def _note(self, request: Request) -> None:
-        if (decoding := self._decoding_of.get(request)) is None:  # It is an attempt that has been judged.
-            return
-        self._changed.update(self._readers[decoding])
-        if request.finish_reason:
-            del self._decoding_of[request]
-            decoding.resume()
-            if not decoding.done:
-                self._decoding_of[decoding.request] = decoding
-                self._runtime.loop.submit(self._call, [decoding.request])
-                if not self._readers[decoding]:  # Its caller has left in the meantime.
-                    decoding.request.cancel()
+        for decoding in self._waiting.get(request, ()):
+            self._changed.update(self._readers[decoding])
+        for decoding in self._waiting.pop(request, ()) if request.finish_reason else ():
+            is_last = decoding.waiting == [request]
+            decoding.resume(request)
+            if is_last:
+                self._runtime.loop.submit(self._call, self._new_requests(decoding))
+                self._cancel_if_unread(decoding)  # Its caller may have left in the meantime.
+
+    def _new_requests(self, decoding: Decoding) -> list[Request]:
+        """Note what a decoding waits for, and return the requests that no other has submitted."""
+        new = [request for request in decoding.waiting if request not in self._waiting]
+        for request in decoding.waiting:
+            self._waiting[request].append(decoding)
+        return new
+
+    def _cancel_if_unread(self, decoding: Decoding) -> None:
+        for request in () if self._readers[decoding] else tuple(decoding.waiting):
+            request.cancel()

@@ -53,7 +53,7 @@ def calibrate_bundle(
     before_publishing: Callable[[Findings], None] = lambda findings: None,
 ) -> Findings:
     started, options = time.monotonic(), options or CalibrationOptions()
-    options = replace(options, decoding=replace(options.decoding, truncate=True))
+    options = replace(options, decoding=replace(options.decoding, raw=True, truncate=True))
     folder = Bundle.open(bundle).folder
     require_backend(options.backend)
     lines = read_samples(InputFile.of(samples), None if references is None else InputFile.of(references))

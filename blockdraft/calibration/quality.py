@@ -7,7 +7,7 @@ from sacrebleu.metrics.bleu import BLEU
 from sacrebleu.metrics.chrf import CHRF
 
 from blockdraft.bundle.manifest import Manifest
-from blockdraft.text.purposes import purpose_of
+from blockdraft.text.instructions import purpose_of
 
 
 def _rouge_l(outputs: list[str], references: list[str]) -> float:

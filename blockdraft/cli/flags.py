@@ -27,7 +27,7 @@ _HELP = {
         "strict": "Fail any input whose result would carry a warning.",
         "split_sentences": "Decode each sentence of an input by itself. A translator does so by default.",
         "protect": "Keep placeholders, tags, URLs and emoji unchanged. A translator does so by default.",
-        "truncate": "Cut a source that is over the model's limit. By default, a summariser reads it in parts.",
+        "truncate": "Cut a source that is over the model's limit. Otherwise a summariser reads it in parts.",
     },
     Section.BEAMS: {
         "num_beams": "Search with N beams, or with the checkpoint's number. By default, decoding is greedy.",

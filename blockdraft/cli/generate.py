@@ -74,7 +74,7 @@ def generate(
     check_destination(output, source)
     layout: Layout
     if source:
-        layout = open_source(source, keep_layout=options.split_sentences)
+        layout = open_source(source, keep_layout=bool(options.split_sentences))
     else:
         layout = PlainText(Line(*pair) for pair in enumerate(texts, 1))
     if (options.logprobs or options.num_hypotheses > 1) and not (as_json or layout.format == "jsonl"):

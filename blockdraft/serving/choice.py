@@ -1,7 +1,7 @@
 """One input's part of a response."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from blockdraft.results import Chunk, TokenLogprob
@@ -24,7 +24,7 @@ class Choice:
         *,
         spans: Callable[[str], list[Span]] | None = None,
         with_logprobs: bool = False,
-        warnings: Callable[[], list[str]] = list,
+        warnings: Callable[[], Iterable[str]] = list,
     ) -> None:
         self._index, self._stops, self._tokenizer = index, stops, tokenizer
         self._warnings = warnings  # These are needed if a stop string ends it before its result.
@@ -73,7 +73,9 @@ class Choice:
         if self._spans and is_due:
             self._spanned = self._length
             part["spans"] = [span._asdict() for span in self._spans("".join(self._sent))]
-        if self.finish_reason and (warnings := chunk.result.warnings if chunk.result else self._warnings()):
+        if self.finish_reason and (
+            warnings := chunk.result.warnings if chunk.result else [*self._warnings()]
+        ):
             part["warnings"] = warnings
         if chunk.result and chunk.result.score is not None:
             part["score"] = chunk.result.score

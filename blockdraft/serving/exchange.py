@@ -105,7 +105,10 @@ class _Exchange:
         service = self._service
         body = await read_body(http, service.settings)
         parse = partial(self._protocol, service, http, body)
-        adapter = await asyncio.to_thread(parse) if len(body) > LONG_TEXT else parse()
+        try:
+            adapter = await asyncio.to_thread(parse) if len(body) > LONG_TEXT else parse()
+        except OptionError as error:  # An adapter has worded it in its protocol's names.
+            raise ApiError(400, error.reason, error.field) from error
         request = adapter.request
         self._require_inputs(len(request.prompts))
         service.require_name(request.model or service.name)
@@ -163,6 +166,8 @@ class _Exchange:
         try:
             options = request.options(service.settings.options)
             self._require_inputs(len(request.prompts) * options.num_hypotheses)
+            if options.strict and adapter.warnings:
+                raise ApiError(422, f"{adapter.warnings[0]} With `strict`, that is a failure.")
             submission = await service.generator.prepare(
                 request.prompts,
                 options,
@@ -186,7 +191,10 @@ class _Exchange:
         def take(index: int, chunk: Chunk) -> Part | None:
             if chunk.result is not None and chunk.result.error:
                 failed = index * len(adapter.request.prompts) // len(choices)
-                raise ApiError(500, f"Input {failed}: {chunk.result.error}")
+                is_refused = submission.answers[index].is_refused
+                if is_refused:
+                    self._service.metrics.count_warnings(submission.answers[index])
+                raise ApiError(422 if is_refused else 500, f"Input {failed}: {chunk.result.error}")
             return choices[index].take(chunk)
 
         async for index, part in submission.achunks(take):
@@ -194,6 +202,7 @@ class _Exchange:
                 if part["finish_reason"]:
                     submission.drop(index)  # a stop string may have ended it early
                     self._service.metrics.observe(submission.answers[index], self.arrived)
+                    self._service.metrics.count_warnings(submission.answers[index])
                     if adapter.warnings:
                         part["warnings"] = adapter.warnings + part.get("warnings", [])
                 yield part

@@ -1,8 +1,14 @@
 """Prometheus metrics. None holds a user's text."""
 
+import logging
+from typing import get_args
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from blockdraft.text.answer import Answer
+from blockdraft.text.notices import Kind
+
+logger = logging.getLogger(__name__)
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
@@ -19,6 +25,9 @@ class Metrics:
             "blockdraft_requests", "By outcome; 499 is a client that left.", ["status"], registry=registry
         )
         self.tokens = Counter("blockdraft_generated_tokens", "With each final EOS.", registry=registry)
+        self._warnings = Counter("blockdraft_warnings", "Of answers, by kind.", ["kind"], registry=registry)
+        for kind in get_args(Kind):
+            self._warnings.labels(kind)
         self.billed = Counter(
             "blockdraft_billed_characters", "Of the sources translated for DeepL clients.", registry=registry
         )
@@ -38,9 +47,16 @@ class Metrics:
             "tokens_per_pass", "The mean for each input.", (1, 1.5, 2, 3, 4, 6, 8, 12, 16)
         )
 
+    def count_warnings(self, answer: Answer) -> None:
+        """Some clients drop warnings, so the operator is told of them. Their messages quote users' text."""
+        if kinds := list(answer.warnings().values()):
+            logger.warning("An answer has warnings of these kinds: %s.", ", ".join(sorted({*kinds})))
+        for kind in kinds:
+            self._warnings.labels(kind).inc()
+
     def observe(self, answer: Answer, arrived: float) -> None:
         """A beam search is counted once, by its best hypothesis."""
-        requests = [request for decoding in answer.decodings for request in decoding.requests]
+        requests = {request for decoding in answer.decodings for request in decoding.requests}
         if not answer.rank and (started := [request for request in requests if request.first_token_at]):
             self.tokens.inc(tokens := sum(request.hypothesis(0).generated for request in started))
             self._queue.observe(min(request.started_at for request in started) - arrived)

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from blockdraft.generator import Generator
-from blockdraft.serving.directions import Directions
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.metrics import Metrics
 from blockdraft.serving.settings import API_KEY_VARIABLE, Settings
+from blockdraft.text.directions import Directions, with_direction
 from blockdraft.text.prompt import with_any_language
 
 _WARM_UP = ("The ferry leaves at noon.", "Tickets are sold on board, and the café opens soon after.")
@@ -19,8 +19,10 @@ class Service:
     """Used from one event loop, so its counts need no lock."""
 
     def __init__(self, generator: Generator, settings: Settings) -> None:
-        self.generator, self.settings, self.metrics = generator, settings, Metrics()
         bundle = generator.bundle
+        # A default language becomes a default task, which a request can then replace by either.
+        settings = replace(settings, options=with_direction(bundle, settings.options))
+        self.generator, self.settings, self.metrics = generator, settings, Metrics()
         self.name = settings.name or bundle.folder.resolve().name
         self._aliases = {self.name, str(bundle.folder), bundle.manifest.origin.name}
         self.max_tokens = max(

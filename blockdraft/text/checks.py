@@ -1,73 +1,90 @@
-"""Warnings for text that a model drops. They never change its output."""
+"""Telling that a translation is invented, cut short or no translation at all, from its text alone."""
 
 from collections import Counter
-from collections.abc import Collection
+from enum import Enum
 from typing import NamedTuple
 
-from blockdraft.bundle.manifest import Manifest
-from blockdraft.errors import Message
-from blockdraft.options import Options
-from blockdraft.text.documents import find_marks
-from blockdraft.text.purposes import purpose_of
+import pycld2
+import regex
+
+from blockdraft.bundle.manifest import Purpose
 from blockdraft.text.sentences import has_words
 
-SEVERAL_SENTENCES = Message(
-    "This is a paragraph of several sentences, and translation models may drop some. Use {split_sentences}."
-)
-SPLIT_SUMMARY = Message(
-    "This model summarises, and {split_sentences} makes it summarise each sentence alone. Leave that out."
-)
-
-_NAMED, _MAX_SHOWN = 8, 100  # A warning names this many spans, and shows this many characters of each.
-_MIN_RATIO = 0.5  # Lengths are compared in tokens, which unlike characters compare across scripts.
-_MIN_SOURCE_TOKENS = 8  # below this, the ratio says nothing
-_EMPTY = Message(
-    "The model's output is empty, or has no word. Rephrase the source, or try {split_sentences}."
-)
-_FAR_SHORTER = "The translation is far shorter than its source, so the model may have dropped a part."
-_SHORT = Message(_FAR_SHORTER + " Try {split_sentences}, or split it by hand.")
-_SHORT_SENTENCE = _FAR_SHORTER + " Split the sentence by hand."
-_GAP = Message(
-    "The output has a gap: the model wrote <unk>, for a character that its vocabulary lacks. "
-    "Fill it in by hand, or make the model choose other words with {bad_word} '<unk>'."
-)
+_WORD = regex.compile(r"[\p{L}\p{M}]+")
+_CLD2_CODES = {"he": "iw", "jv": "jw", "nb": "no", "fil": "tl"}
+_DETECTED = {code for name, code in pycld2.LANGUAGES if name in pycld2.DETECTED_LANGUAGES}
+_MIN_LETTERS_OF_A_THIRD_LANGUAGE = 60  # A shorter text is too often taken for a neighbouring language.
+_LOOP_TOKENS = 4  # A loop repeats a run of this many tokens.
 
 
-def expected_spans(manifest: Manifest, text: str, added_tokens: Collection[str]) -> tuple[str, ...]:
-    """Return the spans that the output should repeat. A summary has none, since it leaves things out."""
-    if purpose_of(manifest, text).kind == "summarisation":
-        return ()
-    spans = (text[mark.start : mark.end] for mark in find_marks(text))
-    return tuple(span for span in spans if span not in added_tokens)
+class Fault(Enum):
+    """Each value ends the sentence "It is left as it was, since ..."."""
+
+    EMPTY = "the model wrote nothing for it"
+    LOOP = "the model repeated itself"
+    LONG = "the model's output was far too long"
+    SHORT = "the model's output was far too short"
+    LANGUAGE = "the model did not write the target language"
+    SPAN = "the model lost a protected span"
+    AMOUNT = "the model lost or changed a number"
 
 
-def span_warnings(expected: tuple[str, ...], output: str) -> list[Message]:
-    if not expected:
-        return []
-    lost = [*Counter(expected) - Counter(output[mark.start : mark.end] for mark in find_marks(output))]
-    named = ", ".join(repr(span[:_MAX_SHOWN]) for span in lost[:_NAMED]) + " and more" * (len(lost) > _NAMED)
-    warning = "The output has lost or changed {named}. Use {protect} to keep such spans."
-    return [Message(warning, named=named)] if lost else []
+class Sample(NamedTuple):
+    """A source or an output. Tokens compare across scripts, and characters across vocabularies."""
 
-
-class Output(NamedTuple):
     text: str
-    token_ids: list[int]
-    finish_reason: str | None
+    tokens: list[int]
+
+    def is_over(self, other: "Sample", ratio: float, tokens: int, characters: int) -> bool:
+        return (
+            len(self.tokens) > ratio * len(other.tokens) + tokens
+            and len(self.text) > ratio * len(other.text) + characters
+        )
 
 
-def output_warnings(
-    output: Output, unknown: int | None, translated_tokens: int, options: Options
-) -> list[str | Message]:
-    """Check an output. `translated_tokens` counts a translator's source without its instruction, or is 0."""
-    warnings: list[str | Message] = [_GAP] * (unknown in output.token_ids)
-    count, is_cut = len(output.token_ids), output.finish_reason == "length" and options.max_new_tokens is None
-    is_short = translated_tokens >= max(_MIN_SOURCE_TOKENS, (count + 1) / _MIN_RATIO)
-    if (is_cut or output.finish_reason == "stop") and not has_words(output.text):
-        warnings.append(_EMPTY)
-    elif is_cut and translated_tokens:
-        cut = "The translation was cut off after {count} tokens. Raise {max_new_tokens}, or split the source."
-        warnings.append(Message(cut, count=count))
-    elif output.finish_reason == "stop" and is_short:
-        warnings.append(_SHORT_SENTENCE if options.split_sentences else _SHORT)
-    return warnings
+def find_fault(source: Sample, output: Sample, purpose: Purpose, *, is_whole: bool) -> Fault | None:
+    """An output that a caller's limit has cut is not whole, and so may be short."""
+    if is_whole and not has_words(output.text):
+        return Fault.EMPTY
+    if _repeats(output.tokens) >= max(4, 2 * _repeats(source.tokens) + 1):
+        return Fault.LOOP
+    if output.is_over(source, 1.5, 3, 18):
+        return Fault.LONG
+    if is_whole and source.is_over(output, 1.4, 3, 12):
+        return Fault.SHORT
+    return Fault.LANGUAGE if _is_wrong_language(source.text, output.text, purpose) else None
+
+
+def _repeats(tokens: list[int]) -> int:
+    runs = zip(*(tokens[start:] for start in range(_LOOP_TOKENS)), strict=False)
+    return max(Counter(runs).values(), default=0)
+
+
+def _is_wrong_language(source: str, output: str, purpose: Purpose) -> bool:
+    given, written = _WORD.findall(source), _WORD.findall(output)
+    own, target = (
+        code and _CLD2_CODES.get(code, code) for code in (purpose.source_language, purpose.target_language)
+    )
+    if [*map(str.casefold, given)] == [*map(str.casefold, written)]:  # Names and single words may be copied.
+        is_prose = len(given) > 1 and any(len(word) > 1 and not word[0].isupper() for word in given[1:])
+        return is_prose and target not in _languages(" ".join(given), target)
+    if target is not None and target not in _DETECTED:
+        return False
+    names = {word for word in given[1:] if word[0].isupper()}
+    words = " ".join(word for word in written if word not in names)
+    if not (found := _languages(words, target)) or target in found:
+        return False
+    if found[0] == own or (target is not None and found[0] == "en"):
+        return True
+    if target is None or len(words) < _MIN_LETTERS_OF_A_THIRD_LANGUAGE:
+        return False
+    from langcodes import tag_distance
+
+    return tag_distance(target, found[0]) > 25  # This is CLDR's bound for languages that are not alike.
+
+
+def _languages(words: str, hint: str | None) -> list[str]:
+    """Return the languages that CLD2 is sure of, the commonest first."""
+    hints = {"hintLanguage": hint} if hint in _DETECTED else {}
+    is_reliable, _, found = pycld2.detect(words, isPlainText=True, **hints)
+    return [code.partition("-")[0] for _, code, _, _ in found if code != "un"] if is_reliable else []

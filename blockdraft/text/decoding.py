@@ -1,37 +1,74 @@
 """One segment while it is being decoded.
 
-A task is a generator: it yields an attempt, is resumed once that has been decoded, and returns the attempt
-that stands. So it reads from top to bottom, and does not know whether its caller blocks, awaits or streams.
+A task is a generator: it yields the requests that it waits for, is resumed once they have been decoded, and
+returns its outputs. So it reads from top to bottom, and does not know whether its caller blocks, awaits or
+streams.
 """
 
-from collections.abc import Generator
-from typing import NamedTuple
+from collections.abc import Generator, Iterable
+from typing import NamedTuple, TypeVar
 
+from blockdraft.errors import InputError, Message
 from blockdraft.runtime.request import Request
-from blockdraft.text.prompt import Prompt
+from blockdraft.text.documents import Segment
+from blockdraft.text.output import Attempt, Output
+
+Value = TypeVar("Value")
 
 
-class Attempt(NamedTuple):
-    prompt: Prompt
-    request: Request
+class Wait(NamedTuple):
+    requests: list[Request]
+    streamed: Attempt | None = None  # This is set if the attempt's text will stand just as it is written.
 
 
-Attempts = Generator[Attempt, None, Attempt]
+Task = Generator[Wait, None, Value]
+Outputs = list[list[Output]]  # Each hypothesis has one output, or one for each clause of its segment.
 
 
 class Decoding:
-    """`prompt` and `request` are those of the current attempt, or in the end of the one that stands."""
+    """It starts its task at once, so a source that cannot be decoded raises an `InputError` here."""
 
-    def __init__(self, task: Attempts) -> None:
-        self._task, self.done = task, False
-        self.prompt, self.request = next(task)
-        self.requests = [self.request]  # Every attempt adds one.
+    def __init__(self, task: Task[Outputs], segment: Segment) -> None:
+        self._task, self.segment = task, segment
+        self.done, self.outputs = False, Outputs()
+        self.error: str | Message | None = None
+        self.requests: list[Request] = []  # These are all that it has waited for.
+        self._advance()
+        self.source_tokens = sum(request.source.length for request in self.requests)
 
-    def resume(self) -> None:
-        """Go on once `request` has finished. Unless that ends the task, there is a new request to submit."""
+    def resume(self, request: Request) -> None:
+        """Take note of a finished request. After the last of them, there may be new ones to submit."""
+        self.waiting.remove(request)
+        self.error = self.error or request.error
+        if self.waiting:
+            return
         try:
-            self.prompt, self.request = next(self._task)
-            self.requests.append(self.request)
+            if self.error is None:
+                self._advance()
+        except InputError as error:
+            self.error = error.args[0]
+        self.done = not self.waiting
+
+    def _advance(self) -> None:
+        try:
+            requests, self.streamed = next(self._task)
+            self.waiting = list(requests)
+            self.requests += requests
         except StopIteration as end:
-            self.prompt, self.request = end.value
-            self.done = True
+            self.waiting, self.streamed, self.outputs, self.done = [], None, end.value, True
+
+
+def together(tasks: Iterable[Task[Value]]) -> Task[list[Value]]:
+    """Run tasks side by side, so that their requests share passes. Return what each of them returns."""
+    running, values = dict(enumerate(tasks)), dict[int, Value]()
+    while running:
+        requests = []
+        for index, task in list(running.items()):
+            try:
+                requests += next(task).requests
+            except StopIteration as end:
+                values[index] = end.value
+                del running[index]
+        if requests:
+            yield Wait(requests)
+    return [values[index] for index in sorted(values)]

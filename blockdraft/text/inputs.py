@@ -40,7 +40,14 @@ def for_scoring(options: Options | None) -> Options:
     """A given target leaves nothing to search or to draft."""
     options = options or Options()
     kept = {name: getattr(options, name) for name in _SCORING_OPTIONS}
-    return Options(drafter="none", logprobs=True, top_logprobs=options.top_logprobs, **kept)
+    return Options(
+        raw=True,
+        strict=options.strict,
+        drafter="none",
+        logprobs=True,
+        top_logprobs=options.top_logprobs,
+        **kept,
+    )
 
 
 def size_of(pair: tuple[object, Options]) -> int:

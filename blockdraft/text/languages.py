@@ -7,15 +7,19 @@ from msgspec.structs import replace
 from blockdraft.bundle.manifest import NO_LANGUAGE, Languages, Rules, bare_code
 from blockdraft.errors import InputError, Message, OptionError
 from blockdraft.options import Options
+from blockdraft.text.language_codes import closest
 
+_MAX_CODE = 60  # characters
 _MARIAN_CODE = re.compile(r">>.{0,40}?<<")
 
 
 def language_choice(languages: Languages | None, options: Options) -> tuple[str | None, str | None]:
     """Return the source and target codes, or the checkpoint's defaults. The target may be `NO_LANGUAGE`."""
     source, target = options.source_lang, options.target_lang
-    if options.split_sentences and (languages is None or languages.default_source is None):
-        source = None  # then it only chooses the rules for sentences
+    if (options.split_sentences or not options.raw) and (
+        languages is None or languages.default_source is None
+    ):
+        source = None  # Then it only chooses the rules for sentences, and the checks.
     if languages is None:
         if source is not None or target not in (None, NO_LANGUAGE):
             reason = Message("This model has no language codes. Leave out {source_lang} and {target_lang}.")
@@ -70,6 +74,7 @@ def choices(languages: Languages) -> str:
 def _known(languages: Languages, field: str, code: str | None) -> str | None:
     if code is None or code in languages.tokens:
         return code
-    if (bare := bare_code(code)) not in languages.tokens:
-        raise OptionError.unknown(field, code, sorted(languages.tokens))
-    return bare
+    bare = bare_code(code[:_MAX_CODE])
+    if (found := closest(bare, languages.tokens)) is None:
+        raise OptionError.unknown(field, code[:_MAX_CODE], sorted(languages.tokens))
+    return found

@@ -7,31 +7,31 @@ from msgspec.structs import replace
 
 from blockdraft.bundle.manifest import NO_LANGUAGE, Manifest, Rules, Text
 from blockdraft.bundle.tasks import task_view
-from blockdraft.errors import InputError, Message
+from blockdraft.errors import InputError, Message, SourceTooLongError
 from blockdraft.options import MAX_CHARACTERS, Options
 from blockdraft.runtime.core import Runtime
 from blockdraft.runtime.search.rules import Guide
-from blockdraft.text.checks import expected_spans
+from blockdraft.text.documents import find_marks
+from blockdraft.text.instructions import purpose_of, split_instruction
 from blockdraft.text.languages import choices, language_choice, untagged, with_target_language
-from blockdraft.text.purposes import purpose_of
-from blockdraft.text.sentences import split_instruction
-from blockdraft.text.stand_ins import Masked
+from blockdraft.text.notices import Notice
 from blockdraft.text.targets import Targets
 from blockdraft.text.tokenizer import Tokenizer
 
 _NAMED = 12  # A warning names at most this many unknown characters.
-_UNKNOWN_IN_TARGET = "The model's vocabulary lacks a character of the target, which is scored as <unk>."
+_UNKNOWN_IN_TARGET = Notice(
+    "unreadable", "The model's vocabulary lacks a character of the target, which is scored as <unk>."
+)
 
 
 @dataclass(frozen=True)
 class Prompt:
     source_ids: list[int]
     rules: Rules  # These are the checkpoint's, with this request's lengths and language.
-    warnings: list[str | Message]
-    translated_tokens: int = 0  # A translator's source has this many besides instruction and special tokens.
+    warnings: list[Notice]
+    text_tokens: int = 0  # The source has this many besides its instruction and special tokens.
     target_prefix: tuple[int, ...] = ()  # The output is forced to start with these ids.
     expected_spans: tuple[str, ...] = ()  # The output should repeat these placeholders and the like.
-    masked: Masked | None = None  # This is set if the source holds stand-ins for protected spans.
     guide: Guide | None = None
 
 
@@ -46,33 +46,40 @@ class Prompter:
         manifest = task_view(self._manifest, options.task, options.prefix)
         spec, model = manifest.text, manifest.model
         source, target = language_choice(spec.languages, options)
-        warnings: list[str | Message] = []
+        warnings: list[Notice] = []
         body = self._encode(text, spec, options, target, warnings)
         tokenizer = self._tokenizer.variant(pretokenized=options.pretokenized)
         if tokenizer.unknown in body and (lost := list(dict.fromkeys(tokenizer.unknowns(text)))):
             named = " ".join(map(repr, lost[:_NAMED])) + " and more" * (len(lost) > _NAMED)
-            warnings.append(f"The model's vocabulary lacks {named}, which it cannot read or write.")
+            cause = f"The model's vocabulary lacks {named}, which it cannot read or write."
+            warnings.append(Notice("unreadable", cause))
         before, after = (self._in_language(ids, source) for ids in (spec.before, spec.after))
         length, limit = len(before) + len(body) + len(after), self._limit
         if length > limit:
             if not options.truncate:
                 owner = "this model's" if limit == model.max_source_tokens else "these engines'"
                 cause = f"The source has {length} tokens, over {owner} limit of {limit}"
-                raise InputError(Message("{cause}. Shorten it, or cut it with {truncate}.", cause=cause))
+                raise SourceTooLongError(
+                    Message("{cause}. Shorten it, or cut it with {truncate}.", cause=cause)
+                )
             body = body[: limit - length]
-            warnings.append(f"The source was truncated from {length} tokens to the limit of {limit}.")
+            warnings.append(
+                Notice("truncated", f"The source was truncated from {length} tokens to the limit of {limit}.")
+            )
         if (highest := max(body, default=0)) >= model.source_vocabulary:
             raise InputError(
                 f"The source holds a special or added token (id {highest}) that the model has no "
                 "embedding for. Remove it from the text."
             )
         self._sources.require_memory(len(body))
-        (instruction, rest), translated = split_instruction(text, tokenizer.added_tokens), 0
-        if purpose_of(manifest, text).kind == "translation":
-            translated = len(body) - len(tokenizer.encode((spec.prefix + instruction).strip()))
-        spans = () if options.protect else expected_spans(manifest, rest, tokenizer.added_tokens)
+        instruction, rest = split_instruction(text, tokenizer.added_tokens)
+        text_tokens = len(body) - len(tokenizer.encode((spec.prefix + instruction).strip()))
+        spans: tuple[str, ...] = ()
+        if not options.protect and purpose_of(manifest, text).kind != "summarisation":
+            found = (rest[mark.start : mark.end] for mark in find_marks(rest))
+            spans = tuple(span for span in found if span not in tokenizer.added_tokens)
         prompt = Prompt(
-            before + body + after, self.rules(options), warnings, translated, expected_spans=spans
+            before + body + after, self.rules(options), warnings, text_tokens, expected_spans=spans
         )
         return self._with_prefix(prompt, options)
 
@@ -109,7 +116,7 @@ class Prompter:
         return dataclasses.replace(prompt, rules=rules, target_prefix=ids)
 
     def _encode(
-        self, text: str, spec: Text, options: Options, target: str | None, warnings: list[str | Message]
+        self, text: str, spec: Text, options: Options, target: str | None, warnings: list[Notice]
     ) -> list[int]:
         tokenizer, text = self._tokenizer.variant(pretokenized=options.pretokenized), spec.prefix + text
         if spec.languages is None or spec.languages.target_slot != "source":
@@ -117,7 +124,7 @@ class Prompter:
         rest, target = untagged(spec.languages, text, target, options)
         if target is None:
             warning = "No {target_lang} was given, so the model picks one. {choices}"
-            warnings.append(Message(warning, choices=choices(spec.languages)))
+            warnings.append(Notice("options", Message(warning, choices=choices(spec.languages))))
         if target in (None, NO_LANGUAGE):
             return tokenizer.encode(text)
         if spec.kind == "sentencepiece":  # which would cut Marian's code into pieces

@@ -1,58 +1,78 @@
-"""The prompts that a sentence with protected spans is decoded from, one after another until one works."""
+"""Decoding a segment with stand-ins for its spans, and guiding the search if the model loses one."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from blockdraft.errors import InputError
-from blockdraft.options import Options
+from blockdraft.text.context import Context
+from blockdraft.text.decoding import Outputs, Task
 from blockdraft.text.documents import Segment
-from blockdraft.text.prompt import Prompt, Prompter
+from blockdraft.text.output import Output
+from blockdraft.text.prompt import Prompt
 from blockdraft.text.sentences import unwrapped
+from blockdraft.text.splicing import spliced
 from blockdraft.text.stand_ins import Masked
 from blockdraft.text.tokenizer import Tokenizer
 
-_BONUSES = (0.0, 2.0, 5.0)  # what each retry adds to the logit of a stand-in that is due
+_BONUSES = (0.0, 2.0, 5.0)  # Each retry adds one of these to the logit of a stand-in that is due.
 _BAN = -1e9
 
 
-def attempts(
-    instruction: str,
-    segment: Segment,
-    prompter: Prompter,
-    tokenizer: Tokenizer,
-    options: Options,
-    *,
-    guided: bool,
-) -> Iterator[Prompt]:
-    """Yield a prompt that leaves the search as it is, and then the retries, if the segment has spans.
+def decode_protected(context: Context, segment: Segment) -> Task[Outputs]:
+    """Return the model's own output, with the spans put back. Only a lost span makes it decode again."""
+    is_summary, tried = context.purpose.kind == "summarisation", dict[int, Outputs]()
+    for masked, prompt in prompts(context, segment):
+        if not (segment.marks or segment.spellings or segment.escape is not str):
+            return (yield from context.as_it_is(prompt))
+        outputs = yield from context.decode(prompt)
+        render = partial(spliced, masked, is_summary=is_summary)
+        faults = 0 if is_summary else masked.faults(outputs[0].written)
+        tried.setdefault(
+            faults, [[_finished(context, masked, prompt, replace(each, render=render))] for each in outputs]
+        )
+        if not faults:
+            break
+    return tried[min(tried)]
 
-    A retry changes the logits only if the search can be `guided`.
-    """
 
-    def build(text: str) -> Prompt:
-        return prompter.build(instruction + (unwrapped(text) if options.split_sentences else text), options)
+def prompts(context: Context, segment: Segment, frame: str = "{}") -> Iterator[tuple[Masked, Prompt]]:
+    """Yield a prompt that leaves the search as it is, and then the retries, if the segment has spans."""
 
+    def build(masked: Masked) -> Prompt:
+        text = unwrapped(masked.text) if context.options.split_sentences else masked.text
+        if masked.stand_ins and (prefix := context.options.target_prefix):
+            return context.with_options(target_prefix=masked.hidden_in(str(prefix))).prompt(
+                frame.format(text)
+            )
+        return context.prompt(frame.format(text))
+
+    masked = Masked(segment, context.tokenizer)
+    yield masked, build(masked)
     if not segment.marks:
-        yield build(segment.text)
         return
-    masked = Masked(segment, tokenizer)
-    yield replace(build(masked.text), masked=masked)
-    # A number is mostly one token, which a bonus can reach.
-    masked = Masked(segment, tokenizer, numbers=True)
+    masked = Masked(segment, context.tokenizer, numbers=True)  # A bonus can reach a number's one token.
     try:
-        prompt = replace(build(masked.text), masked=masked)
+        prompt = build(masked)
     except InputError:  # These stand-ins have taken the source over its limit.
         return
-    for bonus in _BONUSES if guided else [0.0]:
-        yield replace(prompt, guide=_Guide(masked, tokenizer, options, bonus) if guided else None)
+    for bonus in _BONUSES if context.has_logits else [0.0]:
+        yield (
+            masked,
+            replace(prompt, guide=_Guide(masked, context.tokenizer, bonus) if context.has_logits else None),
+        )
+
+
+def _finished(context: Context, masked: Masked, prompt: Prompt, output: Output) -> Output:
+    misplaced = [] if context.purpose.kind == "summarisation" else masked.warnings(output.written)
+    return replace(output, warnings=context.warnings(prompt, output) + misplaced)
 
 
 class _Guide:
     """Bans a stand-in that would repeat or break the nesting, and favours those that are due."""
 
-    def __init__(self, masked: Masked, tokenizer: Tokenizer, options: Options, bonus: float) -> None:
-        self._masked, self._bonus = masked, bonus
-        self._tokenizer = tokenizer.variant(pretokenized=options.pretokenized)
+    def __init__(self, masked: Masked, tokenizer: Tokenizer, bonus: float) -> None:
+        self._masked, self._tokenizer, self._bonus = masked, tokenizer, bonus
         self._spellings: dict[str, list[list[int]]] = {}
 
     def __call__(self, history: list[int]) -> list[tuple[int, float]]:

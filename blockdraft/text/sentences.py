@@ -1,27 +1,30 @@
-"""Splitting paragraphs, for translators that were trained on single sentences."""
+"""Splitting paragraphs, for translators that were trained on single sentences.
+
+sentencex finds most ends of sentences. The rules here add those that it misses, and keep ordinals whole.
+"""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 
-from blockdraft.text.wrapping import CJK, split_at_hard_breaks
+from blockdraft.text.wrapping import CJK, opens_sentence, split_at_hard_breaks
 
-# What an input may start with that each of its sentences needs: T5's task, or the tag of a language or
-# style, as Marian, MADLAD and M2M100 spell it.
-_TASK = re.compile(r"translate (?:from )?\w{1,40} (?:in)?to \w{1,40}(?: \w{1,40})?:", re.IGNORECASE)
-_TAG = re.compile(r">>[\w-]{1,40}<<|<2[^\W\d][\w-]{0,40}>|__[a-z]{2,3}(?:[_-][^\W_]{2,8})?__")
-# Added tokens that belong to the first sentence: words, placeholders, markup, and a tokenizer's own.
-_NOT_A_TAG = re.compile(
-    r"[\W_]*|(?:[^\W_]|[-' ])+|%\w|\{\w*\}|</.*|<.*/>|<(?:\w|h\d|extra_id_\d+|pad|unk|mask\w*)>"
-)
 _ITEM_NUMBER = re.compile(r"\d{1,3}[.)]")
-_GAP = re.compile(r"\s{0,8}")
-_MAX_TAGS = 8  # an instruction is repeated for each sentence, so its length is bounded
 _SPACE = re.compile(r"\s")
 _SPACES = re.compile(r"\s+")
 _HYPHENATED = re.compile(r"\w-\s+(?!(?:and|or|to|und|oder)\s)\w")  # but not "pre- and post-war"
-_OPENING = "\"'([“„«"
+_OPENING, _CLOSING = "\"'([“\u2018„«「『\uff08", "\"')]”\u2019“»」』\uff09"
+_QUOTE = re.compile(rf"(?!(?<=\w)['\u2019]\w)[{re.escape(_OPENING + _CLOSING)}]")
+_AFTER_STOP = re.compile(r"""(["')\]”\u2019»」』\uff09]{0,3})(\s*)""")
+_QUOTATION = re.compile(r"""(?<=[:,]\s)["“«]|(?<=\uff1a)[“「]|(?<=\s)\(""")
+# Khmer and Tibetan have stops of their own, and Thai has only a space, which also stands around names.
+_OTHER_END = re.compile(r"[។៕།༎][\s།]*|(?<=[ก-๛]{11}[ก-ๅ็-๎]) +(?=[ก-ไ][ก-๛]{11})")
+_DOUBTFUL_END = re.compile(r"(?:…|\b(?:[Nn]o|etc|min|max)\.)\s+(?=(\w+))")
+_ABBREVIATION = re.compile(r"\b(?:approx|incl|excl|mln|bln|bn|Ltd|[^\W\d_a-z])\.\s+(?=(\w+))")
+_NO_START = re.compile(r"[:;,]|[-\u2013—] [a-z]")
+_ORDINAL = re.compile(r"(?<![\w.,:])\d{1,3}\.\s+(?=(\w+))")
+_WRITE_ORDINALS_WITH_A_STOP = frozenset("bs cs da de et fi hr hu is lv nb nn no pl sk sl sr tr".split())  # noqa: SIM905
 _MAX_WORD = 40  # characters
 _WINDOW = 2000  # characters; sentencex takes quadratic time to pair quotes
 
@@ -35,24 +38,13 @@ def is_sentence(piece: str) -> bool:
     return has_words(piece) and not _ITEM_NUMBER.fullmatch(piece)
 
 
-def split_instruction(text: str, tags: Collection[str] = ()) -> tuple[str, str]:
-    """Return the task or tags that start a text, and the rest. `tags` are the checkpoint's added tokens."""
-    end, start = 0, _after_gap(text, 0)
-    for _ in range(_MAX_TAGS):
-        found = _TAG.match(text, start) or _TASK.match(text, start)
-        if not (tag := found[0] if found else _added_tag(text, start, tags)):
-            break
-        end = start = _after_gap(text, start + len(tag))
-    return text[:end], text[end:]
-
-
 def split_sentences(text: str, language: str | None) -> list[str]:
-    """Return sentences and the space around them, which join to `text`. They keep their line breaks."""
+    """Return sentences and what stands between them, which join to `text`. They keep their line breaks."""
     code = iso_639_1(language or "en")
     segments = [
         run[start:end]
         for run in split_at_hard_breaks(text, partial(_ends_sentence, language=code))
-        for start, end in pairwise([0, *_boundaries(run, code), len(run)])
+        for start, end in pairwise(sorted({0, *_cuts(run, code), len(run)}))
     ]
     return [part for segment in segments for part in segment.partition(segment.strip() or segment) if part]
 
@@ -81,17 +73,49 @@ def iso_639_1(language: str) -> str:
     return standardize_tag(code, macro=True)
 
 
-def _after_gap(text: str, start: int) -> int:
-    gap = _GAP.match(text, start)
-    return gap.end() if gap else start
+def _cuts(line: str, language: str) -> set[int]:
+    cuts = {*_boundaries(line, language), *(end.end() for end in _OTHER_END.finditer(line))}
+    cuts |= {end.end() for end in _DOUBTFUL_END.finditer(line) if opens_sentence(end[1])}
+    quoted = set(_quoted_boundaries(line, language)) - cuts
+    cuts |= quoted
+    for no_end in (_ABBREVIATION, _ORDINAL) if language in _WRITE_ORDINALS_WITH_A_STOP else [_ABBREVIATION]:
+        cuts -= {end.end() for end in no_end.finditer(line) if not opens_sentence(end[1])}
+    cuts = {at for at in cuts if not _NO_START.match(line, at)}
+    if cuts & quoted:
+        for start, end in pairwise(sorted({0, *cuts, len(line)})):
+            cuts |= {start + at for at in _around_lone_quotes(line[start:end].rstrip())}
+    return cuts
 
 
-def _added_tag(text: str, start: int, tags: Collection[str]) -> str | None:
-    tag = max((tag for tag in tags if text.startswith(tag, start)), key=len, default="")
-    following, closing = text[start + len(tag) : start + len(tag) + 1], f"</{tag[1:]}"
-    if _NOT_A_TAG.fullmatch(tag) or closing in tags or closing in text:
-        return None
-    return None if tag[-1].isalnum() and following.isalnum() else tag
+def _quoted_boundaries(line: str, language: str) -> Iterator[int]:
+    """sentencex ends no sentence inside quotes or brackets, so it is asked again without them."""
+    if (bare := _QUOTE.sub(" ", line)) == line:
+        return
+    for before, boundary in pairwise([0, *_boundaries(bare, language)]):
+        stop = before + len(bare[before:boundary].rstrip())
+        after = _AFTER_STOP.match(line, stop)
+        assert after is not None
+        following = bare[boundary : boundary + 1]
+        # A name may go on the sentence, as in: "Why?" Ann asked.
+        goes_on = after[1] and line[stop - 1] in "!?" and ")" not in after[1]
+        if (
+            (after[2] or CJK.match(following))
+            and following.isalnum()
+            and not (following.islower() or goes_on)
+        ):
+            yield after.end()
+
+
+def _around_lone_quotes(sentence: str) -> Iterator[int]:
+    """Cut off a quote or bracket whose partner is in another sentence, since a model would add one."""
+    if len(quotes := [quote.start() for quote in _QUOTE.finditer(sentence)]) % 2 == 0:
+        return
+    if quotes[0] == 0 and sentence[0] in _OPENING:
+        yield 1
+    elif quotes[-1] == len(sentence) - 1 and sentence[-1] in _CLOSING:
+        yield quotes[-1]
+    elif _QUOTATION.match(sentence, quotes[-1]):
+        yield from (quotes[-1], quotes[-1] + 1)
 
 
 def _ends_sentence(word: str, next_word: str, language: str) -> bool:

@@ -5,30 +5,40 @@ import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import NamedTuple
 
-from blockdraft.text.documents import Mark, Segment
+from blockdraft.text.documents import ONE, Mark, Segment
+from blockdraft.text.notices import Notice
 from blockdraft.text.sentences import has_words
 from blockdraft.text.streaming import Span, cut
 from blockdraft.text.tokenizer import Tokenizer
 
 # A model moves a bracketed phrase as a whole, and inflects the words around a number as for a count.
 _BRACKETS = ("[]", "()")
-_COUNT = re.compile(r"%[^%]*[difu]|\W*\{+\s*(n|\w*(?i:count|num)\w*)\s*\}+")
+_COUNT = re.compile(r"#|[\d.,]+|%[^%]*[difu]|\W*\{+\s*(n|\w*(?i:count|num)\w*)\s*\}+")
 _UNNUMBERED = re.compile(r"%[^$(%]*[a-zA-Z@]|\{\}")
 _SIGN = re.compile(r"[^\w\s]")
 _MAX_NAME = 80
 _FIRST_NUMBER = 71  # seldom a day, an hour or a count that is written as a word
+_MISPLACED = Notice(
+    "span",
+    "The model did not keep every protected span in order, so some were placed by their position in the "
+    "source. Check where they stand.",
+)
+_SWAPPED = Notice(
+    "span", "Placeholders without a number or a name have changed places. Number them, as in %1$s or {0}."
+)
 
 
 @dataclass(frozen=True)
 class _Slot:
-    text: str  # the span
+    text: str  # the span, as the document spells it
     stand_in: str
     place: float  # in the source, from 0 to 1
     depth: int
+    is_word: bool
     partner: int | None
     padded: tuple[bool, bool]  # whether a space that the source lacks was added before it, and after it
 
@@ -43,9 +53,11 @@ class Masked:
     """A segment whose placeholders are `X1` and so on, or numbers, and whose pairs of tags are brackets."""
 
     def __init__(self, segment: Segment, tokenizer: Tokenizer, *, numbers: bool = False) -> None:
-        segment = _merged(segment)
+        self.segment = segment = _merged(segment)
         text, marks, pairs, plain = segment.text, segment.marks, segment.partners(), segment.blanked()
-        brackets = [pair for pair in _BRACKETS if not {*pair} & {*plain} and not tokenizer.unknowns(pair)]
+        brackets = [
+            pair for pair in _BRACKETS if pairs and not ({*pair} & {*plain} or tokenizer.unknowns(pair))
+        ]
         stand_ins = _bracketed(segment, pairs, brackets)
         if not numbers:
             stand_ins |= _unescaped(segment, {*plain, *"".join(_BRACKETS)}, tokenizer)
@@ -58,12 +70,17 @@ class Masked:
             span, padded = text[mark.start : mark.end], (False, False)
             if (stand_in := stand_ins.get(index)) is None:
                 stand_in = next(counts if numbers or _COUNT.fullmatch(span[:_MAX_NAME]) else names)
+                if mark.name == ONE and not numbers and "1" not in taken:
+                    stand_in = "1"
                 before, after = text[mark.start - 1 : mark.start], text[mark.end : mark.end + 1]
                 touches = index > 0 and end == mark.start and index - 1 not in stand_ins
                 padded = touches or before.isalnum(), after.isalnum()
             parts += [text[end : mark.start], " " * padded[0], stand_in, " " * padded[1]]
             place, end = mark.start / max(len(text) - len(span), 1), mark.end
-            self._slots.append(_Slot(span, stand_in, place, mark.depth, pairs.get(index), padded))
+            source = segment.source(mark.start, mark.end)
+            self._slots.append(
+                _Slot(source, stand_in, place, mark.depth, mark.is_word, pairs.get(index), padded)
+            )
         self.text = "".join(parts) + text[end:]
         self._indices = defaultdict[str, list[int]](list)
         for index, slot in enumerate(self._slots):
@@ -80,6 +97,20 @@ class Masked:
         slots = [edit.slot for edit in self._found(output)]
         placed = [slot for slot in slots if slot is not None]
         return len(self._slots) + len(slots) - 2 * len(placed) or int(not self._nests(placed))
+
+    def has_every_word(self, output: str) -> bool:
+        """Tell whether an output has lost only tags and emoji, for which a place can be found."""
+        placed = {edit.slot for edit in self._found(output)}
+        return all(index in placed for index, slot in enumerate(self._slots) if slot.is_word)
+
+    def without_stand_ins(self, output: str) -> str:
+        return self._pattern.sub(lambda found: " " if found[0] in self._indices else found[0], output)
+
+    def hidden_in(self, prefix: str) -> str:
+        """Return a target prefix with the stand-in of each span that it holds."""
+        for slot in self._slots:
+            prefix = prefix.replace(slot.text, slot.stand_in, 1)
+        return prefix
 
     def due(self, output: str) -> set[str]:
         """Return the stand-ins that may come next in an unfinished output."""
@@ -98,25 +129,18 @@ class Masked:
             and (slot.depth >= 0 or slot.partner is None or [slot.partner] == paired[-1:])
         }
 
-    def warnings(self, output: str) -> list[str]:
+    def warnings(self, output: str) -> list[Notice]:
         if self.faults(output):
-            return [
-                "The model did not keep every protected span in order, so some were placed by their position "
-                "in the source. Check where they stand."
-            ]
+            return [_MISPLACED]
         order = [edit.slot for edit in self._found(output) if edit.slot is not None]
         unnumbered = [index for index in order if _UNNUMBERED.fullmatch(self._slots[index].text)]
-        if unnumbered != sorted(unnumbered):
-            return [
-                "Placeholders without a number or a name have changed places. Number them, as in %1$s or {0}."
-            ]
-        return []
+        return [_SWAPPED] * (unnumbered != sorted(unnumbered))
 
-    def restored(self, spans: list[Span]) -> list[Span]:
-        """Return the output with each protected span exactly once, whatever the model wrote."""
+    def restored(self, spans: list[Span], *, adds_lost: bool = True) -> list[Span]:
+        """Return the output with each protected span exactly once, or without `adds_lost`, at most once."""
         output = "".join(span.text for span in spans)
         restored, end = [], 0
-        for start, stop, index in self._edits(output):
+        for start, stop, index in self._edits(output) if adds_lost else self._found(output):
             text, (left, right) = "", (False, output[start - 1 : start] in " ")
             if index is not None:
                 slot = self._slots[index]
@@ -193,11 +217,13 @@ def _merged(segment: Segment) -> Segment:
         if mark.depth > 0 and index in pairs:
             end = marks[pairs[index]].end
             if bisect_left(words, mark.start) == bisect_left(words, end):
-                mark = Mark(mark.start, end)
+                mark = Mark(
+                    mark.start, end, is_word=any(each.is_word for each in marks[index : pairs[index]])
+                )
         if merged and merged[-1].end == mark.start and not (mark.depth or merged[-1].depth):
-            mark = merged.pop()._replace(end=mark.end)
+            mark = Mark(merged[-1].start, mark.end, is_word=merged.pop().is_word or mark.is_word)
         merged.append(mark)
-    return Segment(segment.text, merged)
+    return replace(segment, marks=merged)
 
 
 def _unescaped(segment: Segment, taken: set[str], tokenizer: Tokenizer) -> dict[int, str]:

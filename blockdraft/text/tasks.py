@@ -1,48 +1,49 @@
-"""What is done with one input: cut it into sources, decode each, check and retry it, and join the outputs."""
+"""What is done with one input: decide what it asks for, cut it into segments, and give each its task."""
 
 import logging
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import tee
+from itertools import chain
 
-from blockdraft.bundle import formats
-from blockdraft.bundle.manifest import Manifest
+from blockdraft.bundle.manifest import NO_LANGUAGE, OTHER, Manifest, Purpose
 from blockdraft.bundle.tasks import for_task, task_view
-from blockdraft.engines.rows import Source
 from blockdraft.errors import Message, OptionError
 from blockdraft.options import Options
 from blockdraft.runtime.core import Runtime
+from blockdraft.text import notices
 from blockdraft.text.answer import Answer
-from blockdraft.text.checks import SEVERAL_SENTENCES, SPLIT_SUMMARY
-from blockdraft.text.decoding import Attempt, Attempts, Decoding
-from blockdraft.text.documents import Reader, Segment, read_document
-from blockdraft.text.languages import language_choice
+from blockdraft.text.context import Context
+from blockdraft.text.decoding import Decoding, Outputs, Task, Wait, together
+from blockdraft.text.directions import with_direction
+from blockdraft.text.documents import CHOICE, Reader, Segment, read_choice, read_document
+from blockdraft.text.instructions import named_task, purpose_of, split_instruction, split_request
+from blockdraft.text.languages import language_choice, untagged
+from blockdraft.text.notices import Notice
+from blockdraft.text.output import Output
 from blockdraft.text.prompt import Prompt, Prompter, require_text
-from blockdraft.text.protection import attempts
-from blockdraft.text.purposes import purpose_of
-from blockdraft.text.sentences import (
-    has_words,
-    split_instruction,
-    split_sentences,
-)
+from blockdraft.text.protection import decode_protected
+from blockdraft.text.sentences import has_words, iso_639_1
+from blockdraft.text.summarisation import summarise
 from blockdraft.text.tokenizer import Tokenizer
+from blockdraft.text.translation import translate
 
 logger = logging.getLogger(__name__)
 
+SegmentTask = Callable[[Context, Segment], Task[Outputs]]
+
 
 class TextTasks:
-    """Each task returns an `Answer` at once. A `Submission` then decodes it, however its caller waits."""
+    """Each method returns an `Answer` at once. A `Submission` then decodes it, however its caller waits."""
 
     def __init__(self, runtime: Runtime, tokenizer: Tokenizer, prompter: Prompter) -> None:
         self._runtime, self._tokenizer, self._prompter = runtime, tokenizer, prompter
-        self._guided = formats.has_full_verifier(runtime.bundle.manifest)  # A retry may change logits.
         self._named_default_language = False
 
     def checked(self, options: Options | None) -> Options:
         """Complete the options, or refuse those that do not suit this model before any input is read."""
-        options = options or Options()
+        options = with_direction(self._runtime.bundle, options or Options())
         task = for_task(self._runtime.bundle, options.task, options.prefix)
         options = self._runtime.checked(options, self._prompter.rules(options), task)
         if options.pretokenized and task.manifest.model.family != "fairseq":
@@ -66,97 +67,182 @@ class TextTasks:
         """
         if reader is None:  # With a reader, the limit on characters holds for each segment.
             require_text(text)
-        options = _seeded(options)
-        instruction, body = split_instruction(text, self._tokenizer.added_tokens)
-        split = partial(self._sentences, instruction, options=options)
-        read = partial(read_document, body, protect=options.protect, reader=reader)
-        document: Iterable[str | Segment]
-        if options.protect or options.split_sentences or reader:
-            document = read(split=split if options.split_sentences else None)
-        else:
-            instruction, document = "", [Segment(text) if has_words(text) else text]
+            options, text = self._with_named_task(options, text)
+        context, body = self._read_instruction(text, options)
+        kind, options = context.purpose.kind, context.options
+        read = partial(read_document, body, protect=bool(options.protect), reader=reader)
+        is_one_summary = kind == "summarisation" and not (options.split_sentences or reader)
+        task: SegmentTask = translate if kind == "translation" and not options.raw else decode_protected
+        document: Iterable[str | Segment] = [Segment(body) if has_words(body) else body]
+        if is_one_summary:
+            task = partial(_summarise, on_source=on_source)
+        elif options.protect or options.split_sentences or reader:
+            document = read(split=context.splitter)
+        elif has_words(text):
+            context, document = replace(context, instruction=""), [Segment(text)]
+        parts = _decodings(context, document, partial(_with_choices, task), on_source)
 
-        parts: list[str | list[Decoding]] = []
-        for piece in document:
-            if isinstance(piece, str):  # The skeleton passes through, since a model would invent something.
-                parts.append(piece)
-                continue
-            for _ in range(max(int(options.num_beams), options.num_hypotheses)):
-                on_source()
-            prompts = attempts(
-                instruction, piece, self._prompter, self._tokenizer, options, guided=self._guided
-            )
-            parts.append(self._decodings(prompts, options))
-
-        purpose = purpose_of(self._view(options), text).kind
-        segments, warnings = sum(isinstance(part, list) for part in parts), []
-        if purpose == "translation" and not options.split_sentences:
-            sentences = sum(isinstance(piece, Segment) for piece in read(split=split))
-            if sentences > max(segments, 1):
-                warnings.append(SEVERAL_SENTENCES)
-        if purpose == "summarisation" and options.split_sentences and segments > 1:
-            warnings.append(SPLIT_SUMMARY)
-        return self._answer(parts, options, warnings)
+        segments, warnings = sum(isinstance(part, Decoding) for part in parts[0]), list[Notice]()
+        if kind == "translation" and not options.split_sentences:
+            sentences = sum(isinstance(piece, Segment) for piece in read(split=context.sentences))
+            warnings += [notices.SEVERAL_SENTENCES] * (sentences > max(segments, 1))
+        if kind == "summarisation" and options.split_sentences and segments > 1:
+            warnings.append(notices.SPLIT_SUMMARY)
+        return _answer(context, parts, warnings, is_document=bool(reader and reader.markup))
 
     def from_ids(self, source_ids: list[int], options: Options) -> Answer:
         """Decode ids as they are."""
-        prompt = self._prompter.from_ids(source_ids, options)
-        return self._answer([self._decodings([prompt], _seeded(options))], options, [])
+        context, prompt = self._context(options), self._prompter.from_ids(source_ids, options)
+        return _answer(context, _decodings(context, [Segment("")], lambda own, _: own.as_it_is(prompt)), [])
 
     def from_pair(self, pair: tuple[str, str], options: Options) -> Answer:
         """Score a target for its source."""
-        prompt = self._prompter.for_scoring(*pair, options)
-        return self._answer([self._decodings([prompt], options)], options, [])
+        context, prompt = self._context(options), self._prompter.for_scoring(*pair, options)
+        return _answer(context, [[Decoding(_score(context, prompt), Segment(""))]], [])
 
-    def _decode(self, prompts: Iterable[Prompt], options: Options) -> Attempts:
-        """Decode one segment from each prompt in turn, until an output keeps every protected span."""
-        tokenizer, faults = self._tokenizer.variant(pretokenized=options.pretokenized), dict[int, Attempt]()
-        for prompt in prompts:
-            source, task = Source.of_ids(prompt.source_ids), self._view(options)
-            request = self._runtime.request(
-                source, prompt.rules, options, task, prompt.target_prefix, prompt.guide
-            )
-            yield (attempt := Attempt(prompt, request))
-            if request.error or not prompt.masked:
-                return attempt
-            faults.setdefault(
-                prompt.masked.faults(tokenizer.decode(request.hypothesis(0).tokens[1:])), attempt
-            )
-            if 0 in faults:
-                break
-        return faults[min(faults)]
+    def _context(self, options: Options) -> Context:
+        if options.samples and options.seed is None:
+            options = replace(options, seed=secrets.randbits(63))
+        tokenizer = self._tokenizer.variant(pretokenized=options.pretokenized)
+        return Context(self._runtime, self._prompter, tokenizer, self._view(options), options, OTHER)
 
-    def _decodings(self, prompts: Iterable[Prompt], options: Options) -> list[Decoding]:
-        """Each sample is decoded by itself, from the next seed. The hypotheses of beams share a decoding."""
-        if options.seed is None or not options.samples:
-            return [Decoding(self._decode(prompts, options))]
-        logprobs = options.logprobs or options.num_hypotheses > 1  # Several samples each have a score.
-        return [
-            Decoding(self._decode(own, replace(options, seed=seed % 2**64, logprobs=logprobs)))
-            for seed, own in enumerate(tee(prompts, options.num_hypotheses), options.seed)
-        ]
-
-    def _sentences(self, instruction: str, text: str, options: Options) -> list[str]:
+    def _with_named_task(self, options: Options, text: str) -> tuple[Options, str]:
+        """A text that starts with the prefix of a task asks for that task, rather than for two prefixes."""
         manifest = self._view(options)
-        chosen = language_choice(manifest.text.languages, options)[0] or options.source_lang
-        return split_sentences(
-            text, chosen or self._tokenizer.language or purpose_of(manifest, instruction).source_language
-        )
+        if options.raw or not manifest.text.prefix or (named := named_task(manifest, text)) is None:
+            return options, text
+        return self.checked(replace(options, task=named[0], prefix=None)), named[1]
 
-    def _answer(self, parts: list[str | list[Decoding]], options: Options, warnings: list[Message]) -> Answer:
-        tokenizer, answers = self._tokenizer.variant(pretokenized=options.pretokenized), []
-        for index in range(options.num_hypotheses):
-            sample, rank = (index, 0) if options.samples else (0, index)
-            own = [part if isinstance(part, str) else part[sample] for part in parts]
-            answers.append(Answer(own, tokenizer, options, warnings, rank=rank))
-        answers[0].others = answers[1:]
-        return answers[0]
+    def _read_instruction(self, text: str, options: Options) -> tuple[Context, str]:
+        """Return the context that a text asks for, with no option left open, and the text to work on."""
+        context = self._context(options)
+        manifest, (instruction, body) = (
+            context.manifest,
+            split_instruction(text, self._tokenizer.added_tokens),
+        )
+        purpose = purpose_of(manifest, text)
+        is_asked = purpose != manifest.purpose
+        if is_asked and not instruction:
+            instruction, body = split_request(text)
+        if is_asked and not instruction:  # Only the model can tell where this request ends.
+            context = context.with_options(raw=True)
+        purpose = self._with_languages(purpose, manifest, instruction, options)
+        is_on = purpose.kind == "translation" and not context.options.raw
+        left_open = {name: is_on for name in ("split_sentences", "protect") if getattr(options, name) is None}
+        return replace(context.with_options(**left_open), purpose=purpose, instruction=instruction), body
+
+    def _with_languages(
+        self, purpose: Purpose, manifest: Manifest, instruction: str, options: Options
+    ) -> Purpose:
+        languages = manifest.text.languages
+        source, target = language_choice(languages, options)
+        if languages and languages.target_slot == "source":
+            _, target = untagged(languages, instruction, target, options)
+        if purpose.kind == "translation" and source and source == target:  # It was tuned for one language.
+            purpose = OTHER
+        source = source or options.source_lang or self._tokenizer.language or purpose.source_language
+        target = purpose.target_language if target in (None, NO_LANGUAGE) else target
+        return Purpose(purpose.kind, source and iso_639_1(source), target and iso_639_1(target))
 
     def _view(self, options: Options) -> Manifest:
         return task_view(self._runtime.bundle.manifest, options.task, options.prefix)
 
 
-def _seeded(options: Options) -> Options:
-    return (
-        replace(options, seed=secrets.randbits(63)) if options.samples and options.seed is None else options
+def _decodings(
+    context: Context,
+    document: Iterable[str | Segment],
+    task: SegmentTask,
+    on_source: Callable[[], None] = lambda: None,
+) -> list[list[str | Decoding]]:
+    """Return the parts of each sample, which is decoded from the next seed. Beams share one list of parts."""
+    options, pieces = context.options, list[str | Segment]()
+    for piece in document:
+        pieces.append(piece)
+        for _ in range(max(int(options.num_beams), options.num_hypotheses) * isinstance(piece, Segment)):
+            on_source()
+    if options.seed is None or not options.samples:
+        return [_start(context, pieces, task)]
+    logprobs = options.logprobs or options.num_hypotheses > 1  # Several samples each have a score.
+    seeds = range(options.seed, options.seed + options.num_hypotheses)
+    return [
+        _start(context.with_options(seed=seed % 2**64, logprobs=logprobs), pieces, task) for seed in seeds
+    ]
+
+
+def _start(context: Context, pieces: list[str | Segment], task: SegmentTask) -> list[str | Decoding]:
+    """A target prefix starts the first segment, and the last one makes up a caller's minimum length."""
+    count, minimum = sum(isinstance(piece, Segment) for piece in pieces), context.options.min_new_tokens
+    if minimum and count > 1:
+        context = context.with_options(min_new_tokens=None)
+    parts, started = list[str | Decoding](), list[Decoding]()
+    for piece in pieces:
+        if isinstance(piece, str):  # The skeleton passes through, since a model would invent something.
+            parts.append(piece)
+            continue
+        if len(started) == 1:
+            context = context.with_options(target_prefix=None)
+        if minimum and len(started) == count - 1 > 0:
+            task = partial(_at_least, minimum, list(started), task)
+        started.append(Decoding(task(context, piece), piece))
+        parts.append(started[-1])
+    return parts
+
+
+def _at_least(
+    minimum: int, earlier: list[Decoding], task: SegmentTask, context: Context, last: Segment
+) -> Task[Outputs]:
+    [outputs] = yield from together([task(context, last)])
+    for decoding in earlier:
+        while not decoding.done:
+            yield Wait(decoding.waiting)
+
+    def fewest(outputs: Outputs) -> int:
+        return min((sum(len(each.token_ids) - each.uncounted for each in own) for own in outputs), default=0)
+
+    if (missing := minimum - sum(fewest(decoding.outputs) for decoding in earlier)) <= fewest(outputs):
+        return outputs
+    return (yield from task(context.with_options(min_new_tokens=missing), last))
+
+
+def _with_choices(task: SegmentTask, context: Context, segment: Segment) -> Task[Outputs]:
+    """An ICU plural is one word to its sentence, so its branches are decoded first, each by itself."""
+    warnings: list[Notice] = []
+    for mark in (mark for mark in segment.marks if mark.name == CHOICE):
+        own = context.with_options(target_prefix=None, min_new_tokens=None, num_hypotheses=1)
+        pieces = list(read_choice(segment.part(mark.start, mark.end), context.splitter))
+        decoded = yield from together(
+            _with_choices(task, own, each) for each in pieces if isinstance(each, Segment)
+        )
+        branches = (outputs for [outputs] in decoded)
+        texts = (
+            each if isinstance(each, str) else "".join(own.text for own in next(branches)) for each in pieces
+        )
+        segment = segment.respelt(mark, "".join(texts))
+        warnings += (warning for [outputs] in decoded for output in outputs for warning in output.warnings)
+    outputs = yield from task(context, segment)
+    extra = [Output.verbatim("", context.tokenizer, *warnings)] if warnings else []
+    return [[*chain(extra, own)] for own in outputs]
+
+
+def _summarise(context: Context, segment: Segment, on_source: Callable[[], None]) -> Task[Outputs]:
+    return summarise(context, segment.text, on_source)
+
+
+def _score(context: Context, prompt: Prompt) -> Task[Outputs]:
+    [output] = yield from context.decode(prompt)
+    return [[replace(output, warnings=prompt.warnings)]]
+
+
+def _answer(
+    context: Context,
+    samples: list[list[str | Decoding]],
+    warnings: list[Notice],
+    *,
+    is_document: bool = False,
+) -> Answer:
+    first, *first.others = (
+        Answer(parts, context.tokenizer, context.options, warnings, rank=rank, is_document=is_document)
+        for parts in samples
+        for rank in context.ranks
     )
+    return first

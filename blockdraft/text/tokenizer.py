@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -51,8 +52,14 @@ class Tokenizer(ABC):
     def _join(self, ids: list[int]) -> str:
         """Return the text without special tokens."""
 
-    def decode(self, ids: list[int]) -> str:
-        return self._cleaned(self._join(ids)).strip()
+    def decode(self, ids: list[int], letters: Sequence[str] = ()) -> str:
+        """The first unknown tokens are written as `letters`, and any others as nothing."""
+        text = self._join(ids)
+        gaps = (at for at, token in enumerate(ids) if token == self.target_unknown) if letters else ()
+        for at, letter in reversed(list(zip(gaps, letters, strict=False))):
+            offset = len(self._join(ids[:at]))
+            text = text[:offset] + letter + text[offset:]
+        return self._cleaned(text).strip()
 
     def piece(self, token: int, before: int | None) -> str:
         """Return one token's text, with the space that parts it from the token before."""

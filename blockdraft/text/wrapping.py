@@ -18,6 +18,9 @@ _ITEM = re.compile(
     r"[•‣◦▪●・]|(?:[-*+>\u2013]|\(?(?:\d{1,3}|[a-zA-Z]|[ivx]{2,4})\)|(?:\d{1,3}\.)+|[a-h]\.(?! \w\.))\s"
 )
 _NUMBER = re.compile(r"(?!1\.)\d+\.\s")  # as in CommonMark, only 1 can start a list in mid-sentence
+_GREETING = re.compile(
+    r"(?i)(?:hi|hello|hey|dear|good|morning|hallo|liebe|sehr|bonjour|salut|cher|hola).{0,40}$"
+)
 _LABEL = re.compile(r"\w{1,30}(?: \w{1,30})?[:=]\s")
 # Function words. No heading ends in one, and only the start of a sentence gives one a capital.
 _LINKS = frozenset(
@@ -26,8 +29,8 @@ _LINKS = frozenset(
     le la les un une du de et à au aux en dans el los las del una y con por para il di e""".split()  # noqa: SIM905
 )
 _OPENERS = _LINKS | frozenset(
-    """it we you he she they this these there our your if when please
-    es er wir ich je nous vous elle""".split()  # noqa: SIM905
+    """it we you he she they this these there our your my i if when what why how please thanks nobody
+    es er sie wir ich je nous vous elle""".split()  # noqa: SIM905
 )
 _MIN_COLUMNS = 16  # no text is wrapped narrower
 _MIN_FILL = 0.9  # of the next line's width; proportional type and wrapping by hand are ragged
@@ -64,6 +67,10 @@ def is_unfinished(line: str) -> bool:
     return len(words) > 2 and words[-1] in _LINKS
 
 
+def opens_sentence(word: str) -> bool:
+    return word.istitle() and word.lower() in _OPENERS
+
+
 def columns(line: str) -> int:
     return len(line) + (0 if line.isascii() else sum(east_asian_width(char) in "WF" for char in line))
 
@@ -93,11 +100,14 @@ def _continues(previous: str, line: str, following: str, *, reaches_stop: bool) 
     words, next_words = _WORD.findall(line), _WORD.findall(following)
     if (is_item := _ITEM.match(line)) and following[0].isspace():
         return True
+    if not previous and line.endswith(",") and _GREETING.match(line):
+        return False
     if (first := next_words[0])[0].islower():
-        return reaches_stop or max(len(words), len(next_words)) > 2  # or else a list without bullets
-    if is_unfinished(line) and (first == "The" or not _opens_sentence(first)):  # as in "in The Hague"
+        # Short lines with no stop in sight are a list without bullets, or a chat.
+        return reaches_stop or is_unfinished(line) or columns(line) >= 2 * _MIN_COLUMNS
+    if is_unfinished(line) and (first == "The" or not opens_sentence(first)):  # as in "in The Hague"
         return reaches_stop or columns(line) >= 2 * _MIN_COLUMNS
-    if _opens_sentence(first) or not reaches_stop or is_item:
+    if opens_sentence(first) or not reaches_stop or is_item:
         return False
     # A capital, a digit or a script without case says nothing, so `line` is a heading unless it shows more.
     following = following.strip()
@@ -111,7 +121,3 @@ def _continues(previous: str, line: str, following: str, *, reaches_stop: bool) 
     if line.endswith(":") or (is_title and not CJK.search(line) and not following.isupper()):
         return False
     return is_full or line.endswith((",", "\uff0c", "、"))
-
-
-def _opens_sentence(word: str) -> bool:
-    return word.istitle() and word.lower() in _OPENERS

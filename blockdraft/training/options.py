@@ -48,4 +48,4 @@ class TrainingOptions:
     def decoding(self) -> Options:
         """Return the options with which the verifier decodes the training text."""
         shared = ("block_size", "source_lang", "target_lang", "pretokenized")
-        return Options(truncate=True, **{name: getattr(self, name) for name in shared})
+        return Options(raw=True, truncate=True, **{name: getattr(self, name) for name in shared})

@@ -36,7 +36,7 @@ class Finding:
 
 def sample_options(manifest: Manifest, options: Options) -> Options:
     """Return options under which any bundle can decode `SAMPLES`."""
-    return replace(with_any_language(manifest, options), truncate=True)
+    return replace(with_any_language(manifest, options), truncate=True, raw=True)
 
 
 def load_origin(bundle: Bundle, checkpoint: str | None = None) -> Checkpoint:
@@ -63,6 +63,7 @@ def compare(
     progress: Callable[[list[str]], Iterable[str]] = iter,
 ) -> Iterator[Finding]:
     """Yield every difference from the checkpoint, under named settings that may differ only in speed."""
+    settings = {name: replace(generator.tasks.checked(each), raw=True) for name, each in settings.items()}
     options = next(iter(settings.values()))
     manifest = for_task(generator.bundle, options.task, options.prefix).manifest
     reference = Reference(replace(checkpoint, task=manifest.origin.task), manifest, options)

@@ -13,11 +13,11 @@ from blockdraft.serving.body import read_body, require_inputs
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import Neutral, form_fields, json_fields, separated, typed, without_neutral
-from blockdraft.serving.language_codes import Code, Tag
 from blockdraft.serving.protocol import CompletionRequest, plain_request
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
 from blockdraft.serving.service import Service
-from blockdraft.text.documents import Markup, Reader
+from blockdraft.text.documents import Markup, Reader, escape_markup
+from blockdraft.text.language_codes import Code, Tag
 
 # How the paths of DeepL start, served or not. KServe has the rest of /v2.
 PATHS = ("/v2/translate", "/v2/languages", "/v2/usage", "/v2/glossar", "/v2/document", "/v2/write", "/v3/")
@@ -101,7 +101,9 @@ class DeepLAdapter(Adapter):
         splitting = own.split_sentences
         if splitting is None:
             splitting = "nonewlines" if own.tag_handling == "html" else 1
-        self.reader = Reader(_markup(own), splits_lines=splitting == 1)
+        self.reader = Reader(line_breaks="split" if splitting == 1 else "guess")
+        if own.tag_handling:
+            self.reader = Reader(_markup(own, own.tag_handling), self.reader.line_breaks, escape_markup)
         fields = {name: value for name, value in fields.items() if name not in _WITHOUT_EFFECT}
         if splitting and chosen.source:  # It chooses the rules for sentences, even for a model without codes.
             fields["source_lang"] = chosen.source
@@ -145,14 +147,12 @@ def _fields(http: requests.Request, body: bytes) -> dict[str, Any]:
     }
 
 
-def _markup(own: _Translate) -> Markup:
-    if own.tag_handling is None:
-        return Markup()
+def _markup(own: _Translate, dialect: Literal["xml", "html"]) -> Markup:
     ignored, splitting, non_splitting = (
         frozenset(name.strip() for name in (tags.split(",") if isinstance(tags, str) else tags)) - {""}
         for tags in (own.ignore_tags, own.splitting_tags, own.non_splitting_tags)
     )
-    return Markup(own.tag_handling, bool(own.outline_detection), ignored, splitting, non_splitting)
+    return Markup(dialect, bool(own.outline_detection), ignored, splitting, non_splitting)
 
 
 def _languages(codes: list[str], *, as_targets: bool) -> list[dict[str, Any]]:

@@ -12,10 +12,10 @@ from blockdraft.bundle.tasks import task_view
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import converted, form_fields, json_fields, separated, typed, without_neutral
-from blockdraft.serving.language_codes import Code
 from blockdraft.serving.protocol import CompletionRequest, plain_request
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage, remarks
 from blockdraft.serving.service import Service
+from blockdraft.text.language_codes import Code
 
 _RENAMED = {
     "max_tokens": "max_new_tokens",

@@ -1,61 +1,127 @@
 """A document is a skeleton, which passes through unchanged, and segments, which the model reads."""
 
+import html
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
 
 import regex
 
-from blockdraft.text.documents.markup import Markup
+from blockdraft.text.documents.markup import CDATA, Markup
 from blockdraft.text.documents.segment import Mark, Segment
-from blockdraft.text.documents.spans import with_spans
+from blockdraft.text.documents.spans import CHOICE, ONE, with_branches, with_spans
 from blockdraft.text.sentences import has_words, is_sentence
 
-__all__ = ["Mark", "Markup", "Reader", "Segment", "find_marks", "read_document"]
+__all__ = [
+    "CHOICE",
+    "HTML",
+    "ONE",
+    "Mark",
+    "Markup",
+    "Reader",
+    "Segment",
+    "Splitter",
+    "escape_markup",
+    "find_marks",
+    "read_choice",
+    "read_document",
+]
 
-Splitter = Callable[[str], list[str]]  # returns sentences and the space around them, which join to the text
+Splitter = Callable[
+    [str], list[str]
+]  # It returns sentences and what is between them, which join to the text.
 
 _LINE_BREAK = regex.compile(r"[\r\n]+")
+_SPACES = regex.compile(r"[ \t\r\n]+")
 _SENTENCE_END = regex.compile(r"""\p{Sentence_Terminal}["'”»)]*\s*\Z""", regex.REVERSE)
+# Writers put an emoji or a written line break in place of a stop, but also in "I ❤️ Paris".
+_CAPITAL = regex.compile(r"[ \t]*\p{Lu}")
+_PRONOUN = regex.compile(r"\b(?:I|[Ww]e) \Z", regex.REVERSE)
 _PROSE = Markup()
+
+escape_markup = partial(html.escape, quote=False)
 
 
 @dataclass(frozen=True)
 class Reader:
-    """How a format is read."""
+    """How a format is read, and how the model's words are written in it."""
 
-    markup: Callable[[str], list[Mark]] = _PROSE  # finds the format's own syntax, if spans are protected
-    splits_lines: bool = False  # whether every line break ends a sentence
+    markup: Callable[[str], list[Mark]] | None = None  # It finds the format's syntax. Prose has none.
+    line_breaks: Literal["guess", "split", "join"] = "guess"  # This says whether one ends a sentence.
+    escape: Callable[[str], str] = str
+
+
+HTML = Reader(Markup("html"), "join", escape_markup)
 
 
 def read_document(
     text: str, *, protect: bool, split: Splitter | None, reader: Reader | None = None
 ) -> Iterator[str | Segment]:
-    """Yield the skeleton's strings and the segments, in order. Together they spell `text`."""
-    for block in _blocks(text, reader or Reader(), protect=protect):
-        for piece in _sentences(block, split) if split and has_words(block.blanked()) else [block]:
+    """Yield the skeleton's strings and the segments, in order. Together, their sources spell `text`."""
+    reader = reader or Reader()
+    marks = reader.markup(text) if reader.markup else _PROSE(text) if protect else []
+    whole = Segment.read(text, _with_wraps(text, marks) if reader.line_breaks == "join" else marks)
+    cuts = [at for mark in whole.marks if mark.splits for at in (mark.start, mark.end)]
+    if reader.line_breaks == "split":
+        cuts += (found.end() for found in _LINE_BREAK.finditer(whole.blanked()))
+    escape = reader.escape
+    for block in whole.cut(cuts):
+        if block.text in CDATA:
+            escape = str if block.text == CDATA[0] else reader.escape
+        yield from _read_block(replace(block, escape=escape), protect=protect, split=split)
+
+
+def _read_block(block: Segment, *, protect: bool, split: Splitter | None) -> Iterator[str | Segment]:
+    """Read a part of a document in which the format ends no sentence."""
+    block = with_spans(block) if protect else block
+    for run in block.cut(_cuts_at_signs(block)):
+        for piece in _sentences(run, split) if split and has_words(run.blanked()) else [run]:
             start, end = _core(piece)
-            parts = piece.text[:start], piece.part(start, end) if end else "", piece.text[end:]
-            yield from (part for part in parts if part)
+            if end:
+                parts = piece.source(0, start), piece.part(start, end), piece.source(end)
+                yield from (part for part in parts if part)
+                continue
+            choices = [at for mark in piece.marks if mark.name == CHOICE for at in (mark.start, mark.end)]
+            for part in piece.cut(choices):
+                is_choice = part.marks and part.marks[0].name == CHOICE
+                yield from read_choice(part, split) if is_choice else [part.source()]
+
+
+def read_choice(choice: Segment, split: Splitter | None) -> Iterator[str | Segment]:
+    """Read an ICU plural or select, each branch of which is a text of its own."""
+    branches = with_branches(choice)
+    for part in branches.cut(at for mark in branches.marks if mark.splits for at in (mark.start, mark.end)):
+        tags = (mark for mark in _PROSE(part.blanked()) if not mark.reads_as)
+        yield from _read_block(part.with_marks(tags), protect=True, split=split)
 
 
 def find_marks(text: str) -> list[Mark]:
     """Return every span that would be protected in plain text."""
-    return list(with_spans(Segment(text, _PROSE(text))).marks)
+    return list(with_spans(Segment(text, [mark for mark in _PROSE(text) if not mark.reads_as])).marks)
 
 
-def _blocks(text: str, reader: Reader, *, protect: bool) -> Iterator[Segment]:
-    """Cut where the format ends a sentence, and around an emoji or a lone tag that follows a sentence."""
-    whole = Segment(text, reader.markup(text) if protect else ())
-    cuts = [at for mark in whole.marks if mark.splits for at in (mark.start, mark.end)]
-    if reader.splits_lines:
-        cuts += (found.end() for found in _LINE_BREAK.finditer(whole.blanked()))
-    for block in map(with_spans, whole.cut(cuts)) if protect else whole.cut(cuts):
-        between, before = [], 0
-        for mark in block.marks:
-            if not (mark.is_word or mark.depth) and _SENTENCE_END.search(block.text, before, mark.start):
-                between += [mark.start, mark.end]
-            before = mark.end
-        yield from block.cut(between)
+def _with_wraps(text: str, marks: list[Mark]) -> list[Mark]:
+    """Add a mark for each line break outside the others."""
+    spaces = _SPACES.finditer(Segment(text, marks).blanked("X", "X"))
+    return sorted(
+        [*marks, *(Mark(*each.span(), reads_as=" ") for each in spaces if _LINE_BREAK.search(each[0]))]
+    )
+
+
+def _cuts_at_signs(block: Segment) -> Iterator[int]:
+    """Cut around a block of code, and around an emoji or a lone tag that stands between two sentences."""
+    text, before = block.text, 0
+    for mark in block.marks:
+        is_sign = not (mark.is_word or mark.depth)
+        is_stop = is_sign and not mark.name and text[mark.start] != "<" and _CAPITAL.match(text, mark.end)
+        if (
+            mark.splits
+            or (is_sign and _SENTENCE_END.search(text, before, mark.start))
+            or (is_stop and not _PRONOUN.search(text, before, mark.start))
+        ):
+            yield from (mark.start, mark.end)
+        before = mark.end
 
 
 def _sentences(block: Segment, split: Splitter) -> Iterator[Segment]:

@@ -1,5 +1,7 @@
 """What the tags of HTML and XML mean to a translator: which end a sentence, and which hold text to keep."""
 
+import html
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +10,9 @@ from blockdraft.text.documents.segment import Mark
 from blockdraft.text.documents.tags import Dialect, Tag, find_tags
 from blockdraft.text.sentences import has_words
 
+CDATA = ("<![CDATA[", "]]>")
+
+_ENTITY = re.compile(r"&(?:\w{2,32}|#\d{1,7}|#[xX][\da-fA-F]{1,6});")
 # These are HTML's elements. One that is neither a block nor inline is treated as XML's are.
 _BLOCK = frozenset(
     """address article aside blockquote body caption dd details div dl dt fieldset figcaption figure footer
@@ -33,14 +38,33 @@ class Markup:
 
     def __call__(self, text: str) -> list[Mark]:
         marks = list(self._marks(text))
-        return [
+        marks = [
             mark._replace(splits=True) if not is_running and self._follows_outline(mark.name) else mark
             for mark, is_running in zip(marks, _in_running_text(text, marks), strict=True)
         ]
+        return sorted([*marks, *self._entities(text, marks)])
+
+    def _entities(self, text: str, tags: list[Mark]) -> Iterator[Mark]:
+        """Yield the entities between tags. Where output is not escaped, only those within words are read."""
+        start, is_escaped = 0, self.dialect != "text"
+        for tag in [*tags, Mark(len(text), len(text))]:
+            for entity in _ENTITY.finditer(text, start, tag.start):
+                character = html.unescape(entity[0])
+                is_apostrophe = character in "'\u2019" and text[entity.end() : entity.end() + 1].isalpha()
+                is_known = 0 < len(character) <= 2 and character != "\ufffd"
+                if is_known and (is_escaped or character.isalpha() or is_apostrophe):
+                    yield Mark(*entity.span(), reads_as=" " if character in "\r\n" else character)
+            if self.dialect != "text" and text.startswith(CDATA, tag.start):
+                is_escaped = text.startswith(CDATA[1], tag.start)
+            start = tag.end
 
     def _marks(self, text: str) -> Iterator[Mark]:
         """Yield a mark for each tag, but only one for an element that is kept with all that it holds."""
         tags = find_tags(text, self.dialect)
+        if self.dialect == "text":  # Prose also puts a title or a remark between angle brackets.
+            tags = [
+                tag for tag in tags if len(tag.attributes) < 2 or any(value for _, value in tag.attributes)
+            ]
         if self.dialect != "xml":
             tags = [tag._replace(name=tag.name.lower()) for tag in tags]
         element_ends, end = _element_ends(tags), 0
@@ -56,7 +80,7 @@ class Markup:
             # A kept or empty element stands for a word, unless it touches the end of a sentence.
             is_element = bool(tag.name) and not depth and (is_closed or tag.name not in _VOID)
             is_word = is_element and not text.endswith((".", "!", "?", "。"), 0, tag.start)
-            splits = text.startswith(("<![CDATA[", "]]>"), tag.start) or self._always_splits(tag.name)
+            splits = text.startswith(CDATA, tag.start) or self._always_splits(tag.name)
             yield Mark(tag.start, end, depth, tag.name, is_word, splits)
 
     def _keeps(self, tag: Tag) -> bool:

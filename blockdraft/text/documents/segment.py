@@ -1,15 +1,15 @@
 """A stretch of text for the model, with the spans that its translation must leave unchanged."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from operator import attrgetter
-from typing import NamedTuple
+from operator import itemgetter
+from typing import NamedTuple, TypeVar
 
 
 class Mark(NamedTuple):
-    """The place of a protected span in a text."""
+    """The place of a protected span in a text, or of something that the model reads in another spelling."""
 
     start: int
     end: int
@@ -17,22 +17,85 @@ class Mark(NamedTuple):
     name: str = ""  # of a tag
     is_word: bool = False  # whether it is a part of the sentence, as a placeholder is and an emoji is not
     splits: bool = False  # whether no sentence runs across it
-    reads_as: str = ""  # what the model reads in its place: an entity's character, or a space for a line break
+    reads_as: str = (
+        ""  # what the model reads in its place: an entity's character, or a space for a line break
+    )
     must_stay: bool = False  # whether it is a line break that stays even if no word is left to follow it
+
+
+class Spelling(NamedTuple):
+    """How the document spells one character of a segment's text."""
+
+    at: int
+    source: str
+    must_stay: bool = False
+
+
+Placed = TypeVar("Placed", Mark, Spelling)
 
 
 @dataclass(frozen=True)
 class Segment:
-    text: str
-    marks: Sequence[Mark] = ()  # in order, and never overlapping
+    text: str  # This is what the model reads, so its entities are decoded.
+    marks: Sequence[Mark] = ()  # These are the protected spans, in order and never overlapping.
+    spellings: Sequence[Spelling] = ()
+    escape: Callable[[str], str] = str  # It spells what the model writes in the document's format.
+
+    @classmethod
+    def read(cls, source: str, marks: Iterable[Mark]) -> "Segment":
+        """Return a document's text as the model reads it, and move the other marks along."""
+        parts, protected, spellings, end, shift = list[str](), list[Mark](), list[Spelling](), 0, 0
+        for mark in marks:
+            if not mark.reads_as:
+                protected.append(mark._replace(start=mark.start + shift, end=mark.end + shift))
+                continue
+            parts += [source[end : mark.start], mark.reads_as]
+            spellings.append(
+                Spelling(at := mark.start + shift, source[mark.start : mark.end], mark.must_stay)
+            )
+            spellings += (Spelling(at + more, "") for more in range(1, len(mark.reads_as)))
+            end, shift = mark.end, shift + len(mark.reads_as) - (mark.end - mark.start)
+        return cls("".join(parts) + source[end:], protected, spellings)
+
+    def source(self, start: int = 0, end: int | None = None) -> str:
+        """Return the text between two offsets as the document spells it."""
+        parts, end = list[str](), len(self.text) if end is None else end
+        for spelling in _between(self.spellings, start, end):
+            parts += [self.text[start : spelling.at], spelling.source]
+            start = spelling.at + 1
+        return "".join(parts) + self.text[start:end]
+
+    def structure(self) -> str:
+        """Return what the document cannot do without: tags whose partners are outside, and lasting breaks."""
+        pairs = self.partners()
+        tags = [
+            (mark.start, mark.end) for at, mark in enumerate(self.marks) if mark.depth and at not in pairs
+        ]
+        breaks = [(each.at, each.at + 1) for each in self.spellings if each.must_stay]
+        return "".join(self.source(*ends) for ends in sorted(tags + breaks))
+
+    def respelt(self, mark: Mark, source: str) -> "Segment":
+        """Return the segment with another text in the document for one of its spans."""
+        own = [Spelling(at, source if at == mark.start else "") for at in range(mark.start, mark.end)]
+        others = [each for each in self.spellings if not mark.start <= each.at < mark.end]
+        return replace(self, spellings=sorted(others + own))
+
+    def with_marks(self, added: Iterable[Mark]) -> "Segment":
+        """Add protected spans. Of two that overlap, the one that starts first is kept."""
+        marks: list[Mark] = []
+        for mark in sorted([*self.marks, *added]):
+            if not marks or marks[-1].end <= mark.start:
+                marks.append(mark)
+        return replace(self, marks=marks)
 
     def part(self, start: int, end: int) -> "Segment":
         """Return the text between two offsets, neither of which may lie inside a mark."""
-        first, last = (bisect_left(self.marks, at, key=attrgetter("start")) for at in (start, end))
         marks = [
-            mark._replace(start=mark.start - start, end=mark.end - start) for mark in self.marks[first:last]
+            mark._replace(start=mark.start - start, end=mark.end - start)
+            for mark in _between(self.marks, start, end)
         ]
-        return Segment(self.text[start:end], marks)
+        spellings = [each._replace(at=each.at - start) for each in _between(self.spellings, start, end)]
+        return Segment(self.text[start:end], marks, spellings, self.escape)
 
     def cut(self, offsets: Iterable[int]) -> Iterator["Segment"]:
         """Yield the parts between the offsets. They join to the text, and none is empty."""
@@ -62,3 +125,7 @@ class Segment:
             elif mark.depth < 0:  # Nothing may move across a tag that is out of place.
                 opened.clear()
         return pairs
+
+
+def _between(items: Sequence[Placed], start: int, end: int) -> Sequence[Placed]:
+    return items[bisect_left(items, start, key=itemgetter(0)) : bisect_left(items, end, key=itemgetter(0))]

@@ -7,9 +7,9 @@ from blockdraft import Options
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Languages
 from blockdraft.export import export_bundle
-from blockdraft.serving.directions import Directions
 from blockdraft.serving.errors import ApiError
-from blockdraft.serving.language_codes import closest
+from blockdraft.text.directions import Directions
+from blockdraft.text.language_codes import closest
 from tests.bundle.manifests import as_exported
 from tests.tiny_fairseq import save_translator
 

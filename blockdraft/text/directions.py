@@ -1,16 +1,17 @@
 """Which languages a bundle translates between, and the fields that ask it for a pair."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import NO_LANGUAGE, Manifest, Purpose
-from blockdraft.bundle.tasks import task_view
+from blockdraft.bundle.tasks import for_task, task_view
+from blockdraft.errors import OptionError
 from blockdraft.options import Options
-from blockdraft.serving.errors import ApiError
-from blockdraft.serving.language_codes import Tag, closest
+from blockdraft.text.language_codes import Tag, closest
 
+_MAX_CODE = 40  # characters
 _UNCHECKED = "This bundle does not record its target language, so `{field}` was not checked."
 _ASSUMED = "The source was taken to be in {code}, since no language is detected. Give `{field}`."
 
@@ -32,7 +33,7 @@ class Chosen(NamedTuple):
 
 
 class Directions:
-    """The server's own direction comes first, then those of the checkpoint's other tasks."""
+    """The direction of the task in view comes first, then those of the checkpoint's other tasks."""
 
     def __init__(self, bundle: Bundle, defaults: Options) -> None:
         manifest = task_view(bundle.manifest, defaults.task, defaults.prefix)
@@ -50,8 +51,10 @@ class Directions:
     def choose(self, source: str | None, target: str, names: tuple[str, str]) -> Chosen:
         """Return the fields that ask for this pair. `names` are the protocol's names for its two sides."""
         if not self._all:
-            remedy = "Serve one that does, or correct this one's purpose with `export --purpose`"
-            raise ApiError(400, f"This model does not translate, so it has no `{names[1]}`. {remedy}.")
+            remedy = "Use one that does, or correct this one's purpose with `export --purpose`"
+            raise OptionError(
+                f"This model does not translate, so it has no `{names[1]}`. {remedy}.", names[1]
+            )
         into = [each for each in self._all if not each.targets or closest(target, each.targets)]
         if not into:
             raise _unsupported(names[1], target, self.targets)
@@ -75,6 +78,22 @@ class Directions:
         return Chosen({key: value for key, value in fields.items() if value}, source, warnings)
 
 
+def with_direction(bundle: Bundle, options: Options) -> Options:
+    """For a model with no codes for languages, let the target language choose the task."""
+    manifest, target = for_task(bundle, options.task, options.prefix).manifest, options.target_lang
+    if target is None or target == NO_LANGUAGE or manifest.text.languages:
+        return options
+    directions = Directions(bundle, options)
+    if not (directions.targets or manifest.purpose.kind == "translation"):
+        return options
+    source = options.source_lang and options.source_lang[:_MAX_CODE]
+    chosen = directions.choose(source, target[:_MAX_CODE], ("source_lang", "target_lang"))
+    options = replace(
+        options, source_lang=None if options.raw and not options.split_sentences else source, target_lang=None
+    )
+    return replace(options, task=chosen.fields["task"], prefix=None) if "task" in chosen.fields else options
+
+
 def _own_direction(manifest: Manifest, defaults: Options, *, has_tasks: bool) -> Iterator[_Direction]:
     """Yield the direction of the task in view, unless that task is known to do something else."""
     if manifest.purpose.kind == "summarisation":
@@ -96,5 +115,5 @@ def _pair(purpose: Purpose) -> tuple[list[str], list[str]]:
     return [Tag.of(source).language] if source else [], [Tag.of(target).language] if target else []
 
 
-def _unsupported(name: str, code: str | None, choices: list[str]) -> ApiError:
-    return ApiError(400, f"This model has no `{name}` {code!r}. Choose from: {', '.join(choices)}.", name)
+def _unsupported(name: str, code: str | None, choices: list[str]) -> OptionError:
+    return OptionError(f"This model has no `{name}` {code!r}. Choose from: {', '.join(choices)}.", name)

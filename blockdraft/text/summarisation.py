@@ -1,0 +1,78 @@
+"""Summarising a text of any length: one that is over the model's limit is read in parts, and those again."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from msgspec.structs import replace as with_rules
+
+from blockdraft.errors import SourceTooLongError
+from blockdraft.text.context import Context
+from blockdraft.text.decoding import Outputs, Task, together
+from blockdraft.text.documents import Segment, find_marks
+from blockdraft.text.notices import Notice
+from blockdraft.text.protection import decode_protected
+
+_SHRINKAGE = 3  # A part's summary has at most a third of the tokens that a source may have.
+_MARGIN = 0.97  # Sentences can have a few more tokens together than apart.
+
+
+def summarise(context: Context, text: str, on_source: Callable[[], None]) -> Task[Outputs]:
+    """The caller's lengths, prefix and hypotheses are those of the last summary, which alone is returned."""
+    of_parts = context.with_options(
+        target_prefix=None, max_new_tokens=None, min_new_tokens=None, num_hypotheses=1, protect=False
+    )
+    warnings: list[Notice] = []
+    while True:
+        try:
+            marks = find_marks(text) if context.options.protect else []
+            outputs = yield from decode_protected(context, Segment(text, marks))
+            return [[replace(output, warnings=[*warnings, *output.warnings])] for [output] in outputs]
+        except SourceTooLongError as error:
+            parts = list(_parts(of_parts, text))
+            if not warnings:
+                for _ in parts[1:]:
+                    on_source()
+                how = f"so it was summarised in {len(parts)} parts, and their summaries again"
+                warnings.append(Notice("parts", f"The source is over the model's limit, {how}."))
+            summaries = yield from together(_summary(of_parts, part) for part in parts)
+            if len(joined := " ".join(summaries)) >= len(text):
+                raise error
+            text = joined
+
+
+def _summary(context: Context, part: str) -> Task[str]:
+    prompt = context.with_options(truncate=True).prompt(part)
+    limit = min(prompt.rules.max_new_tokens, context.runtime.capabilities.max_source_tokens // _SHRINKAGE)
+    rules = with_rules(
+        prompt.rules, max_new_tokens=limit, min_new_tokens=min(prompt.rules.min_new_tokens, limit // 2)
+    )
+    [output] = yield from context.decode(replace(prompt, rules=rules))
+    return output.written
+
+
+def _parts(context: Context, text: str) -> Iterator[str]:
+    """Pack whole sentences into as few parts as fit the model, of about the same length."""
+    empty = context.with_options(truncate=True).prompt("")
+    room = max(int(_MARGIN * (context.runtime.capabilities.max_source_tokens - len(empty.source_ids))), 1)
+    pieces = [piece for sentence in context.sentences(text) for piece in _fitting(context, sentence, room)]
+    total = sum(size for _, size in pieces)
+    wanted, part, used = total / max(math.ceil(total / room), 2), list[str](), 0
+    for piece, size in pieces:
+        if size and (used + size > room or used >= wanted) and used:
+            yield "".join(part).strip()
+            part, used = [], 0
+        part.append(piece)
+        used += size
+    yield "".join(part).strip()
+
+
+def _fitting(context: Context, piece: str, room: int) -> Iterator[tuple[str, int]]:
+    """Yield a sentence with its tokens, or if it is too long, its halves."""
+    size = 0 if piece == " " else len(context.tokenizer.encode(piece))
+    if size <= room or len(piece) < 2:
+        yield piece, size
+        return
+    middle = max(piece.rfind(" ", len(piece) // 4, len(piece) // 2), 0) or len(piece) // 2
+    yield from _fitting(context, piece[:middle], room)
+    yield from _fitting(context, piece[middle:], room)
