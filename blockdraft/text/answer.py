@@ -158,17 +158,17 @@ class Answer:
             finish_reason="length" if any(each.finish_reason == "length" for each in outputs) else "stop",
             eos_token=eos_token,
             drafted=drafted if eos_token is None else drafted + written[-1].drafted[-1:],
-            **(self._scores(requests[0]) if requests else {}),
+            **(self._scores() if self._own else {}),
         )
 
-    def _scores(self, request: Request) -> dict[str, Any]:
+    def _scores(self) -> dict[str, Any]:
         """Return the result's score fields. The scores of several sentences are summed."""
-        scores: dict[str, Any] = {}
-        if request.options.logprobs:
+        scores, options = dict[str, Any](), self._options
+        if options.logprobs:
             logprobs = [each for output in self._joiner.outputs for each in output.logprobs]
             scores["token_logprobs"] = [each.logprob for each in logprobs]
             scores["score"] = math.fsum(scores["token_logprobs"])
-            scores["top_logprobs"] = [each.top for each in logprobs] if request.options.top_logprobs else None
-        if request.options.uses_beams:
+            scores["top_logprobs"] = [each.top for each in logprobs] if options.top_logprobs else None
+        if options.uses_beams:
             scores["score"] = math.fsum(output.beam_score for output in self._joiner.outputs)
         return scores

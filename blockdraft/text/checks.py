@@ -11,6 +11,8 @@ from blockdraft.bundle.manifest import Purpose
 from blockdraft.text.sentences import has_words
 
 _WORD = regex.compile(r"[\p{L}\p{M}]+")
+_QUOTE = regex.compile(r"""["“”«»]|(?<!\w)['\u2018]""")
+_COPIED_WORDS = 6
 _CLD2_CODES = {"he": "iw", "jv": "jw", "nb": "no", "fil": "tl"}
 _DETECTED = {code for name, code in pycld2.LANGUAGES if name in pycld2.DETECTED_LANGUAGES}
 _MIN_LETTERS_OF_A_THIRD_LANGUAGE = 60  # A shorter text is too often taken for a neighbouring language.
@@ -27,6 +29,10 @@ class Fault(Enum):
     LANGUAGE = "the model did not write the target language"
     SPAN = "the model lost a protected span"
     AMOUNT = "the model lost or changed a number"
+    DOUBT = "the model was unsure of its output, and did not repeat it"
+    FRAME = "the model did not keep it a quotation"
+    LETTERS = "the model's vocabulary lacks its letters"
+    SOURCE = "it is over the model's limit"
 
 
 class Sample(NamedTuple):
@@ -55,6 +61,14 @@ def find_fault(source: Sample, output: Sample, purpose: Purpose, *, is_whole: bo
     return Fault.LANGUAGE if _is_wrong_language(source.text, output.text, purpose) else None
 
 
+def agree(first: str, second: str) -> bool:
+    """Tell whether most of each of two translations is in the other, by runs of four characters."""
+    one, other = (
+        {text.lower()[at : at + 4] for at in range(max(len(text) - 3, 1))} for text in (first, second)
+    )
+    return 2 * len(one & other) >= max(len(one), len(other))
+
+
 def _repeats(tokens: list[int]) -> int:
     runs = zip(*(tokens[start:] for start in range(_LOOP_TOKENS)), strict=False)
     return max(Counter(runs).values(), default=0)
@@ -70,6 +84,8 @@ def _is_wrong_language(source: str, output: str, purpose: Purpose) -> bool:
         return is_prose and target not in _languages(" ".join(given), target)
     if target is not None and target not in _DETECTED:
         return False
+    if own in _languages(_copied_run(source, given, written), target)[:1]:
+        return True
     names = {word for word in given[1:] if word[0].isupper()}
     words = " ".join(word for word in written if word not in names)
     if not (found := _languages(words, target)) or target in found:
@@ -81,6 +97,17 @@ def _is_wrong_language(source: str, output: str, purpose: Purpose) -> bool:
     from langcodes import tag_distance
 
     return tag_distance(target, found[0]) > 25  # This is CLDR's bound for languages that are not alike.
+
+
+def _copied_run(source: str, given: list[str], written: list[str]) -> str:
+    """Return a stretch of prose that the model has copied. A quoted one may be a title."""
+    if _QUOTE.search(source):
+        return ""
+    runs, copies = (
+        [*zip(*(words[at:] for at in range(_COPIED_WORDS)), strict=False)] for words in (given, written)
+    )
+    shared = (run for run in {*runs} & {*copies} if sum(map(str.islower, run)) >= _COPIED_WORDS - 1)
+    return " ".join(min(shared, default=()))
 
 
 def _languages(words: str, hint: str | None) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from blockdraft.errors import InputError
 from blockdraft.text.context import Context
@@ -15,14 +16,14 @@ from blockdraft.text.splicing import spliced
 from blockdraft.text.stand_ins import Masked
 from blockdraft.text.tokenizer import Tokenizer
 
-_BONUSES = (0.0, 2.0, 5.0)  # Each retry adds one of these to the logit of a stand-in that is due.
+_BONUSES = (2.0, 5.0)  # A retry that forces spans adds one of these to the logit of a stand-in that is due.
 _BAN = -1e9
 
 
 def decode_protected(context: Context, segment: Segment) -> Task[Outputs]:
     """Return the model's own output, with the spans put back. Only a lost span makes it decode again."""
     is_summary, tried = context.purpose.kind == "summarisation", dict[int, Outputs]()
-    for masked, prompt in prompts(context, segment):
+    for masked, prompt in chain(prompts(context, segment), prompts(context, segment, forces_spans=True)):
         if not (segment.marks or segment.spellings or segment.escape is not str):
             return (yield from context.as_it_is(prompt))
         outputs = yield from context.decode(prompt)
@@ -36,31 +37,31 @@ def decode_protected(context: Context, segment: Segment) -> Task[Outputs]:
     return tried[min(tried)]
 
 
-def prompts(context: Context, segment: Segment, frame: str = "{}") -> Iterator[tuple[Masked, Prompt]]:
-    """Yield a prompt that leaves the search as it is, and then the retries, if the segment has spans."""
+def prompts(
+    context: Context, segment: Segment, frame: str = "{}", *, forces_spans: bool = False
+) -> Iterator[tuple[Masked, Prompt]]:
+    """Yield a prompt that leaves the search as it is, and then one that bans a stand-in out of place.
+
+    If it `forces_spans`, yield prompts that also favour the stand-ins that are due.
+    """
 
     def build(masked: Masked) -> Prompt:
-        text = unwrapped(masked.text) if context.options.split_sentences else masked.text
-        if masked.stand_ins and (prefix := context.options.target_prefix):
-            return context.with_options(target_prefix=masked.hidden_in(str(prefix))).prompt(
-                frame.format(text)
-            )
-        return context.prompt(frame.format(text))
+        text, prefix = masked.text, context.options.target_prefix
+        own = context.with_options(target_prefix=masked.hidden_in(str(prefix))) if prefix else context
+        return own.prompt(frame.format(unwrapped(text) if context.options.split_sentences else text))
 
-    masked = Masked(segment, context.tokenizer)
-    yield masked, build(masked)
-    if not segment.marks:
+    if not forces_spans:
+        yield (masked := Masked(segment, context.tokenizer)), build(masked)
+    if not segment.marks or (forces_spans and not context.has_logits):
         return
     masked = Masked(segment, context.tokenizer, numbers=True)  # A bonus can reach a number's one token.
     try:
         prompt = build(masked)
     except InputError:  # These stand-ins have taken the source over its limit.
         return
-    for bonus in _BONUSES if context.has_logits else [0.0]:
-        yield (
-            masked,
-            replace(prompt, guide=_Guide(masked, context.tokenizer, bonus) if context.has_logits else None),
-        )
+    for bonus in _BONUSES if forces_spans else [0.0]:
+        guide = _Guide(masked, context.tokenizer, bonus) if context.has_logits else None
+        yield masked, replace(prompt, guide=guide)
 
 
 def _finished(context: Context, masked: Masked, prompt: Prompt, output: Output) -> Output:

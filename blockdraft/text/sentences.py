@@ -20,7 +20,11 @@ _AFTER_STOP = re.compile(r"""(["')\]”\u2019»」』\uff09]{0,3})(\s*)""")
 _QUOTATION = re.compile(r"""(?<=[:,]\s)["“«]|(?<=\uff1a)[“「]|(?<=\s)\(""")
 # Khmer and Tibetan have stops of their own, and Thai has only a space, which also stands around names.
 _OTHER_END = re.compile(r"[។៕།༎][\s།]*|(?<=[ก-๛]{11}[ก-ๅ็-๎]) +(?=[ก-ไ][ก-๛]{11})")
-_DOUBTFUL_END = re.compile(r"(?:…|\b(?:[Nn]o|etc|min|max)\.)\s+(?=(\w+))")
+_DOUBTFUL_END = re.compile(r"(?:…|\b(?:No|etc)\.)\s+(?=(\w+))")
+# sentencex takes "me." for Maine and "no." for a number, but few English abbreviations precede a capital.
+_ENGLISH_END = re.compile(
+    r"(?<![\w.])(?!(?:vs|cf|ref|etc|al|de|esp|feat|ft|st|mrs?|ms|dr)\.)[a-z]{2,}\.\s+(?=[A-Z][a-z ])"
+)
 _ABBREVIATION = re.compile(r"\b(?:approx|incl|excl|mln|bln|bn|Ltd|[^\W\d_a-z])\.\s+(?=(\w+))")
 _NO_START = re.compile(r"[:;,]|[-\u2013—] [a-z]")
 _ORDINAL = re.compile(r"(?<![\w.,:])\d{1,3}\.\s+(?=(\w+))")
@@ -76,12 +80,12 @@ def iso_639_1(language: str) -> str:
 def _cuts(line: str, language: str) -> set[int]:
     cuts = {*_boundaries(line, language), *(end.end() for end in _OTHER_END.finditer(line))}
     cuts |= {end.end() for end in _DOUBTFUL_END.finditer(line) if opens_sentence(end[1])}
-    quoted = set(_quoted_boundaries(line, language)) - cuts
-    cuts |= quoted
+    cuts |= {end.end() for end in _ENGLISH_END.finditer(line)} if language == "en" else set()
+    cuts |= set(_quoted_boundaries(line, language))
     for no_end in (_ABBREVIATION, _ORDINAL) if language in _WRITE_ORDINALS_WITH_A_STOP else [_ABBREVIATION]:
         cuts -= {end.end() for end in no_end.finditer(line) if not opens_sentence(end[1])}
     cuts = {at for at in cuts if not _NO_START.match(line, at)}
-    if cuts & quoted:
+    if cuts:
         for start, end in pairwise(sorted({0, *cuts, len(line)})):
             cuts |= {start + at for at in _around_lone_quotes(line[start:end].rstrip())}
     return cuts

@@ -101,8 +101,9 @@ class TextTasks:
         return _answer(context, [[Decoding(_score(context, prompt), Segment(""))]], [])
 
     def _context(self, options: Options) -> Context:
-        if options.samples and options.seed is None:
-            options = replace(options, seed=secrets.randbits(63))
+        if options.samples:  # Several samples each have a score.
+            seed = secrets.randbits(63) if options.seed is None else options.seed
+            options = replace(options, seed=seed, logprobs=options.logprobs or options.num_hypotheses > 1)
         tokenizer = self._tokenizer.variant(pretokenized=options.pretokenized)
         return Context(self._runtime, self._prompter, tokenizer, self._view(options), options, OTHER)
 
@@ -162,11 +163,8 @@ def _decodings(
             on_source()
     if options.seed is None or not options.samples:
         return [_start(context, pieces, task)]
-    logprobs = options.logprobs or options.num_hypotheses > 1  # Several samples each have a score.
     seeds = range(options.seed, options.seed + options.num_hypotheses)
-    return [
-        _start(context.with_options(seed=seed % 2**64, logprobs=logprobs), pieces, task) for seed in seeds
-    ]
+    return [_start(context.with_options(seed=seed % 2**64), pieces, task) for seed in seeds]
 
 
 def _start(context: Context, pieces: list[str | Segment], task: SegmentTask) -> list[str | Decoding]:

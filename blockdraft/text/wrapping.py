@@ -21,6 +21,8 @@ _NUMBER = re.compile(r"(?!1\.)\d+\.\s")  # as in CommonMark, only 1 can start a 
 _GREETING = re.compile(
     r"(?i)(?:hi|hello|hey|dear|good|morning|hallo|liebe|sehr|bonjour|salut|cher|hola).{0,40}$"
 )
+_SIGN_OFF = re.compile(r"(?i)(?:thx|thanks|cheers|bye|best|(?:\w+ )?regards),?")
+_LONG_SPAN = "X" * 16  # The splitter is shown an address or a link in this way.
 _LABEL = re.compile(r"\w{1,30}(?: \w{1,30})?[:=]\s")
 # Function words. No heading ends in one, and only the start of a sentence gives one a capital.
 _LINKS = frozenset(
@@ -30,7 +32,8 @@ _LINKS = frozenset(
 )
 _OPENERS = _LINKS | frozenset(
     """it we you he she they this these there our your my i if when what why how please thanks nobody
-    es er sie wir ich je nous vous elle""".split()  # noqa: SIM905
+    do does did can could should let here so also just
+       es er sie wir ich je nous vous elle""".split()  # noqa: SIM905
 )
 _MIN_COLUMNS = 16  # no text is wrapped narrower
 _MIN_FILL = 0.9  # of the next line's width; proportional type and wrapping by hand are ragged
@@ -100,14 +103,16 @@ def _continues(previous: str, line: str, following: str, *, reaches_stop: bool) 
     words, next_words = _WORD.findall(line), _WORD.findall(following)
     if (is_item := _ITEM.match(line)) and following[0].isspace():
         return True
-    if not previous and line.endswith(",") and _GREETING.match(line):
+    if (not previous and line.endswith(",") and _GREETING.match(line)) or _SIGN_OFF.fullmatch(
+        following.strip()
+    ):
         return False
     if (first := next_words[0])[0].islower():
         # Short lines with no stop in sight are a list without bullets, or a chat.
         return reaches_stop or is_unfinished(line) or columns(line) >= 2 * _MIN_COLUMNS
     if is_unfinished(line) and (first == "The" or not opens_sentence(first)):  # as in "in The Hague"
         return reaches_stop or columns(line) >= 2 * _MIN_COLUMNS
-    if opens_sentence(first) or not reaches_stop or is_item:
+    if opens_sentence(first) or not reaches_stop or is_item or line.endswith(_LONG_SPAN):
         return False
     # A capital, a digit or a script without case says nothing, so `line` is a heading unless it shows more.
     following = following.strip()

@@ -35,9 +35,10 @@ Splitter = Callable[
 _LINE_BREAK = regex.compile(r"[\r\n]+")
 _SPACES = regex.compile(r"[ \t\r\n]+")
 _SENTENCE_END = regex.compile(r"""\p{Sentence_Terminal}["'”»)]*\s*\Z""", regex.REVERSE)
-# Writers put an emoji or a written line break in place of a stop, but also in "I ❤️ Paris".
+# Writers put a face in place of a stop, and any emoji before a capital, though not in "I ❤️ Paris".
+_FACE = regex.compile(r"[😀-🙏🤐-🤯🥰-🥺👋-👏]|[:;]")
 _CAPITAL = regex.compile(r"[ \t]*\p{Lu}")
-_PRONOUN = regex.compile(r"\b(?:I|[Ww]e) \Z", regex.REVERSE)
+_NEEDS_OBJECT = regex.compile(r"\b(?:I|[Ww]e|an?|[Tt]he) \Z", regex.REVERSE)
 _PROSE = Markup()
 
 escape_markup = partial(html.escape, quote=False)
@@ -114,12 +115,14 @@ def _cuts_at_signs(block: Segment) -> Iterator[int]:
     text, before = block.text, 0
     for mark in block.marks:
         is_sign = not (mark.is_word or mark.depth)
-        is_stop = is_sign and not mark.name and text[mark.start] != "<" and _CAPITAL.match(text, mark.end)
-        if (
-            mark.splits
-            or (is_sign and _SENTENCE_END.search(text, before, mark.start))
-            or (is_stop and not _PRONOUN.search(text, before, mark.start))
-        ):
+        is_stop = (
+            is_sign
+            and not mark.name
+            and text[mark.start] != "<"
+            and (_CAPITAL.match(text, mark.end) or _FACE.match(text, mark.start))
+        )
+        is_cut = mark.splits or (is_sign and bool(_SENTENCE_END.search(text, before, mark.start)))
+        if is_cut or (is_stop and not _NEEDS_OBJECT.search(text, before, mark.start)):
             yield from (mark.start, mark.end)
         before = mark.end
 
