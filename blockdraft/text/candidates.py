@@ -42,7 +42,9 @@ class Candidate:
     def confidence(self) -> float:
         """Return the mean log-probability of the best hypothesis's tokens, or 0 if they are not known."""
         output = self._inner(self.outputs[0])
-        return fmean(each.logprob for each in output.logprobs) if output and output.logprobs else 0.0
+        is_forced = self.frame == NO_FRAME and self.prompt.rules.forced_bos is not None  # as a language is
+        chosen = output.logprobs[is_forced:] if output else []
+        return fmean(each.logprob for each in chosen) if chosen else 0.0
 
     def fault(self, rank: int = 0) -> Fault | None:
         context, masked, is_framed = self.context, self.masked, self.frame != NO_FRAME

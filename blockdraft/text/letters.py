@@ -30,8 +30,9 @@ _ALPHABETS = {
     "pt": "áàâãçéêíóôõú",
     "ro": "ăâîșț",
 }
+_WORDS_OF_ONE_LETTER = "àèé"
 _MAX_GAPS = 6  # Each gap costs a request for each candidate, and an output with more is beyond repair.
-_MAX_LOSS = 12.0  # A word with the right letter is at most this many nats less likely than one with a gap.
+_MAX_LOSS = 18.0  # A word with the right letter is at most this many nats less likely than one with a gap.
 
 
 def with_unspellable(segment: Segment, tokenizer: Tokenizer) -> Segment:
@@ -95,7 +96,8 @@ def _candidates(context: Context, before: str, after: str) -> Iterator[tuple[str
     starts_word, starts_sentence = not before[-1:].isalpha(), not regex.search(r"[\w,]\s*\Z", before)
     is_capital = before[-1:].isupper() and after[:1].isupper()
     is_capital |= starts_word and (starts_sentence or after[:1].isupper())
-    for small in dict.fromkeys(alphabet):
+    is_alone = starts_word and not after[:1].isalpha()  # Then it is more likely a sign than a letter.
+    for small in (each for each in dict.fromkeys(alphabet) if not is_alone or each in _WORDS_OF_ONE_LETTER):
         is_known = tokenizer.target_unknown not in tokenizer.encode_target(small)
         letter = small.upper() if is_capital or (starts_word and is_known) else small
         if len(letter) == 1 and tokenizer.target_unknown in tokenizer.encode_target(letter):

@@ -22,14 +22,12 @@ class Notice(NamedTuple):
 SEVERAL_SENTENCES = Notice(
     "options",
     Message(
-        "This is a paragraph of several sentences, and translation models may drop some. Use {split_sentences}."
+        "This is a paragraph of several sentences, and a translator may drop some. Use {split_sentences}."
     ),
 )
 SPLIT_SUMMARY = Notice(
     "options",
-    Message(
-        "This model summarises, and {split_sentences} makes it summarise each sentence alone. Leave it out."
-    ),
+    Message("This model summarises, and {split_sentences} makes it summarise each sentence alone. Drop it."),
 )
 SENTENCES_LEFT_OUT = Notice(
     "cut",
