@@ -1,4 +1,4 @@
-"""How often `--protect` keeps every span, needs another attempt, or falls back.
+"""How often protection keeps every span, needs another attempt, or falls back.
 
 python -m benchmarks.protection BUNDLE examples/interface-strings.txt
 """
@@ -19,21 +19,19 @@ def spans(text: str) -> Counter[str]:
 
 
 async def measure(generator: Generator, texts: list[str]) -> dict[str, int]:
-    plain = await generator.agenerate(texts)
-    with await generator.prepare(texts, Options(protect=True)) as submission:
+    plain = await generator.agenerate(texts, Options(raw=True))
+    with await generator.prepare(texts) as submission:
         results = {index: last.result for index, last in submission.chunks()}
     return {
         "inputs": len(texts),
-        "intact without --protect": sum(
+        "intact with --raw": sum(
             spans(text) == spans(each.text) for text, each in zip(texts, plain, strict=True)
         ),
         "intact": sum(spans(text) == spans(results[index].text) for index, text in enumerate(texts)),
         "decoded again": sum(
             any(len(decoding.requests) > 1 for decoding in answer.decodings) for answer in submission.answers
         ),
-        "fallbacks": sum(
-            any("placed by" in warning for warning in result.warnings) for result in results.values()
-        ),
+        "with a warning": sum(bool(result.warnings) for result in results.values()),
     }
 
 

@@ -103,7 +103,8 @@ def test_peak_memory_includes_the_weights_on_both_sides(benchmark, every_precisi
         ("adaptive", [SOURCES, "--blocks=4"], r"\| 2 of 2 \|", 4),
         ("load", [SOURCES], r"\| ([1-9]\d*) of \1 \|", 4),
         ("fp16", [SOURCES], r"\b([1-9]\d*) of \1 tokens agree", 1),
-        ("false_alarms", [SOURCES], r"\| 0 \(0\.0%\) \|$", 1),
+        ("checks", [SOURCES, REFERENCES], r"chrF 100\.00; 0 of 2 lines warn|\b2 lines have", 3),
+        ("messages", ["examples/messages.jsonl", "--limit=3"], r": 3 of 3 are the library's", 7),
         ("int8", [SOURCES, REFERENCES], r"BLEU 100\.00|on 2 of 2 lines", 3),
     ],
 )

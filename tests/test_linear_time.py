@@ -13,6 +13,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from blockdraft import Generator, Options
+from blockdraft.bundle.manifest import Purpose
 from blockdraft.errors import InputError
 from blockdraft.export import export_bundle
 from blockdraft.files.json_rows import extended
@@ -21,11 +22,14 @@ from blockdraft.files.reader import normalise_nfc
 from blockdraft.files.table import Table
 from blockdraft.serving.body import read_body
 from blockdraft.serving.settings import Settings
+from blockdraft.text.amounts import lost_amounts
+from blockdraft.text.checks import Sample, find_fault
 from blockdraft.text.documents import Markup, Reader, Segment, read_document
 from blockdraft.text.sentences import split_sentences
 from blockdraft.text.stand_ins import Masked
 from tests.tiny_fairseq import save_translator
 
+GERMAN = Purpose("translation", "en", "de")
 GROWTH = 16
 UNIT = st.lists(
     st.sampled_from([*"aA1 .!\"'«`(,-<>\n\xa0🙂", "\u0301", "\u0316"]), min_size=1, max_size=4
@@ -74,10 +78,19 @@ def test_from_text_to_requests(tasks, unit, split):
         assert_linear(prepare, lambda size: "translate a to b: Wow!!!" + (unit * size)[:size], 1500)
 
 
+@pytest.mark.parametrize("unit", ["1", "1,", "1 000 ", "$1 ", "A-", "A1", "12 pounds ", "the end of it "])
+def test_the_checks(unit):
+    def check(text):
+        lost_amounts(text, "7 Euro " + text[1:])
+        find_fault(*[Sample(each, list(each.encode())) for each in (text, text[1:])], GERMAN, is_whole=True)
+
+    assert_linear(check, lambda size: "Go " + unit * (size // len(unit)), 1000)
+
+
 def test_an_instruction_is_not_repeated_at_any_length(tiny):
     text = "translate a to b:" + " " * 50_000 + "One. Two."
     answer = tiny("bart").generator.tasks.from_text(text, Options(split_sentences=True))
-    assert [decoding.request.source.length < 40 for decoding in answer.decodings] == [True, True]
+    assert [decoding.source_tokens < 40 for decoding in answer.decodings] == [True, True]
 
 
 @settings(max_examples=10, phases=[Phase.explicit, Phase.generate])
@@ -112,6 +125,22 @@ def test_a_body_that_arrives_in_pieces():
 
 
 SPANS = ["{", "{a}{", "%0", "a.", "a@", "http://(", "🙂", "&a"]
+SPANS += [
+    "`",
+    "```a",
+    "[a",
+    "[a](",
+    "![",
+    "[[",
+    "[a=",
+    "<a=",
+    "**a",
+    "a_",
+    "/a",
+    "\\n",
+    '"A. ',
+    "{a, select, a {",
+]
 MARKUP = [
     *(
         "<a ",
@@ -136,7 +165,10 @@ MARKUP = [
     ("dialect", "unit"), [*product(["text"], SPANS), *product(["text", "html", "xml"], MARKUP)]
 )
 def test_documents_are_read_and_masked_in_linear_time(tiny, dialect, unit):
-    tokenizer, reader = tiny("t5").generator.tokenizer, Reader(Markup(dialect), splits_lines=dialect == "xml")
+    tokenizer, reader = (
+        tiny("t5").generator.tokenizer,
+        Reader(Markup(dialect), {"text": "guess", "html": "join", "xml": "split"}[dialect]),
+    )
 
     def work(text):
         for part in read_document(

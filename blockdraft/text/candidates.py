@@ -36,7 +36,8 @@ class Candidate:
     @property
     def text(self) -> str:
         """Return the best hypothesis with its stand-ins, and without a frame."""
-        return self._text(self._inner(self.outputs[0]))
+        inner = self._inner(self.outputs[0])
+        return self._text(inner) if inner else self.outputs[0].written
 
     @property
     def confidence(self) -> float:
@@ -90,9 +91,9 @@ class Candidate:
             else unframed(output, self.masked.text, render)
         )
 
-    def _text(self, output: Output | None) -> str:
-        if output is None or self.frame == NO_FRAME:
-            return output.written if output else ""
+    def _text(self, output: Output) -> str:
+        if self.frame == NO_FRAME:
+            return output.written
         return "".join(span.text for span in without_quotes(self.masked.text, [Span(output.written, None)]))
 
 

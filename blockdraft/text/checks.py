@@ -11,7 +11,8 @@ from blockdraft.bundle.manifest import Purpose
 from blockdraft.text.sentences import has_words
 
 _WORD = regex.compile(r"[\p{L}\p{M}]+")
-_QUOTE = regex.compile(r"""["“”«»]|(?<!\w)['\u2018]""")
+# Unlike speech, a quoted title has no punctuation at its end, and may stay in its own language.
+_TITLE = regex.compile(r"""(?<=\w,? )["“„«'\u2018] ?([^"“”„«»\n]{1,120}?\w) ?["“”»'\u2019](?!\w)""")
 _COPIED_WORDS = 6
 _CLD2_CODES = {"he": "iw", "jv": "jw", "nb": "no", "fil": "tl"}
 _DETECTED = {code for name, code in pycld2.LANGUAGES if name in pycld2.DETECTED_LANGUAGES}
@@ -75,6 +76,8 @@ def _repeats(tokens: list[int]) -> int:
 
 
 def _is_wrong_language(source: str, output: str, purpose: Purpose) -> bool:
+    titles = {title[1] for title in _TITLE.finditer(source)}
+    output = _TITLE.sub(lambda title: "" if title[1] in titles else title[0], output)
     given, written = _WORD.findall(source), _WORD.findall(output)
     own, target = (
         code and _CLD2_CODES.get(code, code) for code in (purpose.source_language, purpose.target_language)
@@ -84,7 +87,7 @@ def _is_wrong_language(source: str, output: str, purpose: Purpose) -> bool:
         return is_prose and target not in _languages(" ".join(given), target)
     if target is not None and target not in _DETECTED:
         return False
-    if own in _languages(_copied_run(source, given, written), target)[:1]:
+    if own in _languages(_copied_run(given, written), target)[:1]:
         return True
     names = {word for word in given[1:] if word[0].isupper()}
     words = " ".join(word for word in written if word not in names)
@@ -99,10 +102,8 @@ def _is_wrong_language(source: str, output: str, purpose: Purpose) -> bool:
     return tag_distance(target, found[0]) > 25  # This is CLDR's bound for languages that are not alike.
 
 
-def _copied_run(source: str, given: list[str], written: list[str]) -> str:
-    """Return a stretch of prose that the model has copied. A quoted one may be a title."""
-    if _QUOTE.search(source):
-        return ""
+def _copied_run(given: list[str], written: list[str]) -> str:
+    """Return a stretch of prose that the model has copied, if there is one."""
     runs, copies = (
         [*zip(*(words[at:] for at in range(_COPIED_WORDS)), strict=False)] for words in (given, written)
     )

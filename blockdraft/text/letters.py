@@ -32,7 +32,8 @@ _ALPHABETS = {
 }
 _WORDS_OF_ONE_LETTER = "àèé"
 _MAX_GAPS = 6  # Each gap costs a request for each candidate, and an output with more is beyond repair.
-_MAX_LOSS = 18.0  # A word with the right letter is at most this many nats less likely than one with a gap.
+_TOKEN_COST = 2.0  # In nats. A vocabulary spells a real word in fewer tokens than a false one.
+_MAX_LOSS = 20.0  # A word with the right letter is at most this many nats less likely than one with a gap.
 
 
 def with_unspellable(segment: Segment, tokenizer: Tokenizer) -> Segment:
@@ -67,7 +68,7 @@ def restore_letters(context: Context, prompt: Prompt, output: Output) -> Task[Ou
         except InputError:
             return -math.inf
         [scored] = yield from scoring.decode(Prompt(prompt.source_ids, rules, [], target_prefix=ids))
-        return math.fsum(each.logprob for each in scored.logprobs)
+        return math.fsum(each.logprob - _TOKEN_COST for each in scored.logprobs)
 
     def choose(gap: int) -> Task[str]:
         spellings = {UNFILLED: UNFILLED} | dict(_candidates(context, pieces[gap], pieces[gap + 1]))

@@ -26,7 +26,9 @@ _ENGLISH_END = re.compile(
     r"(?<![\w.])(?!(?:vs|cf|ref|etc|al|de|esp|feat|ft|st|mrs?|ms|dr)\.)[a-z]{2,}\.\s+(?=[A-Z][a-z ])"
 )
 _ABBREVIATION = re.compile(r"\b(?:approx|incl|excl|mln|bln|bn|Ltd|[^\W\d_a-z])\.\s+(?=(\w+))")
-_NO_START = re.compile(r"[:;,]|[-\u2013—] [a-z]")
+_NO_START = re.compile(
+    r"[:;,]|[-\u2013—] [a-z]|(?<=[?!][\"”] )(?:[A-Z]\w+ ){1,3}(?:asked|said|wrote|replied)\b"
+)
 _ORDINAL = re.compile(r"(?<![\w.,:])\d{1,3}\.\s+(?=(\w+))")
 _WRITE_ORDINALS_WITH_A_STOP = frozenset("bs cs da de et fi hr hu is lv nb nn no pl sk sl sr tr".split())  # noqa: SIM905
 _MAX_WORD = 40  # characters

@@ -61,6 +61,7 @@ class Masked:
         stand_ins = _bracketed(segment, pairs, brackets)
         if not numbers:
             stand_ins |= _unescaped(segment, {*plain, *"".join(_BRACKETS)}, tokenizer)
+        numbers = numbers or bool(marks and tokenizer.unknowns("X"))
         taken = set(re.findall(r"\d+", plain))
         names = (f"X{number}" for number in count(1) if str(number) not in taken)
         counts = (str(number) for number in count(_FIRST_NUMBER, 3) if str(number) not in taken)

@@ -14,7 +14,7 @@ from blockdraft.text.notices import Notice
 from blockdraft.text.protection import decode_protected
 
 _SHRINKAGE = 3  # A part's summary has at most a third of the tokens that a source may have.
-_MARGIN = 0.97  # Sentences can have a few more tokens together than apart.
+_MARGIN = 2  # A part can have a few more tokens after an instruction than alone.
 
 
 def summarise(context: Context, text: str, on_source: Callable[[], None]) -> Task[Outputs]:
@@ -29,6 +29,8 @@ def summarise(context: Context, text: str, on_source: Callable[[], None]) -> Tas
             outputs = yield from decode_protected(context, Segment(text, marks))
             return [[replace(output, warnings=[*warnings, *output.warnings])] for [output] in outputs]
         except SourceTooLongError as error:
+            if context.options.raw:
+                raise
             parts = list(_parts(of_parts, text))
             if not warnings:
                 for _ in parts[1:]:
@@ -42,7 +44,7 @@ def summarise(context: Context, text: str, on_source: Callable[[], None]) -> Tas
 
 
 def _summary(context: Context, part: str) -> Task[str]:
-    prompt = context.with_options(truncate=True).prompt(part)
+    prompt = context.prompt(part)
     limit = min(prompt.rules.max_new_tokens, context.runtime.capabilities.max_source_tokens // _SHRINKAGE)
     rules = with_rules(
         prompt.rules, max_new_tokens=limit, min_new_tokens=min(prompt.rules.min_new_tokens, limit // 2)
@@ -53,23 +55,24 @@ def _summary(context: Context, part: str) -> Task[str]:
 
 def _parts(context: Context, text: str) -> Iterator[str]:
     """Pack whole sentences into as few parts as fit the model, of about the same length."""
-    empty = context.with_options(truncate=True).prompt("")
-    room = max(int(_MARGIN * (context.runtime.capabilities.max_source_tokens - len(empty.source_ids))), 1)
+    around = len(context.prompt("").source_ids) + _MARGIN
+    room = max(context.runtime.capabilities.max_source_tokens - around, 1)
     pieces = [piece for sentence in context.sentences(text) for piece in _fitting(context, sentence, room)]
     total = sum(size for _, size in pieces)
-    wanted, part, used = total / max(math.ceil(total / room), 2), list[str](), 0
+    wanted, parts, used = total / max(math.ceil(total / room), 2), [list[str]()], 0
     for piece, size in pieces:
-        if size and (used + size > room or used >= wanted) and used:
-            yield "".join(part).strip()
-            part, used = [], 0
-        part.append(piece)
+        if size and used and (used + size > room or used >= wanted):
+            parts.append([])
+            used = 0
+        parts[-1].append(piece)
         used += size
-    yield "".join(part).strip()
+    # Sentences can have more tokens together than apart.
+    return (piece for part in parts for piece, _ in _fitting(context, "".join(part).strip(), room))
 
 
 def _fitting(context: Context, piece: str, room: int) -> Iterator[tuple[str, int]]:
-    """Yield a sentence with its tokens, or if it is too long, its halves."""
-    size = 0 if piece == " " else len(context.tokenizer.encode(piece))
+    """Yield a text with the number of its tokens, or if it is too long, its halves."""
+    size = 0 if piece == " " else len(context.tokenizer.encode(f" {piece}"))
     if size <= room or len(piece) < 2:
         yield piece, size
         return

@@ -61,9 +61,8 @@ def _translate_whole(context: Context, segment: Segment) -> Task[Outputs | Fault
             break
         if chosen := _choose(own if fault is None else None, *tried[-1]):
             return (yield from chosen.finished())
-    if fault is None:  # It is doubtful, and stands only if no quotation has contradicted it.
-        is_contradicted = any(other not in (None, Fault.FRAME) for _, other in tried)
-        return Fault.DOUBT if is_contradicted else (yield from own.finished())
+    if fault is None:  # It is doubtful, and no quotation has confirmed it.
+        return Fault.DOUBT if tried[1:] else (yield from own.finished())
     if fault is Fault.SPAN and own.prompt.guide and own.confidence > _DOUBTFUL:
         forced, forced_fault = yield from decode_candidate(context, own.masked.segment, forces_spans=True)
         if forced_fault is None and forced.confidence > _DOUBTFUL:

@@ -1,7 +1,6 @@
 """What a model is for: the decision, the user's correction, and the purpose of one input."""
 
 import pytest
-from blockdraft.text.purposes import purpose_of
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Languages
@@ -11,6 +10,7 @@ from blockdraft.calibration import CalibrationOptions, calibrate_bundle
 from blockdraft.calibration.quality import default_metrics
 from blockdraft.errors import OptionError
 from blockdraft.export import attach_drafter
+from blockdraft.text.instructions import purpose_of
 from tests.bundle.manifests import as_exported
 from tests.tiny import save_checkpoint
 

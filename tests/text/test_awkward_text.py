@@ -11,7 +11,7 @@ from blockdraft.options import MAX_CHARACTERS
 from blockdraft.text.sentences import split_sentences
 from tests.tiny import CORPUS, FAMILIES
 
-SHORT = Options(max_new_tokens=6)
+SHORT = Options(raw=True, max_new_tokens=6)
 
 
 def test_text_without_words_passes_through(tiny):
@@ -37,10 +37,12 @@ def test_two_sentences_are_split():
 
 
 def test_each_sentence_is_decoded_alone_with_the_inputs_language_code(tiny):
-    generator, options = tiny("marian-multi").generator, Options(max_new_tokens=6, split_sentences=True)
+    generator, options = tiny("marian-multi", max_length=7).generator, Options(raw=True, split_sentences=True)
     first, second = (
         result.text
-        for result in generator.generate([">>fra<< The ferry is late.", ">>fra<< Tickets cost more!"], SHORT)
+        for result in generator.generate(
+            [">>fra<< The ferry is late.", ">>fra<< Tickets cost more!"], Options(raw=True)
+        )
     )
     paragraph = ">>fra<< The ferry is late.  Tickets cost more!\n\n- "
     assert generator.generate(paragraph, options)[0].text == f"{first}  {second}\n\n- "
@@ -90,7 +92,7 @@ def test_t5_small_keeps_every_sentence_and_reads_tags_as_sentencepiece_does(publ
     assert "paragraph" in whole.warnings[0]
     assert split.warnings == []
     assert all(part in split.text for part in ("geschlossen.  ", "Montag", "3 Formulare"))
-    assert "'{' '}' '🙂'" in generator.generate("Hi {name}, she go home 🙂")[0].warnings[0]
+    assert "'{' '}' '🙂'" in generator.generate("Hi {name}, she go home 🙂", Options(raw=True))[0].warnings[0]
     own = sentencepiece.SentencePieceProcessor(hf_hub_download("google-t5/t5-small", "spiece.model"))
     for text in ("Was <s>10</s>, now 5", "a <pad> b</s>"):
         assert generator.tokenizer.encode(text) == own.encode(text)

@@ -1,107 +1,116 @@
-"""Whatever a model drops carries a warning, and its ids stay its own."""
+"""What the checks make of a source and its output. No model is involved."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from blockdraft import Generator, Options
-from blockdraft.export import export_bundle
-from blockdraft.text.sentences import iso_639_1, split_sentences
-from tests.bundle.manifests import as_exported
-from tests.servers import running
-from tests.tiny import CORPUS, edit_json, save_checkpoint
-
-GERMAN = "Am 3. Oktober kommt der Zug. Er ist rot."  # three sentences by English rules
-LOSSES = {
-    "Good morning! The meeting starts at nine.": "split.sentences",
-    "The hotel was dirty. We will never come back.": "split.sentences",
-    "Save your changes.": "has a gap",
-    "Austria is small.": "has a gap",
-    "Great job! 🎉 See you tomorrow 👋": "output is empty",
-}
+from blockdraft.bundle.manifest import Purpose
+from blockdraft.text.amounts import lost_amounts
+from blockdraft.text.checks import Fault, Sample, find_fault
 
 
-@pytest.mark.real
-def test_t5_small_warns_in_the_library_the_command_and_the_server(cli, published):
-    bundle = published("google-t5/t5-small", task="translation_en_to_de").bundle
-    lines = cli("generate", bundle, *LOSSES).stderr.splitlines()
-    with running(bundle) as site:
-        *results, clean = site.generator.generate([*LOSSES, "Dr. Smith arrives at 9 a.m. on Monday."])
-        choices = site.client.completions.create(model="bundle", prompt=list(LOSSES)).choices
-    for index, cause in enumerate(LOSSES.values()):
-        printed = [line for line in lines if line.startswith(f"Line {index + 1}:")]
-        assert cause.replace(".", "-") in " ".join(results[index].warnings)
-        assert cause.replace(".", "-") in " ".join(printed)
-        assert cause.replace(".", "_") in " ".join(choices[index].warnings)
-    assert clean.warnings == []
-    assert results[3].token_ids.count(2) == 1
+def lost(source, output):
+    return [source[mark.start : mark.end] for mark in lost_amounts(source, output)]
 
 
-def only(tiny, family, allowed, **settings):
-    """A model that can write only these tokens."""
-    tokenizer = tiny(family).tokenizer
-    ids = [getattr(tokenizer, f"{name}_token_id") for name in allowed]
-    others = [token for token in range(len(tokenizer)) if token not in ids]
-    return tiny(family, suppress_tokens=others, **settings).generator
+def fault(source, output, languages=("en", "de")):
+    samples = (Sample(text, list(text.encode())) for text in (source, output))
+    return find_fault(*samples, Purpose("translation", *languages), is_whole=True)
 
 
-@pytest.mark.parametrize("family", ["t5", "marian"])
-def test_an_unknown_token_in_the_output_is_a_gap(tiny, family):
-    generator = only(tiny, family, ["unk", "eos"])
-    [gap] = generator.generate("Hi", Options(min_new_tokens=3, max_new_tokens=3))
-    assert gap.token_ids == [tiny(family).tokenizer.unk_token_id] * 3
-    assert "has a gap" in gap.warnings[-1]
-    assert "is empty" in generator.generate("Hi")[0].warnings[-1]
+@pytest.mark.parametrize(
+    ("source", "output"),
+    [
+        ("It is £25.00.", "Es sind 25 £."),
+        ("It is $1,180.50.", "Es sind 1.180,50 Dollar."),
+        ("It is €2,450.", "C'est 2 450 euros."),
+        ("It is $5m.", "Es sind 5 Mio. $."),
+        ("It is 25 pounds.", "Es sind 25 Pfund."),
+        ("It is 25 pounds.", "यह २५ पाउंड है।"),
+        ("I have 2 cats.", "Ich habe zwei Katzen."),
+        ("Come at 5:30 pm or 11pm.", "Komm um 17.30 oder 23 Uhr."),
+        ("On 12.05.2024 in the 1990s.", "Am 05.12.2024 in den 90ern."),
+        ("We have 50,000 users.", "我们有5万用户。"),
+        ("Quote AB-1234X.", "Nennen Sie AB-1234X."),
+    ],
+)
+def test_an_amount_may_be_written_in_the_targets_way(source, output):
+    assert lost(source, output) == []
 
 
-def test_a_translation_that_is_far_too_short_or_cut_off(tiny):
-    def warnings(generator, text, **options):
-        return " ".join(generator.generate(text, Options(**options))[0].warnings)
-
-    curt = tiny("marian", eos_token_id=tiny("marian").greedy(CORPUS[0], max_new_tokens=4)[3]).generator
-    assert "far shorter" in warnings(curt, CORPUS[0])
-    limited = tiny("marian", max_length=6).generator
-    assert "Raise --max-new-tokens" in warnings(limited, CORPUS[0])
-    assert not warnings(limited, CORPUS[0], max_new_tokens=5)
-
-
-@pytest.mark.parametrize("family", ["t5", "bart", "marian", "m2m100"])
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_padded_ids_equal_their_unpadded_runs(tiny, family, side):
-    model, texts = tiny(family), [text[: 9 + 15 * index] for index, text in enumerate(CORPUS)]
-    options = Options(max_new_tokens=8, target_lang="de" if family == "m2m100" else None)
-    padded = model.tokenizer(texts, padding=True, padding_side=side, return_tensors="np").input_ids
-    assert [result.token_ids for result in model.generator.generate_from_ids(padded, options)] == [
-        result.token_ids
-        for result in model.generator.generate_from_ids(model.tokenizer(texts).input_ids, options)
-    ]
+@pytest.mark.parametrize(
+    ("source", "output", "expected"),
+    [
+        ("Refund £25.00 now.", "Erstatten Sie 25.00€.", "£25.00"),
+        ("Refund £25.00 now.", "Erstatten Sie 2500 £.", "£25.00"),
+        ("Refund 40 USD now.", "Erstatten Sie 40 Euro.", "40 USD"),
+        ("Refund ₩900 now.", "Erstatten Sie 900.", "₩900"),
+        ("It is 25 pounds.", "Es sind 25 Euro.", "25 pounds"),
+        ("We sold 95,853 vans.", "Wir verkauften 95.553 Wagen.", "95,853"),
+        ("It starts on August 3.", "Es beginnt am 1. August.", "3"),
+        ("Quote AB-1234X.", "Nennen Sie AB-1234.", "AB-1234X"),
+    ],
+)
+def test_an_amount_keeps_its_digits_and_its_currency(source, output, expected):
+    assert lost(source, output) == [expected]
 
 
-def test_language_codes():
-    codes = ["spa_Latn", "es_XX", "es", "arb_Arab", "zho_Hans", "ast_Latn"]
-    assert list(map(iso_639_1, codes)) == ["es", "es", "es", "ar", "zh", "ast"]
+@given(st.integers(0, 10**9), st.sampled_from("£$€¥₹"), st.integers(1, 999))
+def test_any_sum_is_known_in_german_spelling_and_no_other_is(cents, sign, error):
+    def german(cents):
+        return f"{cents / 100:,.2f} {sign}".translate(str.maketrans(",.", ".,"))
+
+    amount = f"{sign}{cents / 100:,.2f}"
+    assert lost(f"Pay {amount} now.", f"Zahle {german(cents)}.") == []
+    assert (
+        lost(f"Pay {amount} now.", f"Zahle {german(cents + 100 * error + 1)}.") == [amount]
+        or cents % 100 == 0
+    )
 
 
-def test_sentences_are_split_by_the_source_languages_rules(tiny):
-    def count(generator, text=GERMAN, **options):
-        return len(generator.tasks.from_text(text, Options(split_sentences=True, **options)).decodings)
-
-    def with_origin(**facts):
-        return Generator(as_exported(tiny("marian").generator.bundle, "marian", **facts))
-
-    assert count(tiny("marian").generator) == 3
-    assert count(tiny("marian").generator, source_lang="de") == 2
-    assert count(with_origin(name="Helsinki-NLP/opus-mt-de-en")) == 2
-    assert count(with_origin(pair=("deu", None))) == 2
-    assert count(tiny("t5").generator, f"translate German to English: {GERMAN}") == 2
-    assert count(tiny("nllb").generator, source_lang="deu_Latn", target_lang="eng_Latn") == 2
+@given(st.text(), st.text())
+def test_no_text_makes_a_check_raise(source, output):
+    assert all(each in source for each in lost(source, output))
+    assert fault(source, output) in (None, *Fault)
 
 
-def test_export_records_a_marian_models_languages(tmp_path):
-    checkpoint = save_checkpoint(tmp_path / "checkpoint", "marian")
-    edit_json(checkpoint / "tokenizer_config.json", source_lang="deu", target_lang="eng")
-    assert str(export_bundle(checkpoint, tmp_path / "bundle").manifest.purpose) == "translation from de to en"
+@pytest.mark.parametrize(
+    ("source", "output", "languages"),
+    [
+        ("Anna Smith", "Anna Smith", ("en", "de")),
+        ("Hotel.", "Hotel.", ("en", "de")),
+        ("Das ist schon auf Deutsch.", "Das ist schon auf Deutsch.", ("en", "de")),
+        ("He read The New York Times Book Review.", "Er las The New York Times Book Review.", ("en", "de")),
+        (
+            'She sang "we will be there in the end".',
+            'Sie sang gestern "we will be there in the end".',
+            ("en", "de"),
+        ),
+        ("The house is small and old.", "Haus i liklik na olpela.", ("en", "tpi")),
+        ("The house is small and old.", "La maison est petite et vieille.", (None, None)),
+    ],
+)
+def test_names_titles_and_unknown_languages_are_no_fault(source, output, languages):
+    assert fault(source, output, languages) is None
 
 
-def test_a_long_line_is_split_like_a_short_one_and_odd_spaces_break_nothing():
-    sentences = [f"Dr. Smith met {count} friends{' again' * (count % 90)}." for count in range(300)]
-    assert split_sentences(" ".join(sentences), "en")[::2] == sentences
-    assert "".join(split_sentences(text := " '`«\u0301\tA\xa0.\u0301Aa)11\t🙂A”", "fi")) == text
+@pytest.mark.parametrize(
+    ("source", "output", "languages"),
+    [
+        ("Good morning.", "Good morning.", ("en", "de")),
+        ("Das Zimmer war sehr schmutzig.", "Die Lage ist wirklich sehr gut.", ("de", None)),
+        ("Das Zimmer war sehr schmutzig.", "The room was very dirty there.", ("de", "fr")),
+        (
+            "The council said on Monday that it would close the old bridge for the summer.",
+            "Le conseil a dit lundi qu'il allait fermer le vieux pont pendant tout l'été.",
+            ("en", "de"),
+        ),
+        (
+            "The released information included the home addresses and phone numbers.",
+            "Die veröffentlichten Informationen included the home addresses and phone numbers.",
+            ("en", "de"),
+        ),
+    ],
+)
+def test_another_language_is_a_fault(source, output, languages):
+    assert fault(source, output, languages) is Fault.LANGUAGE

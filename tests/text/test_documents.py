@@ -7,20 +7,36 @@ from hypothesis import strategies as st
 from blockdraft.text.documents import Markup, Reader, Segment, read_document
 from blockdraft.text.documents.tags import find_tags
 from blockdraft.text.sentences import split_sentences
+from blockdraft.text.splicing import spliced
 from blockdraft.text.stand_ins import Masked
 from blockdraft.text.streaming import Span
 
 TEXT, HTML, XML = Markup(), Markup("html"), Markup("xml")
 FRAGMENTS = [
     *"a \n\r<>\"'/=&{}[]\0é🙂",
-    *("One. ", "Two words", "%s", "&amp;", "&#", "www.a.org", "<p>", "</p>", "<b>", "</b>", "<k>", "</k>"),
+    *(
+        "One. ",
+        "Two words",
+        "%s",
+        "&amp;",
+        "&#",
+        "&eacute;",
+        "&#10;",
+        "www.a.org",
+        "<p>",
+        "</p>",
+        "<b>",
+        "</b>",
+        "<k>",
+        "</k>",
+    ),
     *("<br>", "<k/>", "<a b=", "</", "<0>", "<script>", "</script>", "<title>", "<code>", "</code>"),
     *("<!--", "-->", "<!", "<![", "<![CDATA[", "]]>", "<?", "?>", "<!DOCTYPE a [", "]>"),
 ]
 documents = st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join)
 dialects = st.sampled_from(["text", "html", "xml"])
 markups = st.builds(Markup, dialects, st.booleans(), ignore_tags=st.just(frozenset("k")))
-readers = st.none() | st.builds(Reader, markups, st.booleans())
+readers = st.none() | st.builds(Reader, markups, st.sampled_from(["guess", "split", "join"]))
 
 
 def english(text):
@@ -115,7 +131,10 @@ def test_malformed_markup_is_read_as_far_as_it_can_be(markup, text, segments):
 def test_a_line_break_ends_a_sentence_only_on_request_and_never_in_a_tag():
     text = "The ferry to <a\nhref='x'>the</a>\r\nisland leaves."
     assert shown(text, HTML) == ["The ferry to |<a\nhref='x'>|the|</a>|\r\nisland leaves."]
-    assert shown(text, HTML, splits_lines=True) == ["The ferry to |<a\nhref='x'>|the|</a>|", "island leaves."]
+    assert shown(text, HTML, line_breaks="split") == [
+        "The ferry to |<a\nhref='x'>|the|</a>|",
+        "island leaves.",
+    ]
 
 
 def test_what_lies_between_sentences_is_not_decoded():
@@ -124,10 +143,12 @@ def test_what_lies_between_sentences_is_not_decoded():
 
 
 def test_without_protection_tags_are_text():
-    parts = read_document(" <p>{a}</p>\n2.\nGo", protect=False, split=None, reader=Reader(splits_lines=True))
+    parts = read_document(
+        " <p>{a}</p>\n2.\nGo", protect=False, split=None, reader=Reader(line_breaks="split")
+    )
     assert [part for part in parts if isinstance(part, Segment)] == [
-        Segment("<p>{a}</p>", []),
-        Segment("Go", []),
+        Segment("<p>{a}</p>", [], []),
+        Segment("Go", [], []),
     ]
 
 
@@ -152,7 +173,7 @@ def test_a_tag_is_found_at_its_own_offsets(text, dialect):
 @given(documents, readers, st.booleans(), st.sampled_from([None, english]))
 def test_the_parts_join_to_the_text(text, reader, protect, split):
     parts = list(read_document(text, protect=protect, split=split, reader=reader))
-    assert "".join(part if isinstance(part, str) else part.text for part in parts) == text
+    assert "".join(part if isinstance(part, str) else part.source() for part in parts) == text
     for segment in (part for part in parts if isinstance(part, Segment)):
         assert segment.text == segment.text.strip()
         offsets = [0, *(at for mark in segment.marks for at in (mark.start, mark.end)), len(segment.text)]
@@ -164,7 +185,7 @@ def test_the_parts_join_to_the_text(text, reader, protect, split):
 def test_a_model_that_copies_gives_back_any_document(tiny, text, reader, numbers):
     def copied(segment):
         masked = Masked(segment, tiny("bart").generator.tokenizer, numbers=numbers)
-        return "".join(span.text for span in masked.restored([Span(masked.text, True)]))
+        return "".join(span.text for span in spliced(masked, [Span(masked.text, True)]))
 
     parts = read_document(text, protect=True, split=english, reader=reader)
     assert "".join(part if isinstance(part, str) else copied(part) for part in parts) == text

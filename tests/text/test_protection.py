@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from types import SimpleNamespace
 from xml.dom import minidom
 
 import pytest
@@ -11,8 +10,7 @@ from hypothesis import strategies as st
 
 from blockdraft import Options
 from blockdraft.text.documents import Segment, find_marks, read_document
-from blockdraft.text.prompt import Prompt
-from blockdraft.text.protection import attempts
+from blockdraft.text.protection import prompts
 from blockdraft.text.sentences import split_sentences
 from blockdraft.text.stand_ins import Masked
 from blockdraft.text.streaming import Span
@@ -32,13 +30,14 @@ SPANS = [
         "{{ user.id }}",
         "${HOME}",
     ),
-    *("%{name}", "{n, plural, one {# file} other {# files}}", "&amp;", "&#39;", "&#x1F600;", "<br/>"),
+    *("%{name}", "{n, number, {a} b}", "&amp;", "&#39;", "&#x1F600;", "<br/>"),
     *('<img alt="a > b" src="x.png"/>', "<!-- a note -->", "<code>make test</code>", "www.example.org/a_(b)"),
     *("https://example.com/a?b=1&lang=en", "example.com/docs", "first.last+tag@example.co.uk"),
+    *(":attribute", "$customer", "[[name]]", "![map](images/logo.png)", "`make all`", "\\N", "@ann", "#news"),
+    *("user_id", "--force", "/usr/bin", "C:\\new\\a.txt", "report.pdf"),
     *("🎉", "👍🏽", "👩‍👩‍👧", "🇩🇪", "1️⃣", "❤️"),
 ]
 WORDS = ["the", "ferry", "leaves", "at", "71", "X1", "(cash)", "now.", "Tickets"]
-SHORT = {"protect": True, "max_new_tokens": 10}
 
 XML_SAFE = [span for span in SPANS if "&lang" not in span]
 marked_up = st.recursive(
@@ -82,7 +81,17 @@ def test_each_kind_of_span_is_found_whole(span):
 
 
 @pytest.mark.parametrize(
-    "text", ["Up 50% since May, or 100%free", "a < b and c > d", "R&D; AT&T", "It ends.Come", "$5 #1"]
+    "text",
+    [
+        "Up 50% since May, or 100%free",
+        "a < b and c > d",
+        "R&D; AT&T",
+        "It ends.Come",
+        "$5 #1",
+        "at 5:30: go",
+        "and/or/not",
+        "[sic]",
+    ],
 )
 def test_ordinary_text_has_none(text):
     assert spans_of(text) == []
@@ -99,14 +108,14 @@ def test_the_sentence_is_translated_whole_and_spans_follow_their_words(tokenizer
         == '%d <b>Karten</b> &amp; den <a href="/x">neuen Schlüssel</a> für %spx an {name}.'
     )
     assert masked.warnings(output) == []
-    assert "changed places" in masked.warnings("X2 px: 71 (Karten) & [Schlüssel] X1")[0]
+    assert "changed places" in masked.warnings("X2 px: 71 (Karten) & [Schlüssel] X1")[0].message
 
 
 @pytest.mark.parametrize("output", ["", "X1 X1 [a] (b)", "[a (b] c) X1", "]a[ (b) X1", "nichts davon"])
 def test_the_fallback_warns(tokenizer, output):
     masked = Masked(marked(source := "See <b>one</b> and <i>two</i> for {name} now"), tokenizer)
     assert_kept(source, restored(masked, output))
-    assert "placed by their position" in masked.warnings(output)[0]
+    assert "placed by their position" in masked.warnings(output)[0].message
 
 
 @given(marked_up, st.booleans(), st.data())
@@ -126,21 +135,12 @@ def test_no_span_is_cut(source, splits):
     assert Counter(span for piece in pieces for span in spans_of(piece)) == Counter(spans_of(source))
 
 
-def test_a_retry_is_built_only_when_it_is_asked_for(tokenizer):
-    built = []
-    prompter = SimpleNamespace(build=lambda text, options: built.append(text) or Prompt([1], None, []))
-    prompts = attempts("", marked("Pay {fee} now"), prompter, tokenizer, Options(), guided=True)
-    assert next(prompts).guide is None
-    assert built == ["Pay X1 now"]
-    assert [prompt.guide is not None for prompt in prompts] == [True] * 3
-    assert built == ["Pay X1 now", "Pay 71 now"]
-
-
 def test_the_search_bans_a_repeat_and_favours_what_is_due(tiny, tokenizer):
-    generator = tiny("bart").generator
-    *_, last = attempts(
-        "", marked("Pay <b>the fee</b> now"), generator.prompter, tokenizer, Options(), guided=True
-    )
+    context = tiny("bart").generator.tasks._context(Options(protect=True))
+    (plain, first), (numbered, second) = prompts(context, marked("Pay {fee} now"))
+    assert (plain.text, first.guide, numbered.text) == ("Pay X1 now", None, "Pay 71 now")
+    assert max(bias for _, bias in second.guide([2])) == 0
+    *_, (_, last) = prompts(context, marked("Pay <b>the fee</b> now"), forces_spans=True)
     [opening], [closing] = map(tokenizer.encode, "[]")
     before, inside = dict(last.guide([2])), dict(last.guide([2, opening]))
     assert before[opening] > 0 > before[closing]
@@ -154,7 +154,7 @@ def test_the_search_bans_a_repeat_and_favours_what_is_due(tiny, tokenizer):
     ids=str,
 )
 def test_a_model_that_copies_nothing_loses_no_span(tiny, search):
-    generator, options = tiny("t5").generator, Options(**SHORT, **search)
+    generator, options = tiny("t5", max_length=11).generator, Options(protect=True, **search)
     sources = ["Hello {name}, pay %d at <b>the gate. Go</b> now 🎉", "The ferry leaves.", "{name}"]
     results = generator.generate(sources, options)
     for source, result in zip(sources, results, strict=True):
@@ -163,7 +163,7 @@ def test_a_model_that_copies_nothing_loses_no_span(tiny, search):
         assert "".join(chunk.text for chunk in generator.stream(source, options)) == result.text
     assert any("placed by their position" in warning for warning in results[0].warnings)
     assert results[0].verifier_passes > results[1].verifier_passes
-    assert results[1].text == generator.generate(sources[1], Options(max_new_tokens=10, **search))[0].text
+    assert results[1].text == generator.generate(sources[1], Options(**search))[0].text
 
 
 def test_without_the_flag_a_lost_span_is_named(tiny):
@@ -176,8 +176,8 @@ def test_without_the_flag_a_lost_span_is_named(tiny):
 
 
 def test_splitting_for_a_summariser_gives_a_warning(tiny):
-    options = Options(prefix="summarize: ", split_sentences=True, max_new_tokens=4)
-    two, one = tiny("t5").generator.generate(
+    options = Options(prefix="summarize: ", split_sentences=True)
+    two, one = tiny("t5", max_length=11).generator.generate(
         ["The ferry leaves. Tickets cost cash.", "The ferry leaves."], options
     )
     assert "summarise each sentence" in " ".join(two.warnings)

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from blockdraft.text.sentences import has_words, split_instruction, split_sentences, unwrapped
+from blockdraft.text.instructions import split_instruction
+from blockdraft.text.sentences import has_words, split_sentences, unwrapped
 
 PROSE = [
     "The council said on Monday that it would close the well-known bridge between Upper Mill and Easton.",
@@ -56,6 +57,9 @@ def test_a_lone_break_inside_a_sentence_is_a_space(text, end):
         "Save your changes|Delete this file|Open a new window",
         "apples|green pears|milk",
         "Anna: are you coming tonight|bob: yes I am.",
+        "Hi Anna,|thanks for the parcel.",
+        "thanks for the update|see you at five",
+        "My limit is 300 all in|thx",
         "通知|今天天气很好。|我们去公园。",
     ],
 )
@@ -63,6 +67,32 @@ def test_other_breaks_part_sentences_and_survive(text, end):
     whole = text.replace("|", end)
     assert sentences(whole) == [line for line in text.split("|") if line]
     assert "".join(map(unwrapped, split_sentences(whole, "en"))) == whole
+
+
+@pytest.mark.parametrize(
+    ("language", "text"),
+    [
+        ("en", 'He said:| "|It is late.| We must go.|" |Then he left.'),
+        ("en", '"|It is late.| We must go.|"'),
+        ("en", "Call me| (|I am at home.| Knock twice.|) |Thanks."),
+        ("en", '"Really?" Ann asked.'),
+        ("en", "It's Bob's.| The kids' toys are here."),
+        ("en", "They hung up on me.| Awful."),
+        ("en", "I said no.| Nobody came."),
+        ("en", "Wait…| We can go."),
+        ("en", "thanks.| see you tomorrow"),
+        ("en", "It is approx. two hours, says Dr. Smith of Acme Ltd. in St. Louis."),
+        ("de", "Sie wohnt im 4. Stock."),
+        ("de", "Er ist 25.| Sie ist 30."),
+        ("km", "ខ្ញុំទៅផ្សារ។| គាត់នៅផ្ទះ។"),
+        ("bo", "ང་འགྲོ་གི་ཡིན།| ཁོ་ཡོང་གི་རེད།"),
+        ("th", "วันนี้ฝนตกหนักมาก| เราจะไม่ออกไปข้างนอก"),
+        ("zh", "“|今天下雨。|我们不出门。|”|好的。"),
+    ],
+)
+def test_sentences_end_inside_quotes_and_in_any_script_but_not_at_an_ordinal(language, text):
+    pieces = [piece for piece in split_sentences(text.replace("|", ""), language) if piece.strip()]
+    assert pieces == [piece.strip() for piece in text.split("|")]
 
 
 def test_a_number_starts_an_item_only_in_a_list():

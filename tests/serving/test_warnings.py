@@ -1,0 +1,38 @@
+"""A damaged answer is counted and logged, since some clients drop its warning, and `strict` fails it."""
+
+import pytest
+
+from tests.servers import running
+
+SECRET = "The secret ferry leaves at noon."
+
+
+@pytest.fixture(scope="module")
+def site(tiny):
+    """A random translator, whose every attempt fails the checks."""
+    with running(tiny("marian").bundle) as site:
+        yield site
+
+
+def counted(site):
+    return site.service.metrics.registry.get_sample_value(
+        "blockdraft_warnings_total", {"kind": "untranslated"}
+    )
+
+
+def test_warnings_are_counted_by_kind_and_logged_without_the_text(site, caplog):
+    before = counted(site)
+    answer = site.http.post("/v2/translate", json={"text": [SECRET] * 3, "target_lang": "DE"}).json()
+    assert [each["text"] for each in answer["translations"]] == [SECRET] * 3
+    assert counted(site) == before + 3
+    assert caplog.text.count("untranslated") == 3
+    assert "secret" not in caplog.text + site.http.get("/metrics").text
+
+
+def test_strict_fails_an_answer_with_a_warning_and_streams_none_of_it(site):
+    before, fields = counted(site), {"prompt": f"{SECRET} {SECRET}", "strict": True}
+    refused = site.http.post("/v1/completions", json=fields)
+    assert refused.status_code == 422
+    assert "`strict`" in refused.json()["error"]["message"]
+    assert counted(site) == before + 1
+    assert '"choices"' not in site.http.post("/v1/completions", json=fields | {"stream": True}).text
