@@ -2,7 +2,7 @@
 
 import { ApiError } from "./api.js";
 import { byId } from "./dom.js";
-import { isSame, isWon } from "./wording.js";
+import { isContest, isSame, isWon } from "./wording.js";
 
 // The server's messages name a request's fields. A control has the id of the field that it sets.
 const FIELD = /`([a-z_]+)`/g;
@@ -14,21 +14,36 @@ const BY_STATUS = {
   429: "The server is busy. Run again in a moment.",
   503: "The server is not ready. Run again in a moment.",
 };
-const NO_ALTERNATIVES = "Alternatives are for a whole output. To list them, untick `split_sentences`.";
 const DIFFERENT = "Texts can differ if the server relaxes verification, or if two tokens nearly tie.";
 const NO_DRAFTER = "This model has no trained drafter, which usually helps. See “blockdraft train”.";
 
+/** A reason of the page's own not to run. `field` is the id of the control at fault, if one is. */
+export class Problem extends Error {
+  constructor(message, field) {
+    super(message);
+    this.field = field;
+  }
+}
+
+/** Return the id of the control that caused an error, if that is known. */
+export function causeOf(error) {
+  return { 401: "key", 413: "prompt" }[error?.status] ?? error?.field;
+}
+
 export function explain(error, controls) {
-  if (!(error instanceof ApiError)) return `The page failed: ${error.message}. Reload it.`;
+  if (error instanceof Problem) return error.message;
+  if (!(error instanceof ApiError)) return `The page failed: ${error.message}. Copy your text, and reload.`;
   if (error.status === 401) {
     return controls.key ? "That API key is wrong. Check it and try again." : "Enter this server's API key.";
   }
   if (error.status in BY_STATUS) return BY_STATUS[error.status];
   if (!error.message) return `The server answered with error ${error.status}. Run again in a moment.`;
   if (/has more than [\d,]+ inputs/.test(error.message)) {
-    return reword("The text has too many sentences or beams. Shorten it, or lower `num_beams`.");
+    const beams = controls.request().num_beams > 1 ? ", or lower `num_beams`" : "";
+    return reword(`The text has more sentences than this server takes at once. Shorten it${beams}.`);
   }
-  const splitting = error.message.includes("`truncate`") && controls.couldSplit;
+  const isWhole = controls.task.kind === "translation" && !byId("split_sentences").checked;
+  const splitting = isWhole && error.message.includes("`truncate`");
   return reword(error.message + (splitting ? " To translate all of it, tick `split_sentences`." : ""));
 }
 
@@ -42,15 +57,19 @@ export function notes(race, request, model, task) {
     const others = notes.filter(warning => !warning.includes("`max_tokens`"));
     notes = [`The output was cut off at the length limit of ${limit} tokens. ${remedy}.`, ...others];
   }
-  if (request.num_beams > request.n) notes.push(NO_ALTERNATIVES);
+  if (!best.text.trim() && !notes.length) notes.push("The model wrote nothing. Try another text.");
   if (drafted && !isSame(race)) notes.push(DIFFERENT);
-  if (drafted?.tokens && !isWon(race) && !model.has_trained_drafter) notes.push(NO_DRAFTER);
+  const hasGained = isContest(race) && isWon(race);
+  if (drafted?.hasWritten && !hasGained && !model.has_trained_drafter) notes.push(NO_DRAFTER);
   return notes.map(reword);
 }
 
 /** Name each field by its control's label, and drop the remedies for which the page has no control. */
 function reword(message) {
-  const label = field => byId(SET_BY[field] ?? field)?.labels?.[0]?.textContent;
+  const label = field => {
+    const control = byId(SET_BY[field] ?? field);
+    return control?.labels && !control.closest("[hidden]") && control.labels[0]?.textContent;
+  };
   const isUsable = clause => [...clause.matchAll(FIELD)].every(([, field]) => label(field));
   const name = field => (label(field) ? `“${label(field)}”` : `the server's ${field.replace(/_/g, " ")}`);
   return message

@@ -1,10 +1,11 @@
 // Requests to the server. Whatever goes wrong with one is an ApiError, unless the caller aborted it.
 
 export class ApiError extends Error {
-  /** `status` is 0 if the connection failed. `message` is the server's, or empty. */
-  constructor(status, message = "") {
+  /** `status` is 0 if the connection failed. The server's error gives the rest, if it sent one. */
+  constructor(status, { message = "", param } = {}) {
     super(message);
     this.status = status;
+    this.field = param;
   }
 }
 
@@ -26,7 +27,7 @@ export async function* complete(request, key, signal) {
     for (const line of lines) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new ApiError(response.status, event.error.message);
+      if (event.error) throw new ApiError(response.status, event.error);
       yield event;
     }
   }
@@ -39,7 +40,7 @@ async function send(path, key, options) {
   const response = await connected(fetch(path, { ...options, headers }), options.signal);
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // A proxy's error page is not JSON.
-  throw new ApiError(response.status, body?.error?.message);
+  throw new ApiError(response.status, body?.error ?? {});
 }
 
 function connected(promise, signal) {

@@ -1,17 +1,24 @@
-// The form: what it offers for a model, and the request that it stands for.
+// The form's choices: what it offers for a model, and the request that it stands for.
 
 import { byId } from "./dom.js";
 import { facts, languageName, purpose, taskName } from "./wording.js";
 
-const CHECKBOXES = ["split_sentences", "protect", "truncate"];
+const SELECTS = ["task", "source_lang", "target_lang", "num_beams"];
+const AUTOMATIC = ["split_sentences", "protect"]; // The server decides these unless it is told.
+const CHECKBOXES = ["raw", ...AUTOMATIC, "truncate"];
 const BEAMS = [1, 2, 4, 8];
 
 export class Controls {
   model = null; // This is set when the server has described the model.
+  #clicked = {}; // A box that is not here shows the server's default.
 
   constructor() {
-    byId("task").addEventListener("change", () => this.#showTask());
-    byId("options").addEventListener("input", () => this.#summariseOptions());
+    byId("form").addEventListener("input", ({ target }) => {
+      if (CHECKBOXES.includes(target.id)) this.#clicked[target.id] = target.checked;
+      // What suits a translation would spoil a summary.
+      if (target.id === "task") for (const id of AUTOMATIC) delete this.#clicked[id];
+      if (this.model) this.#show();
+    });
     // The browser can point at an invalid value only if it is in view.
     byId("max_tokens").addEventListener("invalid", () => this.openOptions());
   }
@@ -24,33 +31,31 @@ export class Controls {
     return this.model.tasks[byId("task").selectedIndex];
   }
 
-  get couldSplit() {
-    return this.task.kind === "translation" && !byId("split_sentences").checked;
+  /** The task, languages and options in words. */
+  get heading() {
+    const [source, target] = ["source_lang", "target_lang"].map(id => this.model.languages?.codes[byId(id).value]);
+    const task = { ...this.task, ...(source && { source }), ...(target && { target }) };
+    return `${taskName(task)}: ${byId("option-summary").textContent}`;
   }
 
+  /** Offer the model's choices. Those on show stay chosen if it has them, whatever its defaults are. */
   offer(model) {
-    const { languages, defaults } = (this.model = model);
+    const before = this.model ? SELECTS.map(id => byId(id).value) : [];
+    const { languages, defaults, tasks } = (this.model = model);
     document.title = `${model.name} · Blockdraft`;
     byId("model-name").textContent = model.name;
     byId("facts").textContent = facts(model);
-    fill("task", model.tasks.map(task => new Option(taskName(task))));
+    fill("task", tasks.map(task => new Option(taskName(task))));
     for (const [id, chosen] of [["source_lang", languages?.source], ["target_lang", languages?.target]]) {
       fill(id, chosen ? languageOptions(languages.codes, chosen) : []);
     }
     const first = defaults.num_beams === "auto" ? this.task.num_beams : defaults.num_beams;
-    const asked = model.tasks.map(task => task.num_beams);
-    const counts = new Set(model.has_beams ? [...BEAMS, first, ...asked] : [1]);
+    const counts = new Set(model.has_beams ? [...BEAMS, first, ...tasks.map(task => task.num_beams)] : [1]);
     const ascending = [...counts].sort((one, other) => one - other);
     fill("num_beams", ascending.map(count => new Option(count, count, false, count === first)));
+    before.forEach((value, place) => choose(SELECTS[place], value));
     byId("max_tokens").max = model.max_tokens;
-    for (const id of CHECKBOXES) byId(id).checked ||= defaults[id];
-    this.#showTask();
-    this.#summariseOptions();
-  }
-
-  useExample() {
-    byId("prompt").value = this.task.example;
-    byId("source_lang").value = this.model.languages?.source; // The example is in this language.
+    this.#show();
   }
 
   openOptions() {
@@ -58,38 +63,44 @@ export class Controls {
   }
 
   request() {
-    const ticked = Object.fromEntries(CHECKBOXES.map(id => [id, byId(id).checked]));
     const beams = Number(byId("num_beams").value);
     return {
       prompt: byId("prompt").value,
       ...this.task.fields,
-      ...ticked,
+      ...this.#clicked,
       source_lang: byId("source_lang").value || null,
       target_lang: byId("target_lang").value || null,
       max_tokens: byId("max_tokens").valueAsNumber || null,
       num_beams: beams,
-      n: ticked.split_sentences ? 1 : beams,
+      n: beams,
       drafter: this.model.defaults.drafter === "none" ? "auto" : null, // One side must draft.
     };
   }
 
-  #showTask() {
-    byId("purpose").textContent = purpose(this.task, this.model.languages);
-    byId("max_tokens").placeholder = this.task.max_tokens;
-    byId("example").hidden = !this.task.example;
-  }
+  #show() {
+    const { task, model } = this, given = id => this.#clicked[id] ?? model.defaults[id];
+    for (const id of CHECKBOXES) {
+      const isOpen = given(id) === null && !given("raw");
+      byId(id).checked = given(id) ?? (isOpen && task.kind === "translation");
+      byId(id).indeterminate = isOpen && task.kind === "instruction"; // The text will decide.
+    }
+    byId("purpose").textContent = purpose(task, model.languages);
+    byId("example").hidden = !task.example;
 
-  /** List the choices beside the heading, so that closing the options hides none. */
-  #summariseOptions() {
+    // The options are listed beside their heading, so that closing them hides none.
     const beams = byId("num_beams").value, limit = byId("max_tokens").value;
     const ticked = CHECKBOXES.map(byId).filter(box => box.checked);
-    const chosen = [
+    byId("option-summary").textContent = [
       beams === "1" ? "1 beam" : `${beams} beams`,
       ...(limit ? [`up to ${limit} tokens`] : []),
       ...ticked.map(box => box.labels[0].textContent.toLowerCase()),
-    ];
-    byId("option-summary").textContent = chosen.join(", ");
+    ].join(", ");
   }
+}
+
+/** Choose an option, if the select has it. */
+export function choose(id, value) {
+  if ([...byId(id).options].some(option => option.value === value)) byId(id).value = value;
 }
 
 /** A select that leaves no choice is hidden. */

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from blockdraft.bundle.formats import has_full_verifier
+from blockdraft.bundle.formats import has_full_verifier, is_current
 from blockdraft.bundle.manifest import NO_LANGUAGE, Manifest, bare_code
 from blockdraft.bundle.tasks import task_view
 from blockdraft.options import Options
@@ -10,7 +10,7 @@ from blockdraft.serving.page.examples import ARTICLE, SENTENCES
 from blockdraft.serving.service import Service
 from blockdraft.text.sentences import iso_639_1
 
-_SHOWN_DEFAULTS = ("num_beams", "split_sentences", "protect", "truncate")
+_SHOWN_DEFAULTS = ("num_beams", "raw", "split_sentences", "protect", "truncate")
 
 
 def describe(service: Service) -> dict[str, Any]:
@@ -46,13 +46,22 @@ def describe(service: Service) -> dict[str, Any]:
 
 def _tasks(manifest: Manifest, defaults: Options) -> list[tuple[dict[str, str], Manifest]]:
     """Return a view for each prefix, with the fields that choose it. The server's default comes first."""
-    choices = [(dict[str, str](), task_view(manifest, defaults.task, defaults.prefix))]
+    choices = [(_default_task(manifest, defaults), task_view(manifest, defaults.task, defaults.prefix))]
     choices += [({"task": name}, task_view(manifest, name, None)) for name in manifest.tasks]
     choices.append(({"prefix": ""}, task_view(manifest, None, "")))
     distinct: dict[str, tuple[dict[str, str], Manifest]] = {}
     for fields, view in choices:
         distinct.setdefault(view.text.prefix, (fields, view))
     return list(distinct.values())
+
+
+def _default_task(manifest: Manifest, defaults: Options) -> dict[str, str]:
+    """Return fields that name the server's default task, so that they mean the same to any other server."""
+    if defaults.prefix is not None:
+        return {"prefix": defaults.prefix}
+    if task := defaults.task or manifest.origin.task:
+        return {"task": task}
+    return {"prefix": manifest.text.prefix} if is_current(manifest) else {}  # An older bundle has one task.
 
 
 def _introduction(manifest: Manifest, source_code: str | None) -> dict[str, str | None]:

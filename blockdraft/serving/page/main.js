@@ -1,62 +1,97 @@
 // What the buttons and keys do.
 
-import { explain, notes } from "./advice.js";
+import { causeOf, explain, notes, Problem } from "./advice.js";
 import { complete, fetchModel } from "./api.js";
 import { Controls } from "./controls.js";
 import { byId, element } from "./dom.js";
+import { bringBack, useExample } from "./example.js";
 import { race } from "./race.js";
 import * as results from "./results.js";
-import { verdict } from "./wording.js";
+import { progress, verdict } from "./wording.js";
 
 const controls = new Controls();
 let running = null; // This is the AbortController of the race in progress.
+let sent = null; // This is the form as it was for the result on show.
 
+const form = () => JSON.stringify([controls.heading, controls.request()]);
+
+/** The server may have been restarted with another model or other defaults, so every run asks again. */
 async function describe(signal) {
   const model = await fetchModel(controls.key, signal);
-  if (!controls.model) controls.offer(model);
   byId("unlock").hidden = true;
+  if (JSON.stringify(model) === JSON.stringify(controls.model)) return;
+  const before = controls.model && controls.heading;
+  controls.offer(model);
+  if (before && before !== controls.heading) {
+    throw new Problem("The server has changed, and so have the choices here. Check them, then run again.");
+  }
 }
 
 async function run() {
   running?.abort();
   const own = (running = new AbortController());
-  const showText = runs => running === own && results.showText(runs); // A replaced race shows nothing.
   results.clear();
   report(null);
   announce("Running…");
-  byId("cancel").hidden = false;
+  showRunning(true);
   try {
-    if (!controls.model || !byId("unlock").hidden) await describe(own.signal);
-    const { key, model, task } = controls, request = controls.request();
-    const finished = await race(request, each => complete(each, key, own.signal), showText);
-    own.signal.throwIfAborted();
-    const advice = notes(finished, request, model, task);
-    // The notes arrive inside a hidden section, so a screen reader is given them with the verdict.
-    announce(verdict(finished), element("span", { className: "spoken" }, ` ${advice.join(" ")}`));
-    results.show(finished, advice);
-    byId("race").scrollIntoView({ block: "nearest" });
-    byId("status").scrollIntoView({ block: "nearest" });
+    if (!/[^\s\p{C}]/u.test(byId("prompt").value)) throw new Problem("Enter a text.", "prompt");
+    await describe(own.signal);
+    await showRace(own.signal, () => running === own);
   } catch (error) {
     if (running !== own) return;
     announce(own.signal.aborted ? "Cancelled." : "");
     if (!own.signal.aborted) report(error);
   }
   running = null;
-  if (document.activeElement === byId("cancel")) byId("run").focus();
-  byId("cancel").hidden = true;
+  showRunning(false);
+}
+
+async function showRace(signal, isLatest) {
+  const { key, model, task } = controls, request = controls.request();
+  sent = form();
+  byId("heading").textContent = controls.heading;
+  markChanges();
+  byId("progress").scrollIntoView({ block: "nearest" });
+  const finished = await race(request, each => complete(each, key, signal), state => {
+    if (!isLatest()) return; // A race that has been replaced shows nothing.
+    results.showText(state.first);
+    byId("progress").textContent = progress(state, task.kind === "translation" ? request.prompt.length : 0);
+  });
+  signal.throwIfAborted();
+  const advice = notes(finished, request, model, task);
+  // The notes arrive inside a hidden section, so a screen reader is given them with the verdict.
+  announce(verdict(finished), element("span", { className: "spoken" }, ` ${advice.join(" ")}`));
+  results.show(finished, advice);
+  byId("race").scrollIntoView({ block: "nearest" });
+  byId("status").scrollIntoView({ block: "nearest" });
+}
+
+function showRunning(isRunning) {
+  if (!isRunning && document.activeElement === byId("cancel")) byId("run").focus();
+  byId("cancel").hidden = byId("progress").hidden = !isRunning;
+  byId("progress").textContent = "Warming up.";
+}
+
+function markChanges() {
+  byId("changed").hidden = !sent || sent === form();
 }
 
 function announce(...parts) {
   byId("status").replaceChildren(...parts);
 }
 
+/** Show a problem under the field that caused it, or else under the buttons. `null` clears it. */
 function report(error) {
-  const advice = error ? explain(error, controls) : "";
-  byId("problem").textContent = advice;
-  byId("key").setAttribute("aria-invalid", error?.status === 401);
-  if (error?.status === 401) askForKey();
-  else if (error) byId("problem").scrollIntoView({ block: "nearest" });
-  if (error?.status === 400) controls.openOptions(); // The advice names them.
+  const problem = byId("problem"), cause = causeOf(error);
+  for (const id of ["key", "prompt"]) byId(id).setAttribute("aria-invalid", id === cause);
+  (cause === "key" ? byId("key-hint") : byId("options")).before(problem);
+  problem.textContent = error ? explain(error, controls) : "";
+  if (!error) return;
+  if (cause === "key") askForKey();
+  if (cause === "prompt") byId("prompt").focus();
+  if (problem.textContent.includes("“")) controls.openOptions(); // The advice names a control.
+  for (const shown of [byId(cause), problem]) shown?.scrollIntoView({ block: "nearest" });
 }
 
 function askForKey() {
@@ -65,6 +100,7 @@ function askForKey() {
   byId("key").select();
 }
 
+byId("form").addEventListener("input", markChanges);
 byId("form").addEventListener("submit", event => {
   event.preventDefault();
   run();
@@ -75,9 +111,11 @@ byId("unlock").addEventListener("submit", event => {
   describe().then(() => byId("prompt").focus(), report);
 });
 byId("example").addEventListener("click", () => {
-  controls.useExample();
+  useExample(controls.task.example, controls.model.languages?.source);
+  byId("example").focus(); // A phone's keyboard would cover the result.
   byId("form").requestSubmit();
 });
+byId("bring-back").addEventListener("click", bringBack);
 byId("cancel").addEventListener("click", () => running?.abort());
 document.addEventListener("keydown", event => {
   if (event.isComposing) return; // These keys belong to the input method.

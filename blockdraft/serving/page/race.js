@@ -2,7 +2,9 @@
 
 export const SIDES = ["drafted", "plain"];
 
-const WARM_UP = { max_tokens: 8, min_tokens: 0 };
+// A warm-up is cut short on purpose, which a strict server would count as a failure.
+const WARM_UP = { max_tokens: 8, min_tokens: 0, strict: false };
+const WARM_UP_CHARACTERS = 200;
 const PROGRESS_MS = 1000; // Drawing is rare, since it takes CPU time from a server on the same machine.
 
 /** One request, with the time at which each piece of its best output arrived. */
@@ -14,6 +16,21 @@ class Run {
 
   get best() {
     return this.choices[0] ?? { text: "" };
+  }
+
+  /** Whether the model wrote any of the text. The rest passed through from the source. */
+  get hasWritten() {
+    return Boolean(this.marked(true) || this.marked(false));
+  }
+
+  /** The drafted part of what the model wrote, in whole percent. */
+  get percent() {
+    const [drafted, own] = [true, false].map(kind => this.marked(kind).length);
+    return drafted && Math.round(100 * drafted / (drafted + own));
+  }
+
+  marked(drafted) {
+    return (this.best.spans ?? []).filter(span => span.drafted === drafted).map(span => span.text).join("");
   }
 
   lengthAt(ms) {
@@ -37,32 +54,42 @@ class Run {
 /**
  * Return each side's run with the median time, and as `times`, each side's times in ascending order.
  * Beam search is never drafted, so with beams there is only one plain run.
- * `complete(request)` gives a request's events. `showText` is given the runs if they are slow or break.
+ * `complete(request)` gives a request's events. If the race is slow or breaks, `show` is given its state:
+ * each side's `first` run, the `current` run with its side and round, and the `seconds` so far.
  */
-export async function race(request, complete, showText) {
+export async function race(request, complete, show) {
   // A server that samples then draws the same text on both sides.
   const shared = { ...request, seed: Math.floor(Math.random() * 2 ** 31) };
   const requests = { drafted: { ...shared, spans: true }, plain: { ...shared, drafter: "none" } };
   const runs = { drafted: [], plain: [] };
-  const showFirst = () => showText({ drafted: runs.drafted[0], plain: runs.plain[0] });
+  const started = Date.now();
+  let current = null;
+
+  function showState() {
+    const first = { drafted: runs.drafted[0], plain: runs.plain[0] };
+    show({ first, current, seconds: Math.round((Date.now() - started) / 1000) });
+  }
 
   async function time(side) {
     const run = new Run();
-    runs[side].push(run);
-    const timer = setInterval(showFirst, PROGRESS_MS);
-    await run.record(complete(requests[side])).finally(() => clearInterval(timer));
+    current = { run, side, round: runs[side].push(run) };
+    await run.record(complete(requests[side]));
     return run;
   }
 
+  const timer = setInterval(showState, PROGRESS_MS);
   try {
     if (request.num_beams > 1) return { plain: await time("plain") };
-    for (const side of SIDES) await new Run().record(complete({ ...requests[side], ...WARM_UP }));
+    const prompt = [...request.prompt.trim()].slice(0, WARM_UP_CHARACTERS).join("");
+    for (const side of SIDES) await new Run().record(complete({ ...requests[side], ...WARM_UP, prompt }));
     for (let round = 0; round < rounds(runs); round++) {
       for (const side of round % 2 ? SIDES.toReversed() : SIDES) await time(side);
     }
   } catch (error) {
-    showFirst();
+    showState();
     throw error;
+  } finally {
+    clearInterval(timer);
   }
   const finished = { times: {} };
   for (const side of SIDES) {

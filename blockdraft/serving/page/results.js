@@ -1,8 +1,8 @@
-// Show a race: both recorded runs on one clock, then the notes and the alternatives.
+// Show a race: the notes, both recorded runs on one clock, and the alternatives.
 
 import { byId, element } from "./dom.js";
 import { SIDES } from "./race.js";
-import { duration, method, pace } from "./wording.js";
+import { duration, isContest, method, pace, scores } from "./wording.js";
 
 const SPEEDS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100];
 const MAX_REPLAY_MS = 4000;
@@ -23,7 +23,7 @@ export function showText(runs) {
   for (const side of SIDES) write(side, runs[side]?.best ?? { text: "" });
   byId("drafted-side").hidden = !runs.drafted;
   byId("drafted-share").textContent = "";
-  byId("passed-legend").hidden = !marked(runs.drafted?.best, null).trim();
+  byId("passed-legend").hidden = !runs.drafted?.marked(null).trim();
   byId("race").hidden = !SIDES.some(side => runs[side]?.best.text);
 }
 
@@ -32,11 +32,9 @@ export function show(race, notes) {
   byId("race").hidden = false;
   byId("notes").replaceChildren(...notes.map(note => element("li", {}, note)));
   listAlternatives(race.plain.choices);
-  if (!race.drafted?.tokens) return; // Nothing was drafted, so there are no times to compare.
+  if (race.drafted?.hasWritten) byId("drafted-share").textContent = `${race.drafted.percent}% of the text`;
+  if (!isContest(race)) return;
 
-  const [drafted, own] = [true, false].map(kind => marked(race.drafted.best, kind).length);
-  const percent = Math.round(100 * drafted / (drafted + own));
-  if (drafted + own) byId("drafted-share").textContent = `${percent}% of the text`;
   const end = Math.max(race.drafted.ms, race.plain.ms);
   shown = { ...race, end, speed: SPEEDS.find(speed => end / speed <= MAX_REPLAY_MS) ?? SPEEDS.at(-1) };
   byId("method").textContent = method(race.times);
@@ -83,17 +81,14 @@ function write(side, { text, spans = [] }, length = text.length) {
   byId(`${side}-text`).replaceChildren(...nodes, text.slice(start, length), unwritten);
 }
 
-function marked(choice, drafted) {
-  return (choice?.spans ?? []).filter(span => span.drafted === drafted).map(span => span.text).join("");
-}
-
 function listAlternatives(choices) {
   const scored = choices.filter(choice => choice.score !== undefined);
   const words = text => text.split(/([\s\p{P}]+)/u); // What lies between words is at the odd places.
   const best = new Set(words(choices[0].text));
   const stress = (word, place) => (place % 2 || best.has(word) ? word : element("b", {}, word));
   const output = text => element("td", { dir: "auto" }, ...words(text).map(stress));
-  const row = ({ score, text }) => element("tr", {}, element("td", {}, score.toFixed(3)), output(text));
+  const figures = scores(scored.map(choice => choice.score));
+  const row = ({ text }, place) => element("tr", {}, element("td", {}, figures[place]), output(text));
   byId("alternatives").tBodies[0].replaceChildren(...scored.map(row));
   byId("alternatives").hidden = scored.length < 2;
 }

@@ -1,6 +1,7 @@
 // Sentences about the model and about a race.
 
 const EVEN = 1.05; // Times that are nearer than this factor are a draw.
+const MIN_PERCENT = 5; // With less than this drafted, drafting cannot save more than a draw allows.
 const LANGUAGE_NAMES = new Intl.DisplayNames(["en"], { type: "language" });
 
 export function languageName(code) {
@@ -13,8 +14,9 @@ export function languageName(code) {
 
 export function taskName({ kind, source, target, prefix }) {
   if (kind === "summary") return "Summarise";
-  if (target) return `Translate ${languageName(source)} to ${languageName(target)}`;
-  return prefix.trim() || "Your own instruction";
+  if (target) return `Translate ${source ? `${languageName(source)} ` : ""}to ${languageName(target)}`;
+  if (kind === "instruction") return "Your own instruction";
+  return prefix.trim() || (kind === "translation" ? "Translate" : "No instruction");
 }
 
 export function purpose({ kind, source, target, prefix }, languages) {
@@ -61,6 +63,31 @@ export function method({ drafted, plain }) {
   );
 }
 
+/** `expected` is a guess at the output's length, or 0. A run that has ended gives a better one. */
+export function progress({ first, current, seconds }, expected) {
+  if (!current) return `Warming up, for ${seconds} s so far.`;
+  const { run, side, round } = current, written = run.best.text.length;
+  const whole = first.drafted?.ms ? first.drafted.best.text.length : expected;
+  const done = whole
+    ? `about ${Math.min(Math.floor(100 * written / whole), 99)}% done`
+    : `${written.toLocaleString("en")} characters written`;
+  const name = side === "drafted" ? "With drafting" : "Plain";
+  return `${name}${round > 1 ? `, round ${round}` : ""}: ${done}, after ${seconds} s in all.`;
+}
+
+/** Write scores with as many significant digits as it takes to tell them apart. */
+export function scores(values) {
+  for (let digits = 4; ; digits++) {
+    const written = values.map(value => value.toPrecision(digits));
+    if (new Set(written).size === new Set(values).size) return written;
+  }
+}
+
+/** Unless enough was drafted, both sides made the same passes, and their times differ only by noise. */
+export function isContest({ drafted }) {
+  return drafted?.percent >= MIN_PERCENT;
+}
+
 export function isSame({ drafted, plain }) {
   return drafted.choices.every((choice, index) => choice.text === plain.choices[index].text);
 }
@@ -74,7 +101,14 @@ export function verdict(race) {
   if (!drafted) return "Beam search is not drafted, so there is no race. Choose 1 beam to see one.";
   const text = isSame(race) ? "the same text" : "different text";
   if (!drafted.tokens) return `There is nothing to decode, so both give ${text}.`;
+  if (!isContest(race)) return `${whyUndrafted(drafted)}, so there is no winner. Both give ${text}.`;
   const ratio = Math.max(plain.ms / drafted.ms, drafted.ms / plain.ms);
   if (ratio <= EVEN) return `Both took about as long, with ${text}.`;
   return `${isWon(race) ? "Drafting" : "Plain decoding"} was ${ratio.toFixed(2)}× as fast, with ${text}.`;
+}
+
+function whyUndrafted(run) {
+  if (!run.hasWritten) return "None of this text is the model's";
+  if (run.marked(true)) return "Almost nothing was drafted";
+  return "Nothing was drafted, since no guess was both worth checking and right";
 }
