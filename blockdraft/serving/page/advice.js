@@ -5,8 +5,11 @@ import { byId } from "./dom.js";
 import { isContest, isSame, isWon } from "./wording.js";
 
 // The server's messages name a request's fields. A control has the id of the field that it sets.
-const FIELD = /`([a-z_]+)`/g;
+const FIELD = /`([a-z_]+)`/;
 const SET_BY = { n: "num_beams", prefix: "task" };
+// A message may quote the user's text, in which a backtick names no field.
+const QUOTATION = /(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")/;
+const QUOTATION_OR_FIELD = new RegExp(`${QUOTATION.source}|${FIELD.source}`, "g");
 
 const BY_STATUS = {
   0: "There is no connection to the server. Check that it is running, then run again.",
@@ -64,16 +67,13 @@ export function notes(race, request, model, task) {
   return notes.map(reword);
 }
 
-/** Name each field by its control's label, and drop the remedies for which the page has no control. */
+/** Name each field by its control's label, or else as the server's flag. */
 function reword(message) {
-  const label = field => {
-    const control = byId(SET_BY[field] ?? field);
-    return control?.labels && !control.closest("[hidden]") && control.labels[0]?.textContent;
+  const name = field => {
+    const label = byId(SET_BY[field] ?? field)?.labels?.[0]?.textContent;
+    return label ? `“${label}”` : `the server's --${field.replace(/_/g, "-")}`;
   };
-  const isUsable = clause => [...clause.matchAll(FIELD)].every(([, field]) => label(field));
-  const name = field => (label(field) ? `“${label(field)}”` : `the server's ${field.replace(/_/g, " ")}`);
   return message
     .replace(/^Input \d+: /, "")
-    .replace(/, or [^.]*/g, clause => (isUsable(clause) ? clause : ""))
-    .replace(FIELD, (_, field) => name(field));
+    .replace(QUOTATION_OR_FIELD, (all, field) => (field ? name(field) : all));
 }

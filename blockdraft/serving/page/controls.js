@@ -31,11 +31,12 @@ export class Controls {
     return this.model.tasks[byId("task").selectedIndex];
   }
 
-  /** The task, languages and options in words. */
+  /** The task with its languages, and the options, each in words. */
   get heading() {
-    const [source, target] = ["source_lang", "target_lang"].map(id => this.model.languages?.codes[byId(id).value]);
+    const language = id => this.model.languages?.codes[byId(id).value];
+    const source = language("source_lang"), target = language("target_lang");
     const task = { ...this.task, ...(source && { source }), ...(target && { target }) };
-    return `${taskName(task)}: ${byId("option-summary").textContent}`;
+    return [taskName(task), byId("option-summary").textContent];
   }
 
   /** Offer the model's choices. Those on show stay chosen if it has them, whatever its defaults are. */
@@ -55,6 +56,16 @@ export class Controls {
     fill("num_beams", ascending.map(count => new Option(count, count, false, count === first)));
     before.forEach((value, place) => choose(SELECTS[place], value));
     byId("max_tokens").max = model.max_tokens;
+    this.#show();
+  }
+
+  /** Unless it is raw, a text that starts with a task's instruction gets that task from the server. */
+  followInstruction() {
+    const text = byId("prompt").value.trimStart().toLowerCase();
+    const prefixes = this.model.tasks.map(task => task.prefix.trim().toLowerCase());
+    const named = prefixes.findIndex(prefix => prefix.endsWith(":") && text.startsWith(prefix));
+    if (named < 0 || !this.task.prefix || byId("raw").checked) return;
+    byId("task").selectedIndex = named;
     this.#show();
   }
 
@@ -79,9 +90,11 @@ export class Controls {
 
   #show() {
     const { task, model } = this, given = id => this.#clicked[id] ?? model.defaults[id];
+    const from = byId("source_lang").value;
+    const translates = task.kind === "translation" && !(from && from === byId("target_lang").value);
     for (const id of CHECKBOXES) {
       const isOpen = given(id) === null && !given("raw");
-      byId(id).checked = given(id) ?? (isOpen && task.kind === "translation");
+      byId(id).checked = given(id) ?? (isOpen && translates);
       byId(id).indeterminate = isOpen && task.kind === "instruction"; // The text will decide.
     }
     byId("purpose").textContent = purpose(task, model.languages);

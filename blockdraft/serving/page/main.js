@@ -20,9 +20,9 @@ async function describe(signal) {
   const model = await fetchModel(controls.key, signal);
   byId("unlock").hidden = true;
   if (JSON.stringify(model) === JSON.stringify(controls.model)) return;
-  const before = controls.model && controls.heading;
+  const before = controls.model && String(controls.heading);
   controls.offer(model);
-  if (before && before !== controls.heading) {
+  if (before && before !== String(controls.heading)) {
     throw new Problem("The server has changed, and so have the choices here. Check them, then run again.");
   }
 }
@@ -37,6 +37,7 @@ async function run() {
   try {
     if (!/[^\s\p{C}]/u.test(byId("prompt").value)) throw new Problem("Enter a text.", "prompt");
     await describe(own.signal);
+    controls.followInstruction();
     await showRace(own.signal, () => running === own);
   } catch (error) {
     if (running !== own) return;
@@ -50,7 +51,8 @@ async function run() {
 async function showRace(signal, isLatest) {
   const { key, model, task } = controls, request = controls.request();
   sent = form();
-  byId("heading").textContent = controls.heading;
+  const [title, options] = controls.heading;
+  byId("heading").replaceChildren(`${title}: `, element("span", { className: "hint" }, options));
   markChanges();
   byId("progress").scrollIntoView({ block: "nearest" });
   const finished = await race(request, each => complete(each, key, signal), state => {
@@ -85,7 +87,7 @@ function announce(...parts) {
 function report(error) {
   const problem = byId("problem"), cause = causeOf(error);
   for (const id of ["key", "prompt"]) byId(id).setAttribute("aria-invalid", id === cause);
-  (cause === "key" ? byId("key-hint") : byId("options")).before(problem);
+  byId({ key: "key-hint", prompt: "actions" }[cause] ?? "options").before(problem);
   problem.textContent = error ? explain(error, controls) : "";
   if (!error) return;
   if (cause === "key") askForKey();

@@ -2,9 +2,8 @@
 
 export const SIDES = ["drafted", "plain"];
 
-// A warm-up is cut short on purpose, which a strict server would count as a failure.
-const WARM_UP = { max_tokens: 8, min_tokens: 0, strict: false };
-const WARM_UP_CHARACTERS = 200;
+// Cutting the user's own text short would put warnings in the server's log, and fail if it is strict.
+const WARM_UP = { prompt: "The ferry is late.", max_tokens: 8, min_tokens: 0, raw: true, strict: false };
 const PROGRESS_MS = 1000; // Drawing is rare, since it takes CPU time from a server on the same machine.
 
 /** One request, with the time at which each piece of its best output arrived. */
@@ -80,8 +79,7 @@ export async function race(request, complete, show) {
   const timer = setInterval(showState, PROGRESS_MS);
   try {
     if (request.num_beams > 1) return { plain: await time("plain") };
-    const prompt = [...request.prompt.trim()].slice(0, WARM_UP_CHARACTERS).join("");
-    for (const side of SIDES) await new Run().record(complete({ ...requests[side], ...WARM_UP, prompt }));
+    for (const side of SIDES) await new Run().record(complete({ ...requests[side], ...WARM_UP }));
     for (let round = 0; round < rounds(runs); round++) {
       for (const side of round % 2 ? SIDES.toReversed() : SIDES) await time(side);
     }

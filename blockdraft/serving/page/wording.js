@@ -100,7 +100,7 @@ export function verdict(race) {
   const { drafted, plain } = race;
   if (!drafted) return "Beam search is not drafted, so there is no race. Choose 1 beam to see one.";
   const text = isSame(race) ? "the same text" : "different text";
-  if (!drafted.tokens) return `There is nothing to decode, so both give ${text}.`;
+  if (!drafted.tokens && !drafted.best.warnings) return `There is nothing to decode, so both give ${text}.`;
   if (!isContest(race)) return `${whyUndrafted(drafted)}, so there is no winner. Both give ${text}.`;
   const ratio = Math.max(plain.ms / drafted.ms, drafted.ms / plain.ms);
   if (ratio <= EVEN) return `Both took about as long, with ${text}.`;

@@ -34,7 +34,8 @@ def t5(tiny):
 
 
 def sent_by(page, text):
-    with page.expect_request("**/v1/completions") as caught:
+    """Run a text, and return the fields of its first request after the warm-up."""
+    with page.expect_request(lambda sent: sent.post_data and sent.post_data_json["prompt"] == text) as caught:
         run(page, text)
     return caught.value.post_data_json
 
@@ -64,6 +65,10 @@ def test_languages_are_chosen_by_name(page, site):
     assert outputs(page) == [expected] * 2
     assert expected != reference(site, CORPUS[1], **GERMAN).text
     expect(page.locator("#heading")).to_contain_text("Translate German to French")
+    page.get_by_label("Raw").uncheck()
+    assert ticked(page) == ["Split sentences", "Protect spans"]
+    page.get_by_label("To", exact=True).select_option("de_DE")  # That is no translation.
+    assert ticked(page) == []
 
 
 def test_protected_spans_come_through(page, site):
@@ -145,6 +150,15 @@ def test_the_task_on_show_is_sent_whatever_the_servers_default_has_become(page, 
     expect(page.get_by_label("Task")).to_have_value(FRENCH)
     assert outputs(page) == [reference(t5, CORPUS[0], task="translation_en_to_fr").text] * 2
     assert outputs(page)[0] != reference(t5, CORPUS[0], task="summarization").text
+
+
+def test_a_text_that_names_a_task_is_shown_under_that_task(page, t5):
+    visit(page, t5)
+    page.get_by_label("Task").select_option(label="Summarise")
+    text = f" Translate English to French: {CORPUS[0]}"
+    assert sent_by(page, text)["task"] == "translation_en_to_fr"
+    expect(page.locator("#heading")).to_contain_text(FRENCH)
+    assert outputs(page) == [reference(t5, text, task="summarization", raw=False).text] * 2
 
 
 def test_another_model_at_the_same_address_is_shown_before_anything_is_sent(page, site, t5):

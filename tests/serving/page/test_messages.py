@@ -51,12 +51,22 @@ def test_advice_names_the_pages_controls_and_following_it_works(page, site):
     assert run(page, "word " * 5000) == "The text is larger than this server takes. Shorten it."
 
 
-def test_a_remedy_that_the_page_lacks_is_left_out(page, site, monkeypatch):
+def test_a_gap_is_reported_with_a_remedy_that_needs_no_flag(page, site, monkeypatch):
     first = reference(site, CORPUS[0], **GERMAN).token_ids[1]
     monkeypatch.setattr(site.generator.tokenizer, "target_unknown", first)
     visit(page, site)
     run(page, CORPUS[0])
     expect(page.get_by_role("listitem").filter(has_text="gap")).to_have_text(re.compile(r"by hand\.$"))
+
+
+def test_a_note_names_controls_but_quotes_the_users_text_as_it_is(page, site):
+    quoted = ", ".join(map(repr, ["Set `raw`, or run `make`.", "It's `protect`.", 'It\'s "`truncate`".']))
+    visit(page, site)
+    answer_with(
+        page, [{"index": 0, "text": "Text", "warnings": [f"The model's lost {quoted}. Use `protect`."]}]
+    )
+    run(page, CORPUS[0])
+    assert notes(page) == [f"The model's lost {quoted}. Use “Protect spans”."]
 
 
 def test_a_wrong_key_is_named_and_nothing_shows_without_the_right_one(page, site, monkeypatch):
@@ -114,12 +124,10 @@ def test_a_blank_text_is_not_sent_and_a_blank_output_is_explained(page, site):
     assert notes(page) == ["The model wrote nothing. Try another text."]
 
 
-def test_a_strict_server_runs_a_clean_text_and_says_why_another_failed(page, site, monkeypatch):
+def test_a_strict_server_says_why_a_text_failed(page, site, monkeypatch):
     set_server(site, monkeypatch, options=Options(strict=True))
     visit(page, site)
-    assert run(page, "---").startswith("There is nothing to decode")
-    run(page, CORPUS[0])
-    expect(page.get_by_role("alert")).to_contain_text("strict")
+    assert run(page, CORPUS[0]).endswith("With the server's --strict, that is a failure.")
 
 
 def test_a_stopped_server_gives_a_plain_message_and_the_text_stays(page, tiny, monkeypatch):

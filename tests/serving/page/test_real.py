@@ -4,12 +4,15 @@ import re
 
 import pytest
 
+from blockdraft import Options
 from tests.servers import running
 from tests.serving.page.steps import (
     behind_prefix,
     outputs,
     reference,
     run,
+    set_server,
+    visit,
 )
 
 pytestmark = pytest.mark.real
@@ -46,3 +49,10 @@ def test_markup_comes_through_as_text_behind_a_path_prefix(page, site):
     run(page, text)
     assert outputs(page) == [reference(site, text, raw=True).text] * 2
     assert "{name}" not in outputs(page)[0]
+
+
+def test_a_clean_text_passes_a_strict_server_and_logs_no_warning(page, site, monkeypatch, caplog):
+    set_server(site, monkeypatch, options=Options(strict=True))
+    visit(page, site)
+    assert "the same text" in run(page, "The ferry to the island leaves at noon. Tickets are sold on board.")
+    assert "warnings" not in caplog.text
