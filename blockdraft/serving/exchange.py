@@ -202,7 +202,8 @@ class _Exchange:
                 if part["finish_reason"]:
                     submission.drop(index)  # a stop string may have ended it early
                     self._service.metrics.observe(submission.answers[index], self.arrived)
-                    self._service.metrics.count_warnings(submission.answers[index])
+                    if not submission.answers[index].rank:  # A beam search is counted once.
+                        self._service.metrics.count_warnings(submission.answers[index])
                     if adapter.warnings:
                         part["warnings"] = adapter.warnings + part.get("warnings", [])
                 yield part
