@@ -95,7 +95,9 @@ _SCORING = ("task", "source_lang", "target_lang", "truncate", "top_logprobs")
 _READING = [
     Section.FILES.option("--field", metavar="NAME", help="Read the text from this field or column."),
     Section.FILES.option(
-        "--unit", type=click.Choice(UNITS), help="Say what one input of plain text is. The default is a line."
+        "--unit",
+        type=click.Choice(UNITS),
+        help="Say what one input of plain text is. The default is a line, but wrapped text is refused.",
     ),
     Section.FILES.option(
         "--format", type=click.Choice(FORMATS), help="Read the file in this format, whatever its name."

@@ -1,5 +1,6 @@
 import logging
 import sys
+import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -7,19 +8,25 @@ from pathlib import Path
 
 import click
 
+from blockdraft.bundle.folder import MANIFEST, Bundle
+from blockdraft.bundle.manifest import Manifest
+from blockdraft.bundle.tasks import task_view
 from blockdraft.cli.flags import Loader, decoding_flags, input_flag, ray_flags, reading_flags
 from blockdraft.cli.help import Command, Section
 from blockdraft.cli.progress import Tally
 from blockdraft.errors import FileError
-from blockdraft.files.decoding import decode_records
+from blockdraft.files.decoding import Decode, completed, decode_records
+from blockdraft.files.document import Document
 from blockdraft.files.input_file import InputFile
 from blockdraft.files.job_settings import JobSettings
-from blockdraft.files.layout import OUTPUT_FIELD, Layout, PlainText
+from blockdraft.files.layout import OUTPUT_FIELD, Layout, OneText, PlainText
 from blockdraft.files.lines import Line
+from blockdraft.files.old_journals import as_first_read, is_carried_over
 from blockdraft.files.output import Output, check_destination
 from blockdraft.files.reader import open_source
-from blockdraft.files.resuming import Decode, kept_records
+from blockdraft.files.resuming import kept_records
 from blockdraft.options import Options
+from blockdraft.text.directions import with_direction
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +36,7 @@ _COUNTED_BYTES = 50_000_000  # A larger file is not read twice for the sake of a
 @click.command(cls=Command)
 @click.argument("model")
 @click.argument("texts", nargs=-1, metavar="[TEXT]...")
-@input_flag(help="Read this file of text, JSON Lines, CSV or TSV instead of standard input.")
+@input_flag(help="Read this file of text, HTML, Markdown, subtitles, JSON Lines, CSV or TSV.")
 @click.option("-o", "--output", default="-", metavar="FILE", help="Write here instead of to standard output.")
 @click.option("--json", "as_json", is_flag=True, help="Write a JSON object for each input.")
 @reading_flags
@@ -59,11 +66,14 @@ def generate(
     """Translate or summarise texts, a file or standard input.
 
     MODEL is a bundle, or a checkpoint, which is exported on first use. Output N answers input N. One that
-    fails is left empty, and the exit status is then 1.
+    fails is left empty, and the exit status is then 1. HTML, Markdown, SRT and WebVTT are translated in
+    place: only their words change.
 
     \b
-    blockdraft generate facebook/bart-large-cnn -i articles.txt --truncate
-    blockdraft generate en-de -i letter.txt --unit paragraph --split-sentences
+    blockdraft generate en-de "The ferry is late. Take the train."
+    blockdraft generate en-de -i README.md -o README.de.md
+    blockdraft generate en-de -i letter.txt --unit paragraph
+    blockdraft generate facebook/bart-large-cnn -i article.txt --unit file
     blockdraft generate en-de -i products.csv --field title -o german.csv --resume
     """
     if texts and (input_path or reading != InputFile("-")):
@@ -72,16 +82,20 @@ def generate(
         raise click.UsageError("--resume continues a file. Name it with -o.")
     source = None if texts else replace(reading, path=input_path or "-")
     check_destination(output, source)
-    layout: Layout
-    if source:
-        layout = open_source(source, keep_layout=bool(options.split_sentences))
-    else:
-        layout = PlainText(Line(*pair) for pair in enumerate(texts, 1))
+    if carried_over := resume and is_carried_over(Path(output)):
+        options, source = replace(options, raw=True), source and as_first_read(source)
+        logger.warning(
+            "An earlier release began %s, so it goes on as it began: with --raw, and reading any document "
+            "as plain text. For today's defaults, start it again without --resume.",
+            output,
+        )
+    layout = _open_file(source) if source else _open_arguments(texts)
     if (options.logprobs or options.num_hypotheses > 1) and not (as_json or layout.format == "jsonl"):
         raise click.UsageError("Text and tables have no room for --logprobs or --num-hypotheses. Add --json.")
     with ExitStack() as stack:
         writer = stack.enter_context(closing(Output(output, layout, output_field, as_json=as_json)))
         decode: Decode
+        started = time.time()
         if replicas:
             from blockdraft.extras import require_extra
 
@@ -91,16 +105,24 @@ def generate(
 
             stack.enter_context(cluster(ray_address))
             replica = Replica(model, **load.flags)
-            manifest, precision = replica.bundle().manifest, replica.expected_precision()
-            decode = partial(decode_on_ray, replica, options=options, workers=replicas)
+            bundle, precision = replica.bundle(), replica.expected_precision()
+            layout = writer.layout = _for_model(layout, _in_view(bundle, options), options)
+            decode = partial(decode_on_ray, replica, options=options, workers=replicas, reader=layout.reader)
         else:
             generator = stack.enter_context(load(model))
-            manifest, precision = generator.bundle.manifest, generator.precision
+            bundle, precision = generator.bundle, generator.precision
+            layout = writer.layout = _for_model(layout, _in_view(bundle, options), options)
             checked, may_wait = generator.tasks.checked(options), bool(source and source.is_stream)
-            decode = partial(decode_records, generator, options=checked, may_wait=may_wait)
-        settings = JobSettings(model, manifest, precision, load.flags, options, source, writer)
+            decode = partial(
+                decode_records, generator, options=checked, reader=layout.reader, may_wait=may_wait
+            )
+        decode = partial(completed, decode, layout, options=options)
+        _note_search(bundle, options, started)
+        settings = JobSettings(
+            model, bundle.manifest, precision, load.flags, options, source, writer, carried_over
+        )
         writer.open_journal(settings.stored())
-        tally = Tally()
+        tally = Tally(layout)
         for record, failed in kept_records(writer, settings, decode) if resume else ():
             tally.add_earlier(record, failed=failed)
         # A bar would be in the way of a person who types the input or reads the output.
@@ -117,10 +139,49 @@ def generate(
         sys.exit(1)
 
 
+def _open_file(source: InputFile) -> Layout:
+    if source.is_document and source.unit:
+        raise click.UsageError(
+            f"--unit is for plain text, and {source} is read as one document. "
+            "Leave out --unit, or give --format text."
+        )
+    return Document(source) if source.is_document else open_source(source)
+
+
+def _open_arguments(texts: tuple[str, ...]) -> Layout:
+    """Only a single text keeps its line breaks, since a line for each is what tells several apart."""
+    if len(texts) == 1 and len(texts[0].splitlines()) > 1:
+        return OneText(texts[0])
+    return PlainText(Line(*pair) for pair in enumerate(texts, 1))
+
+
+def _in_view(bundle: Bundle, options: Options) -> Manifest:
+    """Return the manifest for the task that the options choose, which a target language may do."""
+    return task_view(bundle.manifest, with_direction(bundle, options).task, None)
+
+
+def _for_model(layout: Layout, manifest: Manifest, options: Options) -> Layout:
+    purpose, splits = manifest.purpose.kind, options.split_sentences
+    if splits is None:
+        splits = purpose == "translation" and not options.raw
+    return layout.for_model(summarises=purpose == "summarisation", splits_sentences=splits)
+
+
+def _note_search(bundle: Bundle, options: Options, started: float) -> None:
+    """Say what search the checkpoint asks for, unless an export since `started` has just said the same."""
+    manifest = _in_view(bundle, options)
+    is_new = (bundle.folder / MANIFEST).stat().st_mtime > started
+    said = (manifest.base_task or manifest).search.advice if is_new else None
+    if manifest.search.advice not in (None, said) and not (options.uses_beams or options.samples):
+        logger.info("%s", manifest.search.advice)
+
+
 def _count_records(source: InputFile) -> int | None:
+    if source.is_document:
+        return 1
     if source.is_stream or Path(source.path).stat().st_size > _COUNTED_BYTES:
         return None
     try:
-        return sum(1 for _ in open_source(source, quiet=True).records)
+        return sum(1 for _ in open_source(source).records)
     except FileError:  # It is reported when decoding gets there.
         return None

@@ -7,10 +7,17 @@ from pathlib import Path
 
 from blockdraft.errors import Message, OptionError
 
-FORMATS = ("text", "jsonl", "csv", "tsv")
+DOCUMENTS = {"html": "HTML", "markdown": "Markdown", "srt": "SRT", "vtt": "WebVTT"}
+FORMATS = ("text", "jsonl", "csv", "tsv", *DOCUMENTS)
 UNITS = ("line", "paragraph", "file")
 
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+_DOCUMENT_SUFFIXES = {
+    **dict.fromkeys((".html", ".htm", ".xhtml"), "html"),
+    **dict.fromkeys((".md", ".markdown"), "markdown"),
+    ".srt": "srt",
+    ".vtt": "vtt",
+}
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,7 @@ class InputFile:
     field: str | None = None
     encoding: str | None = None
     format: str | None = None
-    unit: str | None = None  # what one input of plain text is; by default a line, with a warning if it wraps
+    unit: str | None = None  # what one input of plain text is; by default a line, unless the lines wrap
 
     def __post_init__(self) -> None:
         try:
@@ -29,11 +36,12 @@ class InputFile:
             raise OptionError(reason) from error
         if self.format not in (None, *FORMATS):
             raise OptionError.unknown("format", self.format, FORMATS)
-        if self.format == "text" and self.field is not None:
-            raise OptionError(Message("Plain text has no fields. Leave out {field} or {format}."))
+        if self.format in ("text", *DOCUMENTS) and self.field is not None:
+            kind = DOCUMENTS.get(self.format, "Plain text")
+            raise OptionError(Message("{kind} has no fields. Leave out {field} or {format}.", kind=kind))
         if self.unit not in (None, *UNITS):
             raise OptionError.unknown("unit", self.unit, UNITS)
-        if not (self.is_by_line or self.is_plain_text):
+        if not (self.is_by_line or self.is_plain_text or self.is_document):
             reason = Message(
                 "{unit} {name} is for plain text, and in JSON Lines or a table one input is a field. "
                 "Leave out {unit}, or give {format} text and no {field}.",
@@ -57,7 +65,12 @@ class InputFile:
 
     @property
     def stated_format(self) -> str | None:
-        return self.format or _SUFFIXES.get(self.suffix)
+        document = _DOCUMENT_SUFFIXES.get(self.suffix) if self.field is None else None
+        return self.format or _SUFFIXES.get(self.suffix, document)
+
+    @property
+    def is_document(self) -> bool:
+        return self.stated_format in DOCUMENTS
 
     @property
     def is_plain_text(self) -> bool:

@@ -11,7 +11,7 @@ import xxhash
 from blockdraft.bundle.manifest import Manifest, changed_fields
 from blockdraft.errors import as_flag
 from blockdraft.files.input_file import InputFile
-from blockdraft.files.journal import JOURNAL_VERSION
+from blockdraft.files.journal import CARRIED_OVER, JOURNAL_VERSION, VERSION
 from blockdraft.files.output import Output
 from blockdraft.options import Options
 
@@ -25,6 +25,7 @@ class JobSettings:
     options: Options
     source: InputFile | None
     output: Output
+    is_carried_over: bool  # whether a release with other defaults began the job
 
     def stored(self) -> dict[str, object]:
         """Return the settings by their names in messages. Defaults are left out, so old jobs still fit."""
@@ -38,7 +39,8 @@ class JobSettings:
             "json": self.output.as_json,
         }
         flags |= {} if source.is_by_line else {"unit": source.unit}
-        identity = {"version of Blockdraft": JOURNAL_VERSION, "model": self._model_checksum()}
+        identity = {VERSION: JOURNAL_VERSION, "model": self._model_checksum()}
+        identity |= {CARRIED_OVER: "earlier"} if self.is_carried_over else {}
         return identity | {as_flag(name): value for name, value in flags.items()}
 
     def difference(self, stored: dict[str, object]) -> str | None:
@@ -47,8 +49,12 @@ class JobSettings:
         return next((name for name in ours | stored if ours.get(name) != stored.get(name)), None)
 
     def effective_options(self) -> Options:
-        """Return the options, with defaults in place of those that affect only speed."""
+        """Return the options, with defaults in place of those that cannot change the output."""
         options = replace(self.options, batch_size=Options.batch_size, batch_tokens=Options.batch_tokens)
+        if options.raw:
+            options = replace(
+                options, split_sentences=options.split_sentences or None, protect=options.protect or None
+            )
         return replace(options, drafter="auto", block_size=None) if options.beta == 1 else options
 
     def changed_options(self) -> dict[str, object]:

@@ -14,7 +14,9 @@ import xxhash
 from blockdraft.files.json_rows import parse_object
 from blockdraft.files.layout import Record
 
-JOURNAL_VERSION = 2
+JOURNAL_VERSION = 3
+VERSION = "version of Blockdraft"  # This and `CARRIED_OVER` are names of settings.
+CARRIED_OVER = "release that began it"
 
 
 class Entry(NamedTuple):
@@ -30,11 +32,15 @@ class Entry(NamedTuple):
         )
 
 
+def journal_path(output: Path) -> Path:
+    return output.with_name(f".{output.name}.job")
+
+
 class Journal:
     """Entries go to a new file, which replaces the stored one only at `publish`."""
 
     def __init__(self, output: Path, settings: dict[str, object]) -> None:
-        self._path, self._files = output.with_name(f".{output.name}.job"), ExitStack()
+        self._path, self._files = journal_path(output), ExitStack()
         self._unpublished = output.with_name(f".{output.name}.job.new")
         self._stored: Iterator[str] = iter(())
         self._new: TextIO | None = None

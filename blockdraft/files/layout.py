@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from blockdraft.errors import FileError
 from blockdraft.files.json_rows import dump_object, extended, parse_object
 from blockdraft.files.lines import Line
 from blockdraft.results import Result
+from blockdraft.text.documents import Reader
 
 OUTPUT_FIELD = "output"
 
@@ -23,6 +25,22 @@ class Record(NamedTuple):
 class Layout(ABC):
     format: str
     records: Iterator[Record]
+    noun = "line"  # what messages call a record
+    reader: Reader | None = None  # set if a record is a document, with markup of its own
+
+    def for_model(self, *, summarises: bool, splits_sentences: bool) -> "Layout":
+        """Return the layout that suits a model. A file is opened first, so that it can be refused early."""
+        return self
+
+    def place(self, record: Record) -> str:
+        """Return where a user finds the record."""
+        return f"Line {record.number}"
+
+    def completed(self, record: Record, result: Result) -> Result:
+        """Return the result with what is known only to the file's reader."""
+        if record.error:
+            result = Result(finish_reason="error", error=record.error)
+        return with_warning(result, record.warning, "input") if record.warning else result
 
     def preamble(self, output_field: str) -> str:
         """Return what the output starts with, before any record."""
@@ -30,6 +48,9 @@ class Layout(ABC):
 
     @abstractmethod
     def render(self, record: Record, result: Result, output_field: str) -> str: ...
+
+    def encode(self, text: str) -> bytes:
+        return as_utf8(text)
 
     def as_object(self, record: Record) -> str:
         """Return the record's fields as a JSON object."""
@@ -48,6 +69,22 @@ class PlainText(Layout):
 
     def render(self, record: Record, result: Result, output_field: str) -> str:
         return " ".join(result.text.splitlines()) + "\n"
+
+
+class OneText(Layout):
+    """A single input, whose output keeps its line breaks."""
+
+    format = "text"
+
+    def __init__(self, text: str | None, noun: str = Layout.noun) -> None:
+        self.records, self.noun = iter([] if text is None else [Record(1, text)]), noun
+
+    def render(self, record: Record, result: Result, output_field: str) -> str:
+        return result.text.removesuffix("\n") + "\n"
+
+    def split_output(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        if (whole := b"".join(lines)).endswith(b"\n"):
+            yield whole
 
 
 class JsonLines(Layout):
@@ -86,6 +123,15 @@ class JsonLines(Layout):
         if not isinstance(fields[key], str | None):
             return Record(line.number, "", f"The field {key!r} is not text. Give a string.", line.text)
         return Record(line.number, fields[key] or "", None, line.text)
+
+
+def with_warning(result: Result, warning: str, kind: str) -> Result:
+    return replace(result, warnings=[warning, *result.warnings], warning_kinds=[kind, *result.warning_kinds])
+
+
+def as_utf8(text: str) -> bytes:
+    """Bytes that could not be decoded, in a row that failed, go out as they came."""
+    return text.encode(errors="surrogateescape")
 
 
 def whole_lines(lines: Iterable[bytes]) -> Iterator[bytes]:

@@ -54,7 +54,7 @@ class Lines:
             if stream.peek(2).startswith(b"\x1f\x8b"):
                 stream = gzip.GzipFile(fileobj=stream)
             start = stream.peek(64)[:4096]
-            self._encoding = _choose_encoding(source, start)
+            self.encoding = _choose_encoding(source, start)
         except (OSError, EOFError, zlib.error) as error:
             self._stack.close()
             cause = getattr(error, "strerror", None) or summarise(error)
@@ -62,8 +62,8 @@ class Lines:
         except FileError:
             self._stack.close()
             raise
-        self.is_plain_utf8 = self._encoding == "utf-8"
-        self._text = io.TextIOWrapper(stream, self._encoding, errors="blockdraft")
+        self.is_plain_utf8 = self.encoding == "utf-8"
+        self._text = io.TextIOWrapper(stream, self.encoding, errors="blockdraft")
 
     def __iter__(self) -> Generator[Line]:
         number = 0
@@ -77,6 +77,14 @@ class Lines:
                 f"Cannot read {self._source} after line {number:,}: {summarise(error)}. Copy it again."
             ) from error
 
+    def read_bytes(self, limit: int) -> bytes:
+        """Return up to `limit` bytes of the file, decompressed, in place of its lines."""
+        try:
+            with self._stack:
+                return bytes(self._text.buffer.read(limit))
+        except (OSError, EOFError, zlib.error) as error:
+            raise FileError(f"Cannot read {self._source}: {summarise(error)}. Copy it again.") from error
+
     def _line(self, number: int, text: str) -> Line:
         if len(text) > MAX_LINE_CHARACTERS and not text.endswith("\n"):
             while text and not text.endswith("\n"):
@@ -86,7 +94,7 @@ class Lines:
             )
         text = text.removesuffix("\n").removeprefix("\ufeff")  # concatenated files have BOMs inside
         if found := None if text.isascii() else _UNDECODED.search(text):
-            name = self._encoding.removesuffix("-sig").upper()
+            name = self.encoding.removesuffix("-sig").upper()
             cause = f"The line is not valid {name} at character {found.start() + 1}"
             return Line(number, text, f"{cause}. Name the file's --encoding, such as cp1252.")
         return Line(number, text)

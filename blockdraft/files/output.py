@@ -13,7 +13,7 @@ from blockdraft.errors import FileError
 from blockdraft.files.input_file import InputFile
 from blockdraft.files.journal import Entry, Journal
 from blockdraft.files.json_rows import extended
-from blockdraft.files.layout import Layout, Record
+from blockdraft.files.layout import Layout, Record, as_utf8
 from blockdraft.results import Result
 
 
@@ -23,7 +23,7 @@ class Output:
     def __init__(self, path: str, layout: Layout, field: str, *, as_json: bool) -> None:
         self.name = "standard output" if path == "-" else path
         self.layout, self.field, self.as_json = layout, field, as_json
-        self.preamble = _encode("" if as_json else layout.preamble(field))
+        self.preamble = as_utf8("" if as_json else layout.preamble(field))
         self.kept = 0  # the bytes that are kept from an earlier run
         self.journal: Journal | None = None
         self._path, self._started = Path(path), False
@@ -43,9 +43,9 @@ class Output:
 
     def render(self, record: Record, result: Result) -> bytes:
         if not self.as_json:
-            return _encode(self.layout.render(record, result, self.field))
+            return self.layout.encode(self.layout.render(record, result, self.field))
         row = result.to_row()
-        return _encode(extended(self.layout.as_object(record), row, reserved=[*row, "error"]))
+        return as_utf8(extended(self.layout.as_object(record), row, reserved=[*row, "error"]))
 
     def write(self, record: Record, result: Result) -> None:
         content = self.render(record, result)
@@ -106,8 +106,3 @@ def check_destination(output: str, source: InputFile | None) -> None:
         raise FileError("Output is not compressed. Leave .gz out of its name, or pipe it to gzip.")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise FileError(f"Cannot write {output}. Check the path and its permissions.")
-
-
-def _encode(text: str) -> bytes:
-    """Encode text as UTF-8. Bytes that could not be decoded, in a row that failed, go out as they came."""
-    return text.encode(errors="surrogateescape")

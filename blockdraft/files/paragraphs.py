@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from blockdraft.errors import FileError
-from blockdraft.files.layout import Layout, Record
+from blockdraft.files.layout import Layout, OneText, Record
 from blockdraft.files.lines import Line
 from blockdraft.options import MAX_CHARACTERS
 from blockdraft.results import Result
@@ -19,11 +19,15 @@ class Paragraphs(Layout):
 
     format = "text"
 
-    def __init__(self, lines: Iterable[Line], *, keep_layout: bool) -> None:
+    def __init__(self, lines: Iterable[Line], *, keep_layout: bool = False) -> None:
+        self._lines = lines
         self.records = (
             _paragraph(group, keep_layout=keep_layout)._replace(fields="\n" * bool(index))
             for index, group in enumerate(_groups(lines))
         )
+
+    def for_model(self, *, summarises: bool, splits_sentences: bool) -> Layout:
+        return Paragraphs(self._lines, keep_layout=splits_sentences)
 
     def render(self, record: Record, result: Result, output_field: str) -> str:
         return f"{record.fields}" + "\n".join(filter(str.strip, result.text.splitlines())) + "\n"
@@ -41,20 +45,17 @@ class Paragraphs(Layout):
             yield b"".join(record)
 
 
-class WholeFile(Layout):
-    format = "text"
+class WholeFile(OneText):
+    def __init__(self, lines: Iterable[Line], name: str) -> None:
+        self._lines = list(_within_limit(lines, name))
+        super().__init__(self._text(keep_layout=False))
 
-    def __init__(self, lines: Iterable[Line], name: str, *, keep_layout: bool) -> None:
-        groups = _groups(_within_limit(lines, name))
-        text = "\n\n".join(_paragraph(group, keep_layout=keep_layout).text for group in groups)
-        self.records = iter([Record(1, text)] if text else [])
+    def for_model(self, *, summarises: bool, splits_sentences: bool) -> Layout:
+        return OneText(self._text(keep_layout=splits_sentences))
 
-    def render(self, record: Record, result: Result, output_field: str) -> str:
-        return result.text + "\n"
-
-    def split_output(self, lines: Iterable[bytes]) -> Iterator[bytes]:
-        if (whole := b"".join(lines)).endswith(b"\n"):
-            yield whole
+    def _text(self, *, keep_layout: bool) -> str | None:
+        paragraphs = (_paragraph(group, keep_layout=keep_layout) for group in _groups(self._lines))
+        return "\n\n".join(paragraph.text for paragraph in paragraphs) or None
 
 
 def _groups(lines: Iterable[Line]) -> Iterator[Iterator[Line]]:

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from blockdraft.errors import FileError
-from blockdraft.files.input_file import InputFile
+from blockdraft.files.hard_wrapping import unless_wrapped
+from blockdraft.files.input_file import DOCUMENTS, InputFile
+from blockdraft.files.json_rows import parse_object
 from blockdraft.files.layout import JsonLines, Layout, PlainText, Record
 from blockdraft.files.lines import Line, Lines
-from blockdraft.files.misreading import with_warnings
 from blockdraft.files.paragraphs import Paragraphs, WholeFile
+from blockdraft.files.resources import refuse_resource
 from blockdraft.files.table import DELIMITERS, Table, tsv_delimiters
 from blockdraft.text.sentences import has_words
 
@@ -22,23 +24,30 @@ _SNIFF_LINES = 100  # This many lines of a JSON file are read to find its fields
 _RUN_OF_MARKS = re.compile(r"([^\w\s]{64})")
 
 
-def open_source(source: InputFile, *, quiet: bool = False, keep_layout: bool = False) -> Layout:
-    """Whatever is wrong with the whole file is raised here. A bad record only has its `error` set.
-
-    With `keep_layout`, an input of several lines keeps the breaks around its headings and list items.
-    """
+def open_source(source: InputFile) -> Layout:
+    """Open a file of inputs. Whatever is wrong with all of it is raised here. A bad record has an `error`."""
+    if source.is_document:
+        raise FileError(
+            f"{source} is {DOCUMENTS[str(source.stated_format)]}, which only `blockdraft generate` reads. "
+            "Give plain text, JSON Lines or CSV, or read its markup as text too with --format text."
+        )
+    if source.field is None:
+        refuse_resource(source)
     opened, kind = Lines(source), source.stated_format
     lines: Iterator[Line] = iter(opened)
     if source.is_plain_text:
-        lines = lines if quiet or kind == "text" else with_warnings(lines, source)
         if source.unit == "file":
-            return WholeFile(lines, str(source), keep_layout=keep_layout)
-        return PlainText(lines) if source.is_by_line else Paragraphs(lines, keep_layout=keep_layout)
+            return WholeFile(lines, str(source))
+        if source.unit == "paragraph":
+            return Paragraphs(lines)
+        return PlainText(lines if source.unit else unless_wrapped(lines, source))
     first = []
     for line in lines:
         first.append(line)
         if line.text.strip() or len(first) == _SNIFF_LINES:
             break
+    if first and parse_object(first[-1].text) is None:  # JSON Lines are often saved as .json.
+        refuse_resource(source)
     if kind == "jsonl" or (kind is None and first and first[-1].text.lstrip().startswith("{")):
         first += islice(lines, 0 if source.is_stream else _SNIFF_LINES)
         return JsonLines(lines, first, str(source), source.field)
@@ -61,7 +70,7 @@ def text_of(record: Record) -> str:
 
 def iter_texts(source: InputFile, *, quiet: bool = False) -> Iterator[str]:
     """Yield each record's text. A bad one is logged and left blank, so that aligned files stay aligned."""
-    for record in open_source(source, quiet=quiet).records:
+    for record in open_source(source).records:
         if record.error and not quiet:
             logger.warning("Line %d of %s is left out: %s", record.number, source, record.error)
         elif record.warning and not quiet:

@@ -3,10 +3,11 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 
 from blockdraft.errors import FileError
+from blockdraft.files.decoding import Decode
 from blockdraft.files.job_settings import JobSettings
 from blockdraft.files.journal import Entry, Journal
 from blockdraft.files.json_rows import parse_object
@@ -17,8 +18,6 @@ from blockdraft.results import Result
 from blockdraft.text.sentences import has_words
 
 logger = logging.getLogger(__name__)
-
-Decode = Callable[[Iterator[Record]], Iterator[tuple[Record, Result]]]
 
 _SPOT_CHECKS = 8  # This many records are decoded again if there are no checksums.
 

@@ -16,14 +16,15 @@ from blockdraft.generator import Generator
 from blockdraft.options import Options
 from blockdraft.results import Result
 from blockdraft.serving.ray_cluster import Replica
+from blockdraft.text.documents import Reader
 from blockdraft.windows import windows
 
 
 class _Worker:
     """Each row of a block is a window of records, pickled, since they may hold any JSON."""
 
-    def __init__(self, replica: Replica, options: Options) -> None:
-        self._replica, self._options = replica, options
+    def __init__(self, replica: Replica, options: Options, reader: Reader | None) -> None:
+        self._replica, self._options, self._reader = replica, options, reader
         self._generator: Generator | None = None
 
     def __call__(self, block: Any) -> Any:
@@ -32,13 +33,13 @@ class _Worker:
     def _decode(self, window: list[Record]) -> list[tuple[Record, Result]] | BlockdraftError:
         try:
             self._generator = self._generator or self._replica.load()
-            return list(decode_records(self._generator, iter(window), self._options))
+            return list(decode_records(self._generator, iter(window), self._options, self._reader))
         except BlockdraftError as error:  # Returning it avoids Ray's traceback.
             return error
 
 
 def decode_on_ray(
-    replica: Replica, records: Iterator[Record], options: Options, workers: int
+    replica: Replica, records: Iterator[Record], options: Options, workers: int, reader: Reader | None = None
 ) -> Iterator[tuple[Record, Result]]:
     """Yield results in order. The records first go into Ray's object store, which spills to disk."""
     replica, context = replica.placed(workers), DataContext.get_current()
@@ -53,7 +54,7 @@ def decode_on_ray(
         _Worker,
         batch_size=None,
         batch_format="pyarrow",
-        fn_constructor_args=(replica, options),
+        fn_constructor_args=(replica, options, reader),
         compute=ActorPoolStrategy(size=workers),
         **replica.resources(),
     )

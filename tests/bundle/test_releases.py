@@ -49,6 +49,7 @@ CASES_SINCE_2 = [
 JOBS = {
     "greedy.txt": ["--threads=1"],
     "int8.txt": ["--precision=int8"],
+    "lines.html": ["--split-sentences"],
     # Relaxed drafts follow the costs. None are stored for two threads, so the defaults apply, and drafts pay.
     "relaxed.jsonl": ["--field=text", "--beta=2", "--max-new-tokens=9", "--threads=2"],
 }
@@ -160,7 +161,13 @@ def test_its_half_finished_jobs_are_finished_unless_the_input_or_the_flags_diffe
         assert "after 4 from before" in done.stderr, name
         assert ("only its last 4" in done.stderr) == (release.version == 1)
         assert answers(output) == expected, name
-        assert "only its last" not in cli(*command).stderr
+        assert done.stderr.count("An earlier release began") == 1
+        for added in ([], ["--raw"]):
+            output.write_bytes(b"".join(output.read_bytes().splitlines(keepends=True)[:6]))
+            done = cli(*command, *added)
+            assert "after 6 from before" in done.stderr, name
+            assert "only its last" not in done.stderr
+            assert answers(output) == expected, name
 
 
 def answers(output):

@@ -1,7 +1,9 @@
 """`--resume` continues the same job and no other, and an output has one writer."""
 
+import json
 import random
 import subprocess
+import textwrap
 
 import pytest
 
@@ -107,6 +109,34 @@ def test_a_lost_or_short_journal_loses_nothing(job, tiny, kept_entries):
     done = job("--resume")
     assert f"after {kept_entries or 6} from before" in done.stderr
     assert job.output.read_bytes() == b"".join(job.whole)
+
+
+@pytest.mark.parametrize("name", ["in.txt", "in.html", "in.po"])
+@pytest.mark.parametrize("added", [[], ["--raw"]])
+def test_a_job_of_version_2_goes_on_raw_and_by_lines_however_often_it_stops(
+    cli, bundle, tmp_path, name, added
+):
+    (source := tmp_path / name).write_text(textwrap.fill(" ".join(CORPUS), 40), "utf-8")
+    output, journal = tmp_path / "out", tmp_path / ".out.job"
+    command = "generate", bundle, "--prefix=translate English to German: ", "-i", source, "-o", output
+    cli(*command, "--raw", "--format=text", "--unit=line")
+    whole = output.read_bytes().splitlines(keepends=True)
+    settings, *entries = journal.read_text().splitlines(keepends=True)
+    earlier = json.loads(settings) | {"version of Blockdraft": 2}
+    del earlier["--raw"]
+    journal.write_text("".join([json.dumps(earlier), "\n", *entries]))
+    for kept, flags in ((2, added), (4, []), (5, ["--raw"])):
+        output.write_bytes(b"".join(whole[:kept]))
+        assert "the --truncate differs" in cli(*command, "--resume", "--truncate").stderr
+        done = cli(*command, "--resume", *flags)
+        assert f"after {kept} from before" in done.stderr
+        assert done.stderr.count("An earlier release began") == 1
+        assert output.read_bytes() == b"".join(whole)
+
+
+def test_a_raw_job_of_this_release_is_resumed_only_as_one(job):
+    job("--raw")
+    assert_refused(job, "the --raw differs")
 
 
 def test_a_refused_job_leaves_no_file(cli, bundle, tmp_path):

@@ -42,8 +42,15 @@ def test_headings_and_items_keep_their_lines_if_asked(saved):
     source = saved(
         "Opening hours\nThe shop is shut.\nIt opens at\nnine.\n- Bring a\n  bag\n- Wait", unit="file"
     )
-    [record] = open_source(source, keep_layout=True).records
+    [record] = open_source(source).for_model(summarises=False, splits_sentences=True).records
     assert record.text == "Opening hours\nThe shop is shut. It opens at nine.\n- Bring a bag\n- Wait"
+
+
+@pytest.mark.parametrize("unit", ["paragraph", "file"])
+@pytest.mark.parametrize(("flags", "lines"), [([], 2), (["--raw"], 1), (["--no-split-sentences"], 1)])
+def test_items_keep_their_lines_whenever_sentences_are_split(cli, bundle, unit, flags, lines):
+    flags = "--prefix=translate English to German: ", f"--unit={unit}", *flags
+    assert len(cli("generate", bundle, *flags, stdin="- One\n- Two\n").stdout.splitlines()) == lines
 
 
 def test_a_bad_paragraph_affects_no_other_and_a_bad_file_is_refused(saved):
