@@ -32,6 +32,7 @@ class Context:
     options: Options
     purpose: Purpose  # Its languages are those of this input, where they are known.
     instruction: str = ""  # Each source starts with this.
+    is_document: bool = False  # Its format has a structure, and one sentence must not cost the rest.
 
     def with_options(self, **changes: Any) -> "Context":
         return replace(self, options=replace(self.options, **changes))

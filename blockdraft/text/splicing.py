@@ -2,6 +2,7 @@
 
 import unicodedata
 from bisect import bisect_left
+from collections.abc import Iterator
 
 import regex
 
@@ -42,8 +43,9 @@ def _with_breaks(spans: list[Span], segment: Segment) -> list[Span]:
     breaks = [each for each in segment.spellings if outside[each.at] == " " and {*"\r\n"} & {*each.source}]
     if not breaks:
         return spans
-    text = "".join(_hidden(span.text) if span.drafted is None else span.text for span in spans)
-    gaps, needed = [gap.span() for gap in _GAP.finditer(text)], sum(each.must_stay for each in breaks)
+    needed = sum(each.must_stay for each in breaks)
+    text = "".join(_searchable(spans, segment, hides_pairs=needed > 0))
+    gaps = [gap.span() for gap in _GAP.finditer(text)]
     if len(gaps) < needed:
         gaps = [gap.span() for gap in _ANY_GAP.finditer(text)]
     if len(gaps) < len(breaks):
@@ -64,6 +66,16 @@ def _with_breaks(spans: list[Span], segment: Segment) -> list[Span]:
     return wrapped + cut(spans, len(text), end)
 
 
-def _hidden(span: str) -> str:
-    """No break may go inside a span, nor before one that could open a block of Markdown."""
-    return "\0" * len(span) if span[:1] in "[{%$" else "\1" * len(span)
+def _searchable(spans: list[Span], segment: Segment, *, hides_pairs: bool) -> Iterator[str]:
+    """Yield a copy of the output with no gap inside a span, nor before one that could open a block.
+
+    A subtitle's tags close within their cue, so its breaks do not go between a pair of them either.
+    """
+    paired = (segment.marks[index] for index in segment.partners()) if hides_pairs else ()
+    depths, depth = {segment.source(mark.start, mark.end): mark.depth for mark in paired}, 0
+    for text, drafted in spans:
+        if drafted is not None and depth <= 0:
+            yield text
+            continue
+        yield ("\0" if text[:1] in "[{%$" else "\1") * len(text)
+        depth += depths.get(text, 0)

@@ -69,6 +69,7 @@ class TextTasks:
             require_text(text)
             options, text = self._with_named_task(options, text)
         context, body = self._read_instruction(text, options)
+        context = replace(context, is_document=bool(reader and reader.markup))
         kind, options = context.purpose.kind, context.options
         read = partial(read_document, body, protect=bool(options.protect), reader=reader)
         is_one_summary = kind == "summarisation" and not (options.split_sentences or reader)
@@ -88,7 +89,7 @@ class TextTasks:
             warnings += [notices.SEVERAL_SENTENCES] * (sentences > max(segments, 1))
         if kind == "summarisation" and options.split_sentences and segments > 1:
             warnings.append(notices.SPLIT_SUMMARY)
-        return _answer(context, parts, warnings, is_document=bool(reader and reader.markup))
+        return _answer(context, parts, warnings)
 
     def from_ids(self, source_ids: list[int], options: Options) -> Answer:
         """Decode ids as they are."""
@@ -231,15 +232,11 @@ def _score(context: Context, prompt: Prompt) -> Task[Outputs]:
     return [[replace(output, warnings=prompt.warnings)]]
 
 
-def _answer(
-    context: Context,
-    samples: list[list[str | Decoding]],
-    warnings: list[Notice],
-    *,
-    is_document: bool = False,
-) -> Answer:
+def _answer(context: Context, samples: list[list[str | Decoding]], warnings: list[Notice]) -> Answer:
     first, *first.others = (
-        Answer(parts, context.tokenizer, context.options, warnings, rank=rank, is_document=is_document)
+        Answer(
+            parts, context.tokenizer, context.options, warnings, rank=rank, is_document=context.is_document
+        )
         for parts in samples
         for rank in context.ranks
     )

@@ -34,7 +34,7 @@ def translate(context: Context, segment: Segment) -> Task[Outputs]:
     try:
         whole = yield from _translate_whole(context, segment)
     except SourceTooLongError:
-        if len(_clauses(segment)) < 2:
+        if len(_clauses(segment)) < 2 and not context.is_document:
             raise
         whole = Fault.SOURCE
     if not isinstance(whole, Fault):
@@ -104,7 +104,13 @@ def _translate_clause(context: Context, clause: Segment) -> Task[Outputs | Fault
     end = len(clause.text.rstrip())
     if _needs_no_model(clause):
         return _source(context, clause)
-    if isinstance(outputs := (yield from _translate_whole(context, clause.part(0, end))), Fault):
+    try:
+        outputs = yield from _translate_whole(context, clause.part(0, end))
+    except SourceTooLongError:
+        if not context.is_document:
+            raise
+        return Fault.SOURCE
+    if isinstance(outputs, Fault):
         return outputs
     return [[*own, Output.verbatim(clause.source(end), context.tokenizer)] for own in outputs]
 

@@ -220,3 +220,19 @@ def test_a_request_in_words_goes_before_every_sentence(tiny):
         tiny("bart").generator, f"{request}It rains. Good night.", lambda _: "Es ist gut."
     )
     assert sources == [f"{request}It rains.", f"{request}Good night."]
+
+
+def test_no_cue_ends_between_a_pair_of_tags(generator):
+    text = "<i>One two</i>\n<1>\nthree four five"
+    marks = [Mark(0, 3, 1, "i"), Mark(10, 14, -1, "i"), Mark(14, 19, reads_as=" ", must_stay=True)]
+    script = from_table({"[One two] three four five": "Es [ist eins und zwei und drei] mehr"})
+    result, _ = translated(generator, text, script, Reader(lambda _: marks), raw=True)
+    assert "<i>ist eins und zwei und drei</i>" in result.text
+    assert "\n<1>\n" in result.text
+
+
+def test_a_sentence_over_the_limit_fails_a_text_but_not_a_document(generator):
+    text, script = "It rains.<p>" + "word " * 900 + "end", from_table(GERMAN)
+    assert "--truncate" in generator.generate(text)[0].error
+    result, _ = translated(generator, text, script, HTML)
+    assert (result.text, result.warning_kinds) == (text.replace("It rains", "Es regnet"), ["untranslated"])
