@@ -3,6 +3,7 @@
 python -m benchmarks.checks BUNDLE wmt/newstest2013.en-de.en wmt/newstest2013.en-de.de
 """
 
+import random
 import time
 from collections import Counter
 from statistics import median
@@ -15,10 +16,11 @@ from blockdraft import Generator, Options
 
 
 def seconds_in_turn(generator: Generator, texts: list[str], sides: list[Options]) -> list[list[float]]:
-    """Give each text to each side. The order alternates, since a drafter learns from the side before."""
+    """Give each text to each side. The order is random, since the planner learns from the side before."""
     times: list[list[float]] = [[] for _ in sides]
-    for number, text in enumerate(texts):
-        for side in list(range(len(sides)))[:: 1 if number % 2 else -1]:
+    rng = random.Random(0)
+    for text in texts:
+        for side in rng.sample(range(len(sides)), len(sides)):
             start = time.perf_counter()
             generator.generate(text, sides[side])
             times[side].append(time.perf_counter() - start)

@@ -105,6 +105,7 @@ def test_peak_memory_includes_the_weights_on_both_sides(benchmark, every_precisi
         ("fp16", [SOURCES], r"\b([1-9]\d*) of \1 tokens agree", 1),
         ("checks", [SOURCES, REFERENCES], r"chrF 100\.00; 0 of 2 lines warn|\b2 lines have", 3),
         ("messages", ["examples/messages.jsonl", "--limit=3"], r": 3 of 3 are the library's", 7),
+        ("paragraphs", [SOURCES, "--paragraphs=1", "--sentences=2"], r"\| 2 \| 1\.00x", 1),
         ("int8", [SOURCES, REFERENCES], r"BLEU 100\.00|on 2 of 2 lines", 3),
     ],
 )

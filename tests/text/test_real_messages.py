@@ -1,4 +1,4 @@
-"""The inputs on which T5 loses text, with no option given. `transformers` is the truth for a clean sentence."""
+"""Inputs on which T5 loses text, with no option given. `transformers` is the truth for a clean sentence."""
 
 import re
 
@@ -15,7 +15,9 @@ CASES = {
     "I was charged twice. Please refund £25.00 to my card. This is really annoying. 😠": (
         r".*(zweimal|doppelt).*\. .*(£ ?25.00|25.00 ?£).*\. .*ärgerlich\. 😠"
     ),
-    "Hi team!\nThe build is broken again. Could someone take a look? Thanks 🙏": r".*Team!\n.*wieder.*\? .*(Dank|dank).* 🙏",
+    "Hi team!\nThe build is broken again. Could someone take a look? Thanks 🙏": (
+        r".*Team!\n.*wieder.*\? .*(Dank|dank).* 🙏"
+    ),
     "Hello <b>{name}</b>, see https://example.com/orders?id=42 😀": (
         r"Hallo <b>\{name\}</b>, .* https://example\.com/orders\?id=42.* 😀"
     ),

@@ -1,4 +1,4 @@
-"""By default, a translation is checked and decoded again, and options speak of the whole. The model is scripted."""
+"""A translation is checked and decoded again, and options speak of the whole. The model is scripted."""
 
 import pytest
 from hypothesis import given
@@ -13,7 +13,7 @@ SOURCE, RIGHT = "The hotel room was very dirty all week.", "Das Zimmer war die g
 WRONG = {
     "wrote nothing": " .",
     "repeated itself": "nein nein nein nein nein nein nein nein",
-    "far too long": "Die Lage ist sehr gut, die Zimmer sind sauber und das Personal war immer freundlich zu uns.",
+    "far too long": "Die Lage ist sehr gut, die Zimmer sind sauber und das Personal war immer sehr nett.",
     "far too short": "Das Zimmer.",
     "target language": "The staff were friendly and very helpful.",
 }

@@ -17,6 +17,7 @@ from blockdraft.runtime.drafting.prices import MAX_ADAPTIVE_DRAFT_LEN, Prices
 from blockdraft.runtime.search.sequence import Sequence
 
 _WINDOW = 30  # steps
+_SMALL_BATCH = 5  # rows
 _TYPICAL_DRAFT_LEN = 5
 _MAX_DRAFTERS = 16  # a caller may bring a new one with each request
 
@@ -26,12 +27,15 @@ class PlannerStats:
 
     def __init__(self, *, warmed_up: bool = False) -> None:
         self._warmed_up, self._drafters = warmed_up, dict[Proposer, AcceptanceStats]()
-        self._tokens, self._time = 2.5, 1.5
+        self.rows = 1  # The current pass has this many.
+        # Drafting gains less the more rows share a pass, so small batches each have a speed of their own.
+        self._speeds = [(2.5, 1.5), *[(1.0, 1.0)] * (_SMALL_BATCH - 1)]  # tokens, and time
 
     @property
     def throughput(self) -> float:
         """Return the recent tokens a row in one unit of time, but at least that of plain decoding."""
-        return max(self._tokens / self._time, 1)
+        tokens, time = self._speeds[min(self.rows, _SMALL_BATCH) - 1]
+        return max(tokens / time, 1)
 
     def of(self, drafter: Proposer) -> AcceptanceStats:
         if drafter not in self._drafters:
@@ -41,8 +45,8 @@ class PlannerStats:
         return self._drafters[drafter]
 
     def observe_step(self, tokens_per_row: float, time: float) -> None:
-        self._tokens += (tokens_per_row - self._tokens) / _WINDOW
-        self._time += (time - self._time) / _WINDOW
+        tokens, spent = self._speeds[index := min(self.rows, _SMALL_BATCH) - 1]
+        self._speeds[index] = tokens + (tokens_per_row - tokens) / _WINDOW, spent + (time - spent) / _WINDOW
 
 
 @dataclass(eq=False)

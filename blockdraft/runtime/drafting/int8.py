@@ -31,7 +31,8 @@ class Int8Drafter(Proposer):
         return self._price
 
     def should_draft(self, stats: AcceptanceStats, prices: Prices, throughput: float) -> bool:
-        price = throughput * (prices.token + self._price)
+        """For a few rows, a draft of one token can pay where a long one would not."""
+        price = throughput * min(prices.token + self._price, (prices.passes[1] + self._price) / 2)
         return price < _MAX_PRICE and stats.should_draft(break_even=price)
 
     def draft(self, batch: list[Sequence], limits: list[int], estimates: Estimates) -> list[Draft]:

@@ -50,6 +50,7 @@ class Planner:
 
     def _assign_budgets(self, batch: Mapping[Sequence, list[Proposer]]) -> dict[Sequence, Budget]:
         prices, private, budget_of = self.costs.prices(len(batch)), [], dict[Sequence, Budget]()
+        self._stats.rows = len(batch)
         fixed = FixedBudget(self._stats, prices, self._branching)
         shared = AdaptiveBudget(
             self._stats, prices, self._branching, rows=len(batch), skips_padding=self._skips_padding
