@@ -126,7 +126,7 @@ def long_over_short(generator: Generator, text: str, options: Options) -> float:
 @click.option("--long", "with_long", is_flag=True, help=f"Also time a token of {LONG} beside one of {SHORT}.")
 @precision_flag
 def main(bundle: str, inputs: str, limit: int, with_long: bool, precision: str | None) -> None:
-    texts, options = read_inputs(inputs)[:limit], Options(truncate=True, batch_size=1)
+    texts, options = read_inputs(inputs)[:limit], Options(raw=True, truncate=True, batch_size=1)
     with load_on("cpu", bundle, None, precision=precision) as generator:
         if not isinstance((model := generator.runtime.loop.verifier).decoder, NativeGraph):
             raise click.ClickException("This measures the fused engine. Build that, and upgrade the bundle.")

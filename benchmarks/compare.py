@@ -57,7 +57,7 @@ def main(
     transformers: bool,
 ) -> None:
     texts = read_inputs(inputs)[skip : skip + limit]
-    options = Options(truncate=True, batch_size=batch_size)
+    options = Options(raw=True, truncate=True, batch_size=batch_size)
     with load_on(device, checkpoint, threads, task) as generator:
         loaded = load_origin(generator.bundle)
         sides: dict[str, Decoder] = {

@@ -41,7 +41,7 @@ def main(
     exact_only: bool,
 ) -> None:
     texts, targets = read_inputs(sources)[:limit], read_inputs(references)[:limit]
-    options = Options(drafter="model", truncate=True, batch_size=batch_size)
+    options = Options(raw=True, drafter="model", truncate=True, batch_size=batch_size)
     generators = {path.name: load_on(device, str(path), threads) for path in bundles}
     first = generators[bundles[0].name]
     peer = (load_origin(first.bundle), first, options)

@@ -23,7 +23,7 @@ from blockdraft.export.precision.ranges import highest_peak
 def main(bundle: str, inputs: tuple[str, ...], limit: int, backend: str, threads: int | None) -> None:
     texts = [text for name in inputs for text in read_inputs(name)[:limit]]
     with Generator.load(bundle, backend="cpu", precision="fp32", threads=threads) as generator:
-        examples = decoded_examples(generator, texts, Options(drafter="copy", max_new_tokens=100))
+        examples = decoded_examples(generator, texts, Options(raw=True, drafter="copy", max_new_tokens=100))
         expected = forced_choices(generator, examples)
     with Generator.load(bundle, backend=backend, precision="fp16", threads=threads) as generator:
         same = sum(a == b for a, b in zip(forced_choices(generator, examples), expected, strict=True))

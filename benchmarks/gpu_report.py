@@ -38,7 +38,7 @@ _SENTENCES = Path(__file__).parents[1] / "examples/sentences.txt"
 class Report:
     def __init__(self, bundle: Bundle, texts: list[str], backend: str, precision: str | None) -> None:
         self._bundle, self._texts, self._backend, self._precision = bundle, texts, backend, precision
-        self._options = with_any_language(bundle.manifest, Options(truncate=True))
+        self._options = with_any_language(bundle.manifest, Options(raw=True, truncate=True))
 
     def versions(self) -> Iterator[str]:
         yield f"Python {platform.python_version()} on {platform.platform()}, {cpu_name()}"

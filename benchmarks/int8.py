@@ -21,13 +21,13 @@ def main(bundle: str, sources: str, references: str, limit: int, alone: int, thr
     texts, targets = read_inputs(sources)[:limit], read_inputs(references)[:limit]
     for precision in ("fp32", "int8"):
         with Generator.load(bundle, backend="cpu", precision=precision, threads=threads) as generator:
-            outputs = [result.text for result in generator.generate(texts, Options(batch_size=32))]
+            outputs = [result.text for result in generator.generate(texts, Options(raw=True, batch_size=32))]
             click.echo(
                 f"{precision}: BLEU {BLEU().corpus_score(outputs, [targets]).score:.2f} on {len(texts)} lines"
             )
             if precision == "int8":
-                plain = generator.generate(texts[:alone], Options(drafter="none", batch_size=1))
-                drafted = generator.generate(texts[:alone], Options(block_size=4, batch_size=8))
+                plain = generator.generate(texts[:alone], Options(raw=True, drafter="none", batch_size=1))
+                drafted = generator.generate(texts[:alone], Options(raw=True, block_size=4, batch_size=8))
                 same = sum(a.token_ids == b.token_ids for a, b in zip(plain, drafted, strict=True))
                 click.echo(f"Drafted at batch 8 equals plain at batch 1 on {same} of {len(plain)} lines")
 

@@ -45,7 +45,9 @@ def measure(
 ) -> Iterator[Ratio]:
     """`num_beams` is for every side. `beams` adds CTranslate2 at beam 5 as a side of its own."""
     with load_on("cpu", bundle, None, precision=precision) as generator:
-        options = generator.tasks.checked(Options(truncate=True, batch_size=batches[0], num_beams=num_beams))
+        options = generator.tasks.checked(
+            Options(raw=True, truncate=True, batch_size=batches[0], num_beams=num_beams)
+        )
         peer = (load_origin(generator.bundle), generator, replace(options, batch_size=batches[1]))
         sides: dict[str, Decoder] = {OURS: Blockdraft(generator, options), PEER: CTranslate2(*peer)}
         if beams:

@@ -90,7 +90,7 @@ _TYPES = {field.name: (get_args(field.type) or [field.type])[0] for field in fie
 # The task and prefix go to the loader, so that a server's defaults and a job's settings name them once.
 _LOADING = ("backend", "precision", "threads", "task", "prefix", "engine_dir")
 _ON_FOR_TRANSLATORS = ("split_sentences", "protect")
-_SCORING = ("task", "source_lang", "target_lang", "truncate", "top_logprobs")
+_SCORING = ("task", "source_lang", "target_lang", "strict", "truncate", "top_logprobs")
 
 _READING = [
     Section.FILES.option("--field", metavar="NAME", help="Read the text from this field or column."),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import NO_LANGUAGE, Manifest, Purpose
 from blockdraft.bundle.tasks import for_task, task_view
-from blockdraft.errors import OptionError
+from blockdraft.errors import Message, OptionError
 from blockdraft.options import Options
 from blockdraft.text.language_codes import Tag, closest
 
@@ -81,16 +81,20 @@ class Directions:
 def with_direction(bundle: Bundle, options: Options) -> Options:
     """For a model with no codes for languages, let the target language choose the task."""
     manifest, target = for_task(bundle, options.task, options.prefix).manifest, options.target_lang
-    if target is None or target == NO_LANGUAGE or manifest.text.languages:
+    if manifest.text.languages or target == NO_LANGUAGE or not (target or options.source_lang):
         return options
-    directions = Directions(bundle, options)
-    if not (directions.targets or manifest.purpose.kind == "translation"):
+    if target is None and options.split_sentences:  # Any model's source language chooses rules for sentences.
+        return options
+    directions, target = Directions(bundle, options), target or manifest.purpose.target_language
+    if manifest.purpose.kind != "translation" and not (target and directions.targets):
+        reason = Message("This model has no language codes. Leave out {source_lang} and {target_lang}.")
+        raise OptionError(reason, "source_lang" if options.source_lang else "target_lang")
+    if target is None:
         return options
     source = options.source_lang and options.source_lang[:_MAX_CODE]
     chosen = directions.choose(source, target[:_MAX_CODE], ("source_lang", "target_lang"))
-    options = replace(
-        options, source_lang=None if options.raw and not options.split_sentences else source, target_lang=None
-    )
+    is_needed = chosen.source not in directions.sources and (options.split_sentences or not options.raw)
+    options = replace(options, source_lang=source if is_needed else None, target_lang=None)
     return replace(options, task=chosen.fields["task"], prefix=None) if "task" in chosen.fields else options
 
 

@@ -157,40 +157,41 @@ def _decodings(
     on_source: Callable[[], None] = lambda: None,
 ) -> list[list[str | Decoding]]:
     """Return the parts of each sample, which is decoded from the next seed. Beams share one list of parts."""
-    options, pieces = context.options, list[str | Segment]()
+    options, samples = context.options, [context]
+    if options.seed is not None and options.samples:
+        seeds = range(options.seed, options.seed + options.num_hypotheses)
+        samples = [context.with_options(seed=seed % 2**64) for seed in seeds]
+    last = None  # With a minimum length, this is the last of several segments, which makes it up.
+    if minimum := options.min_new_tokens or 0:
+        document = list(document)
+        if len(segments := [piece for piece in document if isinstance(piece, Segment)]) > 1:
+            last, samples = segments[-1], [own.with_options(min_new_tokens=None) for own in samples]
+    parts: list[list[str | Decoding]] = [[] for _ in samples]
     for piece in document:
-        pieces.append(piece)
-        for _ in range(max(int(options.num_beams), options.num_hypotheses) * isinstance(piece, Segment)):
-            on_source()
-    if options.seed is None or not options.samples:
-        return [_start(context, pieces, task)]
-    seeds = range(options.seed, options.seed + options.num_hypotheses)
-    return [_start(context.with_options(seed=seed % 2**64), pieces, task) for seed in seeds]
-
-
-def _start(context: Context, pieces: list[str | Segment], task: SegmentTask) -> list[str | Decoding]:
-    """A target prefix starts the first segment, and the last one makes up a caller's minimum length."""
-    count, minimum = sum(isinstance(piece, Segment) for piece in pieces), context.options.min_new_tokens
-    if minimum and count > 1:
-        context = context.with_options(min_new_tokens=None)
-    parts, started = list[str | Decoding](), list[Decoding]()
-    for piece in pieces:
         if isinstance(piece, str):  # The skeleton passes through, since a model would invent something.
-            parts.append(piece)
+            for own in parts:
+                own.append(piece)
             continue
-        if len(started) == 1:
-            context = context.with_options(target_prefix=None)
-        if minimum and len(started) == count - 1 > 0:
-            task = partial(_at_least, minimum, list(started), task)
-        started.append(Decoding(task(context, piece), piece))
-        parts.append(started[-1])
+        for _ in range(max(int(options.num_beams), options.num_hypotheses)):
+            on_source()
+        for sample, own in zip(samples, parts, strict=True):
+            own.append(
+                Decoding(
+                    (partial(_at_least, minimum, list(own), task) if piece is last else task)(sample, piece),
+                    piece,
+                )
+            )
+        if samples[0].options.target_prefix:  # It starts only the first segment.
+            samples = [sample.with_options(target_prefix=None) for sample in samples]
     return parts
 
 
 def _at_least(
-    minimum: int, earlier: list[Decoding], task: SegmentTask, context: Context, last: Segment
+    minimum: int, before: list[str | Decoding], task: SegmentTask, context: Context, last: Segment
 ) -> Task[Outputs]:
-    [outputs] = yield from together([task(context, last)])
+    """Decode the last segment again, if all segments together fall short of the caller's minimum."""
+    [outputs] = yield from together([task(context, last)])  # So it is not streamed, since it may not stand.
+    earlier = [part for part in before if isinstance(part, Decoding)]
     for decoding in earlier:
         while not decoding.done:
             yield Wait(decoding.waiting)

@@ -1,10 +1,11 @@
 """Translating one sentence: check each output, and decode it in another way until one can be trusted."""
 
+from contextlib import suppress
 from itertools import chain, pairwise
 
 import regex
 
-from blockdraft.errors import SourceTooLongError
+from blockdraft.errors import InputError, SourceTooLongError
 from blockdraft.text import notices
 from blockdraft.text.candidates import Candidate, decode_candidate
 from blockdraft.text.checks import Fault, agree
@@ -51,6 +52,9 @@ def translate(context: Context, segment: Segment) -> Task[Outputs]:
 def _translate_whole(context: Context, segment: Segment) -> Task[Outputs | Fault]:
     """Decode a sentence as it is, then as a quotation, and last with its spans forced into the output."""
     own, fault = yield from decode_candidate(context, segment)
+    is_truncated = any(warning.kind == "truncated" for warning in own.prompt.warnings)
+    if is_truncated and fault in (Fault.SHORT, Fault.SPAN, Fault.AMOUNT):  # The caller asked for that loss.
+        fault = None
     if fault is None and own.confidence > _DOUBTFUL:
         return (yield from own.finished())
     tried = [(own, fault)]
@@ -122,4 +126,7 @@ def _needs_no_model(segment: Segment) -> bool:
 
 def _source(context: Context, segment: Segment, fault: Fault | None = None) -> Outputs:
     warnings = [notices.untranslated(segment.text, fault.value)] if fault else []
+    with suppress(InputError):  # A missing language or a cut source may be the cause.
+        causes = context.prompt(segment.blanked()).warnings if fault else []
+        warnings[:0] = (each for each in causes if each.kind in ("options", "truncated"))
     return [[Output.verbatim(segment.source(), context.tokenizer, *warnings)] for _ in context.ranks]

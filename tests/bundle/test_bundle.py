@@ -30,7 +30,7 @@ def bundle(tiny, tmp_path):
 def test_a_moved_bundle_decodes_offline_without_torch(tiny, tmp_path, family):
     moved = shutil.copytree(tiny(family).bundle, tmp_path / "moved")
     command = [sys.executable, "-c", WITHOUT_EXPORT_PACKAGES_OR_NETWORK, "generate", moved, CORPUS[0]]
-    done = subprocess.run([*command, "--max-new-tokens=9"], capture_output=True, encoding="utf-8")
+    done = subprocess.run([*command, "--raw", "--max-new-tokens=9"], capture_output=True, encoding="utf-8")
     expected = tiny(family).tokenizer.decode(
         tiny(family).greedy(CORPUS[0], max_new_tokens=9), skip_special_tokens=True
     )

@@ -38,7 +38,7 @@ def exported(folder, family, tokenizer=None, config=None, **generation):
 
 def assert_decodes_as(model, ours, theirs, options=None, **settings):
     expected = model.greedy(theirs, **SHORT | settings)
-    [result] = model.generator.generate(ours, Options(**SHORT | (options or {})))
+    [result] = model.generator.generate(ours, Options(raw=True, **SHORT | (options or {})))
     assert full_ids(result) == expected
     assert result.text == model.tokenizer.decode(expected, skip_special_tokens=True).strip()
     return result
@@ -106,11 +106,13 @@ def test_a_vocabulary_that_was_trimmed_to_one_code(tmp_path, family, settings):
 def test_a_tag_goes_before_each_sentence(tmp_path, tag):
     model = exported(tmp_path, "t5", lambda tokenizer: tokenizer.add_tokens(["<2pt>", "<2de>", "<formal>"]))
     sentences = ["The ferry leaves.", "Tickets cost cash.", "They are asleep."]
-    [result] = model.generator.generate(
-        f"{tag} {' '.join(sentences)}", Options(split_sentences=True, **SHORT)
+    for text in sentences:
+        assert_decodes_as(model, f"{tag} {text}", f"{tag} {text}")
+    answer = model.generator.tasks.from_text(
+        f"{tag} {' '.join(sentences)}", Options(raw=True, split_sentences=True)
     )
-    alone = [assert_decodes_as(model, f"{tag} {text}", f"{tag} {text}") for text in sentences]
-    assert result.text == " ".join(each.text for each in alone)
+    sources = [decoding.requests[0].source.ids for decoding in answer.decodings]
+    assert sources == [model.tokenizer(f"{tag} {text}").input_ids for text in sentences]
     assert_decodes_as(model, TEXT, f"<2de> {TEXT}", {"target_lang": "de"})
 
 

@@ -83,9 +83,11 @@ def test_scores_depend_on_neither_the_block_nor_the_batch(quantised, width, neig
 
 def test_a_short_line_is_the_same_alone_and_among_long_ones(quantised):
     generator, short = quantised[1], "Total: €7.45"
-    [alone] = generator.generate(short, Options(drafter="none"))
+    [alone] = generator.generate(short, Options(raw=True, drafter="none"))
     drafter = Scripted(lambda sequence: alone.token_ids[sequence.generated :])
-    among = generator.generate([short, *CORPUS * 3], Options(drafter=drafter, batch_size=16, block_size=4))
+    among = generator.generate(
+        [short, *CORPUS * 3], Options(raw=True, drafter=drafter, batch_size=16, block_size=4)
+    )
     assert alone.error is None
     assert among[0].token_ids == alone.token_ids
     assert among[0].verifier_passes < alone.verifier_passes

@@ -112,7 +112,7 @@ def test_decoding_matches_with_every_drafter_alone_and_in_a_batch(tiny, family):
     for name, drafter in drafters.items():
         for batch_size in (1, 3) if name in ("none", "partly right") else (3,):
             options = Options(
-                drafter=drafter, block_size=7, batch_size=batch_size, max_new_tokens=40, **languages
+                raw=True, drafter=drafter, block_size=7, batch_size=batch_size, max_new_tokens=40, **languages
             )
             results = model.generator.generate(TEXTS, options)
             assert [full_ids(result) for result in results] == answers, name
@@ -167,7 +167,7 @@ def test_a_missing_or_unknown_language_lists_the_codes(tiny, family):
 def test_a_checkpoint_tuned_for_one_target_needs_no_language(tiny, family, caplog):
     _, settings = in_languages(tiny(family), family)
     model = tiny(family, max_length=12, **settings)
-    assert full_ids(model.generator.generate(CORPUS[0])[0]) == model.greedy(CORPUS[0])
+    assert full_ids(model.generator.generate(CORPUS[0], Options(raw=True))[0]) == model.greedy(CORPUS[0])
     assert f"source language to be {model.tokenizer.src_lang}" in caplog.text
 
 
@@ -177,7 +177,7 @@ def test_marian_takes_its_language_from_the_text_or_the_option(tiny):
     expected = model.tokenizer(">>fra<< The ferry leaves.").input_ids
     assert build(">>fra<< The ferry leaves.", Options()).source_ids == expected
     assert build("The ferry leaves.", Options(target_lang="fra")).source_ids == expected
-    unknown, unnamed = model.generator.generate([">>xx<< Hi", "Hi"], Options(max_new_tokens=3))
+    unknown, unnamed = model.generator.generate([">>xx<< Hi", "Hi"], Options(raw=True, max_new_tokens=3))
     assert re.search("no language >>xx<<.*fra, spa", unknown.error)
     assert "fra, spa" in unnamed.warnings[0]
     assert "Drop one" in model.generator.generate(">>spa<< Hi", Options(target_lang="fra"))[0].error
@@ -193,4 +193,6 @@ def test_m2m100_gives_a_generated_pad_token_no_position(tiny):
     languages, settings = in_languages(model, "nllb")
     answers = [model.greedy(text, **settings) for text in CORPUS]
     assert any(model.tokenizer.pad_token_id in answer for answer in answers)
-    assert [full_ids(result) for result in model.generator.generate(CORPUS, Options(**languages))] == answers
+    assert [
+        full_ids(result) for result in model.generator.generate(CORPUS, Options(raw=True, **languages))
+    ] == answers

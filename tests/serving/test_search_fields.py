@@ -103,7 +103,7 @@ def test_what_is_too_much_or_has_no_meaning_is_refused(site, fields, cause):
         ({"preset": "fast"}, {"num_beams": 2}, {"num_beams": 2}),
         ({"beta": 3, "block_size": 4}, {"preset": "fast"}, {"preset": "fast"}),
         ({"task": "summarization"}, {"prefix": ""}, {"prefix": ""}),
-        ({"protect": True}, {"target_prefix": ["Das"]}, {"target_prefix": ["Das"]}),
+        ({"protect": True}, {"target_prefix": ["Das"]}, {"protect": True, "target_prefix": ["Das"]}),
     ],
 )
 def test_a_requests_options_replace_the_defaults_that_cannot_go_with_them(defaults, fields, expected):

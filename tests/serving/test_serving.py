@@ -325,7 +325,7 @@ def test_the_spans_of_a_long_stream_grow_linearly(model):
 def test_spans_stay_on_their_words_across_text_that_passes_through(site, stream):
     def spans(prompt):
         fields = {"spans": True, "split_sentences": True, "drafter": "copy", "block_size": 3}
-        reply = complete(site, prompt, stream=stream, max_tokens=12, extra_body=fields)
+        reply = complete(site, prompt, stream=stream, extra_body=fields)
         return (list(reply)[-1] if stream else reply).choices[0].spans
 
     first, second = "The ferry leaves.", "Trains run late."

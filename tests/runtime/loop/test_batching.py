@@ -82,7 +82,7 @@ def test_truncation_cuts_as_the_tokenizer_does_and_says_so(tiny, family):
     model, text = tiny(family), " ".join(CORPUS * 5)
     limit = model.generator.bundle.manifest.model.max_source_tokens
     languages = {"source_lang": model.tokenizer.src_lang, "target_lang": "fr_XX"} if family == "mbart" else {}
-    options = Options(truncate=True, max_new_tokens=2, **languages)
+    options = Options(raw=True, truncate=True, max_new_tokens=2, **languages)
     expected = model.tokenizer(text, truncation=True, max_length=limit).input_ids
     assert model.generator.prompter.build(text, options).source_ids == expected
     assert f"limit of {limit}" in model.generator.generate(text, options)[0].warnings[0]
@@ -90,7 +90,7 @@ def test_truncation_cuts_as_the_tokenizer_does_and_says_so(tiny, family):
 
 def test_a_token_without_an_embedding_fails_its_row(tiny):
     model = tiny("mbart50", config={"vocab_size": len(tiny("mbart50").tokenizer) - 1})  # as in bart-large-cnn
-    [result] = model.generator.generate("A <mask> here", Options(target_lang="fr_XX"))
+    [result] = model.generator.generate("A <mask> here", Options(raw=True, target_lang="fr_XX"))
     assert f"id {model.tokenizer.mask_token_id}" in result.error
 
 

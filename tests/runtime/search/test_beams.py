@@ -63,7 +63,7 @@ def hypotheses(result):
 )
 def test_every_hypothesis_and_score_is_that_of_transformers(tiny, rules, beams, search, speed):
     model = tiny(RULES[rules][0], **RULES[rules][1])
-    options = Options(num_beams=beams, num_hypotheses=beams, **search, **speed)
+    options = Options(raw=True, num_beams=beams, num_hypotheses=beams, **search, **speed)
     for text, result in zip(CORPUS[:2], model.generator.generate(CORPUS[:2], options), strict=True):
         assert hypotheses(result) == reference(
             model, text, num_beams=beams, num_return_sequences=beams, **search
@@ -170,7 +170,6 @@ def test_beams_that_outgrow_a_gpus_cache_fail_alone_and_name_the_flag(tiny, monk
         ({"temperature": 1, "top_p": 1.5}, "top_p"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"bad_word": [" "]}, "bad_word"),
-        ({"target_prefix": "a", "split_sentences": True}, "target_prefix"),
     ],
 )
 def test_what_has_no_meaning_is_refused(options, field):

@@ -139,7 +139,7 @@ def test_banned_drafts_are_refused_even_by_the_loosest_verification(tiny):
 
     def decode(draft):
         drafter = Scripted(lambda sequence: draft[sequence.generated % 2 :] + draft)
-        return model.generator.generate(CORPUS[0], Options(drafter=drafter, **loosest))[0].token_ids
+        return model.generator.generate(CORPUS[0], Options(raw=True, drafter=drafter, **loosest))[0].token_ids
 
     assert decode([10, 12])[:4] == [10, 12, 10, 12]  # allowed, so accepted
     assert pad not in decode([pad, pad])

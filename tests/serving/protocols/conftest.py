@@ -1,12 +1,17 @@
-"""Servers that the protocols' tests share. Each needs the key `KEY`."""
+"""Servers that the protocols' tests share. Each needs the key `KEY`.
+
+They are raw, since a random model fails every check, and its source would stand whatever was asked.
+"""
 
 import pytest
 
+from blockdraft import Options
 from blockdraft.export import export_bundle
+from blockdraft.serving.settings import BATCH_SIZE
 from tests.servers import running
 from tests.tiny import save_checkpoint
 
-KEY = "sesame"
+KEY, RAW = "sesame", Options(raw=True, batch_size=BATCH_SIZE)
 MAX_INPUTS, MAX_BYTES = 10, 50_000
 PREFIXES = {
     "translation_en_to_de": "translate English to German: ",
@@ -26,13 +31,13 @@ def bundle(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def site(bundle):
-    with running(bundle, api_key=KEY, max_inputs=MAX_INPUTS, max_body_bytes=MAX_BYTES) as site:
+    with running(bundle, options=RAW, api_key=KEY, max_inputs=MAX_INPUTS, max_body_bytes=MAX_BYTES) as site:
         yield with_key(site)
 
 
 @pytest.fixture(scope="package")
 def multilingual(tiny):
-    with running(tiny("mbart50", max_length=14).bundle, api_key=KEY) as site:
+    with running(tiny("mbart50", max_length=14).bundle, options=RAW, api_key=KEY) as site:
         yield with_key(site)
 
 

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from blockdraft import Options
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Languages
+from blockdraft.errors import OptionError
 from blockdraft.export import export_bundle
-from blockdraft.serving.errors import ApiError
 from blockdraft.text.directions import Directions
 from blockdraft.text.language_codes import closest
 from tests.bundle.manifests import as_exported
@@ -76,7 +76,7 @@ def test_a_bundle_for_one_pair_accepts_that_alone(directions, bundle_is):
     choose = directions(**bundle_is).choose
     assert choose(None, "ES-419", NAMES) == choose("EN", "spa_Latn", NAMES) == ({}, "en", [])
     for pair, name in ((("EN", "DE"), "tgt"), (("DE", "ES"), "src")):
-        with pytest.raises(ApiError, match=f"no `{name}` 'DE'"):
+        with pytest.raises(OptionError, match=f"no `{name}` 'DE'"):
             choose(*pair, NAMES)
 
 
@@ -105,7 +105,7 @@ def test_a_language_that_is_assumed_or_not_recorded_gives_a_warning(directions):
 
 def test_a_summariser_translates_only_through_another_task(directions):
     for summariser in (directions("bart", name="bart-large-cnn"), directions("t5", prefix="summarize: ")):
-        with pytest.raises(ApiError, match="does not translate"):
+        with pytest.raises(OptionError, match="does not translate"):
             summariser.choose(None, "DE", NAMES)
     prefix = "translate English to German: "
     served = directions("t5", prefix=prefix, has_tasks=True, defaults={"task": "summarization"})

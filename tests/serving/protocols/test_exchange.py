@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.servers import eventually, running
-from tests.serving.protocols.conftest import KEY, MAX_BYTES, MAX_INPUTS
+from tests.serving.protocols.conftest import KEY, MAX_BYTES, MAX_INPUTS, RAW
 from tests.serving.test_serving import metrics
 
 
@@ -78,7 +78,7 @@ pytestmark = pytest.mark.parametrize("protocol", PROTOCOLS.values(), ids=PROTOCO
 
 @pytest.fixture(scope="module")
 def single(bundle):
-    with running(bundle, max_requests=1) as site:
+    with running(bundle, options=RAW, max_requests=1) as site:
         yield site
 
 
