@@ -1,7 +1,6 @@
 """What the tasks of one input share, and the plainest of them: decoding a segment as it is."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from blockdraft.bundle import formats
@@ -46,7 +45,7 @@ class Context:
     def splitter(self) -> Splitter | None:
         return self.sentences if self.options.split_sentences else None
 
-    @cached_property
+    @property
     def has_logits(self) -> bool:
         """Tell whether the bundle can score a text, and guide a search."""
         return formats.has_full_verifier(self.manifest)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from blockdraft.results import FinishReason, TokenLogprob
@@ -33,6 +32,9 @@ class Output:
     warnings: Sequence[Notice] = ()
     letters: Sequence[str] = ()  # These stand for the unknown tokens, in order.
     uncounted: int = 0  # A caller's limit does not count so many tokens, which are its own target prefix.
+    # These are caches. Python 3.11's `cached_property` takes one lock for all threads' outputs.
+    _text: list[str] = field(default_factory=list, init=False)
+    _spans: list[Span] = field(default_factory=list, init=False)
 
     @classmethod
     def of(cls, attempt: Attempt, rank: int, tokenizer: Tokenizer) -> "Output":
@@ -57,20 +59,24 @@ class Output:
     def token_ids(self) -> list[int]:
         return self.tokens if self.eos_token is None else self.tokens[:-1]
 
-    @cached_property
+    @property
     def written(self) -> str:
         """Return the model's own text. Its EOS may be an ordinary token."""
-        return self.tokenizer.decode(self.tokens, self.letters)
+        return self.tokenizer.decode(self.tokens, self.letters) if self.tokens else ""
 
-    @cached_property
+    @property
     def text(self) -> str:
-        return "".join(span.text for span in self.render([Span(self.written, False)]))
+        if not self._text:
+            self._text.append("".join(span.text for span in self.render([Span(self.written, False)])))
+        return self._text[0]
 
-    @cached_property
+    @property
     def spans(self) -> list[Span]:
-        splitter = SpanSplitter(self.tokenizer)
-        splitter.add(self.tokens, self.drafted)
-        return self.render(splitter.spans(self.written))
+        if not self._spans:
+            splitter = SpanSplitter(self.tokenizer)
+            splitter.add(self.tokens, self.drafted)
+            self._spans.extend(self.render(splitter.spans(self.written)))
+        return self._spans
 
     def between(self, start: int, end: int) -> "Output":
         """Return the output of some of the tokens, and of the EOS if `end` takes it in."""

@@ -1,7 +1,7 @@
 """Summarising a text of any length: one that is over the model's limit is read in parts, and those again."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from msgspec.structs import replace as with_rules
@@ -17,12 +17,12 @@ _SHRINKAGE = 3  # A part's summary has at most a third of the tokens that a sour
 _MARGIN = 2  # A part can have a few more tokens after an instruction than alone.
 
 
-def summarise(context: Context, text: str, on_source: Callable[[], None]) -> Task[Outputs]:
+def summarise(context: Context, segment: Segment) -> Task[Outputs]:
     """The caller's lengths, prefix and hypotheses are those of the last summary, which alone is returned."""
     of_parts = context.with_options(
         target_prefix=None, max_new_tokens=None, min_new_tokens=None, num_hypotheses=1, protect=False
     )
-    warnings: list[Notice] = []
+    text, warnings = segment.text, list[Notice]()
     while True:
         try:
             marks = find_marks(text) if context.options.protect else []
@@ -33,8 +33,6 @@ def summarise(context: Context, text: str, on_source: Callable[[], None]) -> Tas
                 raise
             parts = list(_parts(of_parts, text))
             if not warnings:
-                for _ in parts[1:]:
-                    on_source()
                 how = f"so it was summarised in {len(parts)} parts, and their summaries again"
                 warnings.append(Notice("parts", f"The source is over the model's limit, {how}."))
             summaries = yield from together(_summary(of_parts, part) for part in parts)

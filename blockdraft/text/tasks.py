@@ -76,7 +76,7 @@ class TextTasks:
         task: SegmentTask = translate if kind == "translation" and not options.raw else decode_protected
         document: Iterable[str | Segment] = [Segment(body) if has_words(body) else body]
         if is_one_summary:
-            task = partial(_summarise, on_source=on_source)
+            task = summarise
         elif options.protect or options.split_sentences or reader:
             document = read(split=context.splitter)
         elif has_words(text):
@@ -175,12 +175,10 @@ def _decodings(
         for _ in range(max(int(options.num_beams), options.num_hypotheses)):
             on_source()
         for sample, own in zip(samples, parts, strict=True):
-            own.append(
-                Decoding(
-                    (partial(_at_least, minimum, list(own), task) if piece is last else task)(sample, piece),
-                    piece,
-                )
-            )
+            own_task = partial(_at_least, minimum, list(own), task) if piece is last else task
+            own.append(decoding := Decoding(own_task(sample, piece), piece))
+        for _ in decoding.requests[1:]:  # These are its clauses, branches or parts.
+            on_source()
         if samples[0].options.target_prefix:  # It starts only the first segment.
             samples = [sample.with_options(target_prefix=None) for sample in samples]
     return parts
@@ -206,26 +204,25 @@ def _at_least(
 
 def _with_choices(task: SegmentTask, context: Context, segment: Segment) -> Task[Outputs]:
     """An ICU plural is one word to its sentence, so its branches are decoded first, each by itself."""
-    warnings: list[Notice] = []
-    for mark in (mark for mark in segment.marks if mark.name == CHOICE):
-        own = context.with_options(target_prefix=None, min_new_tokens=None, num_hypotheses=1)
-        pieces = list(read_choice(segment.part(mark.start, mark.end), context.splitter))
-        decoded = yield from together(
-            _with_choices(task, own, each) for each in pieces if isinstance(each, Segment)
-        )
-        branches = (outputs for [outputs] in decoded)
-        texts = (
-            each if isinstance(each, str) else "".join(own.text for own in next(branches)) for each in pieces
-        )
-        segment = segment.respelt(mark, "".join(texts))
-        warnings += (warning for [outputs] in decoded for output in outputs for warning in output.warnings)
-    outputs = yield from task(context, segment)
-    extra = [Output.verbatim("", context.tokenizer, *warnings)] if warnings else []
-    return [[*chain(extra, own)] for own in outputs]
+    if not (marks := [mark for mark in segment.marks if mark.name == CHOICE]):
+        return (yield from task(context, segment))
+    own = context.with_options(target_prefix=None, min_new_tokens=None, num_hypotheses=1)
 
+    def outputs_of(piece: str | Segment) -> Task[list[Output]]:
+        if isinstance(piece, str):
+            return [Output.verbatim(piece, context.tokenizer)]
+        return (yield from _with_choices(task, own, piece))[0]
 
-def _summarise(context: Context, segment: Segment, on_source: Callable[[], None]) -> Task[Outputs]:
-    return summarise(context, segment.text, on_source)
+    pieces = (read_choice(segment.part(mark.start, mark.end), context.splitter) for mark in marks)
+    choices = [
+        [*chain(*each)]
+        for each in (yield from together(together(map(outputs_of, parts)) for parts in pieces))
+    ]
+    texts = {mark: "".join(each.text for each in choice) for mark, choice in zip(marks, choices, strict=True)}
+    warned = Output.verbatim(
+        "", context.tokenizer, *(warning for each in chain(*choices) for warning in each.warnings)
+    )
+    return [[warned, *outputs] for outputs in (yield from task(context, segment.respelt(texts)))]
 
 
 def _score(context: Context, prompt: Prompt) -> Task[Outputs]:

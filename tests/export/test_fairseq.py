@@ -96,8 +96,10 @@ def test_check_compares_with_transformers_under_the_papers_drafter(cli, translat
 
 @pytest.mark.large
 def test_generate_takes_the_file_itself(cli, translator, folder):
-    done = cli("generate", folder / "verifier.pt", CORPUS[0], "--max-new-tokens=20", "--pretokenized")
-    [expected] = translator.generate(CORPUS[0], Options(pretokenized=True, **SHORT))
+    done = cli(
+        "generate", folder / "verifier.pt", CORPUS[0], "--raw", "--max-new-tokens=20", "--pretokenized"
+    )
+    [expected] = translator.generate(CORPUS[0], Options(raw=True, pretokenized=True, **SHORT))
     assert done.stdout == expected.text + "\n"
 
 

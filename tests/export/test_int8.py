@@ -55,7 +55,7 @@ def scored(verifier, width, neighbours=()):
 @pytest.mark.parametrize("search", [{"num_beams": 3}, {"temperature": 2, "seed": 1, "logprobs": True}])
 def test_beams_and_samples_do_not_depend_on_drafts_or_the_batch(quantised, search):
     plain, drafted = (
-        quantised[1].generate(CORPUS, Options(max_new_tokens=12, **search, **speed))
+        quantised[1].generate(CORPUS, Options(raw=True, max_new_tokens=12, **search, **speed))
         for speed in ({"drafter": "none", "batch_size": 1}, {"block_size": 6})
     )
     assert [(each.token_ids, pytest.approx(each.score, abs=1e-4)) for each in plain] == [
@@ -99,7 +99,7 @@ def test_the_planner_branches_only_where_a_side_branch_is_the_same_to_the_last_b
     score = generator.runtime.loop.verifier.score
     generator.runtime.loop.verifier.score = lambda rows: trees.extend(rows.values()) or score(rows)
     generator.use_costs(Costs([1], [1, 16], [[1, 1]], None))
-    generator.generate(CORPUS)
+    generator.generate(CORPUS, Options(raw=True))
     assert max(len(tree.tokens) for tree in trees) > 2
     assert all(tree.parents == Tree.chain(tree.tokens).parents for tree in trees) == (
         backend == "onnxruntime"

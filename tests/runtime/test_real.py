@@ -35,7 +35,7 @@ def test_t5_translates_as_transformers_does_with_any_drafter(published):
     answers = [model.greedy(text, max_new_tokens=512) for text in texts]
     scripts = (lambda row, at: 99, lambda row, at: 0, lambda row, at: (row + at) % 4)
     for drafter in ("none", "copy", *(oracle(model, texts, answers, right) for right in scripts)):
-        options = Options(drafter=drafter, block_size=5, batch_size=1 if drafter == "none" else 8)
+        options = Options(raw=True, drafter=drafter, block_size=5, batch_size=1 if drafter == "none" else 8)
         results = model.generator.generate(texts, options)
         assert [full_ids(result) for result in results] == answers
     assert accepted_tokens(results) > len(texts)
@@ -58,7 +58,7 @@ def test_t5_matches_on_newstest(published):
     if find_inputs(name := "wmt/newstest2013.en-de.en") is None:
         pytest.skip(f"{name} is not under $BLOCKDRAFT_DATA/data")
     model, texts = published(T5), [TO_GERMAN + text for text in read_inputs(name)[:8]]
-    assert [full_ids(result) for result in model.generator.generate(texts)] == [
+    assert [full_ids(result) for result in model.generator.generate(texts, Options(raw=True))] == [
         model.greedy(text, max_new_tokens=512) for text in texts
     ]
 

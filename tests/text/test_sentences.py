@@ -79,6 +79,7 @@ def test_other_breaks_part_sentences_and_survive(text, end):
         ("en", "It's Bob's.| The kids' toys are here."),
         ("en", "They hung up on me.| Awful."),
         ("en", "I said no.| Nobody came."),
+        ("en", "IT IS LATE!!!| I WANT MY MONEY"),
         ("en", "Wait…| We can go."),
         ("en", "thanks.| see you tomorrow"),
         ("en", "It is approx. two hours, says Dr. Smith of Acme Ltd. in St. Louis."),

@@ -15,6 +15,7 @@ from blockdraft.export.readers.checkpoint import Checkpoint
 from blockdraft.generator import Generator
 from blockdraft.options import Options
 from blockdraft.results import Result
+from blockdraft.text.directions import with_direction
 from blockdraft.text.prompt import Prompt, with_any_language
 from blockdraft.text.sentences import has_words
 from blockdraft.text.tokenizer import STRUCTURAL
@@ -63,7 +64,9 @@ def compare(
     progress: Callable[[list[str]], Iterable[str]] = iter,
 ) -> Iterator[Finding]:
     """Yield every difference from the checkpoint, under named settings that may differ only in speed."""
-    settings = {name: replace(generator.tasks.checked(each), raw=True) for name, each in settings.items()}
+    settings = {
+        name: with_direction(generator.bundle, replace(each, raw=True)) for name, each in settings.items()
+    }
     options = next(iter(settings.values()))
     manifest = for_task(generator.bundle, options.task, options.prefix).manifest
     reference = Reference(replace(checkpoint, task=manifest.origin.task), manifest, options)

@@ -74,11 +74,12 @@ class Segment:
         breaks = [(each.at, each.at + 1) for each in self.spellings if each.must_stay]
         return "".join(self.source(*ends) for ends in sorted(tags + breaks))
 
-    def respelt(self, mark: Mark, source: str) -> "Segment":
-        """Return the segment with another text in the document for one of its spans."""
-        own = [Spelling(at, source if at == mark.start else "") for at in range(mark.start, mark.end)]
-        others = [each for each in self.spellings if not mark.start <= each.at < mark.end]
-        return replace(self, spellings=sorted(others + own))
+    def respelt(self, sources: dict[Mark, str]) -> "Segment":
+        """Return the segment with other texts in the document for some of its spans."""
+        spellings = {each.at: each for each in self.spellings}
+        for mark, source in sources.items():
+            spellings |= {at: Spelling(at, source * (at == mark.start)) for at in range(mark.start, mark.end)}
+        return replace(self, spellings=sorted(spellings.values()))
 
     def with_marks(self, added: Iterable[Mark]) -> "Segment":
         """Add protected spans. Of two that overlap, the one that starts first is kept."""

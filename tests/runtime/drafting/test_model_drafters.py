@@ -143,7 +143,7 @@ def test_the_papers_drafter_changes_nothing(tmp_path, block_size):
     drafter = Recorded(generator.runtime.drafters["model"])
     drafted, plain = (
         generator.generate(
-            TEXTS, Options(drafter=choice, block_size=block_size, batch_size=3, max_new_tokens=20)
+            TEXTS, Options(raw=True, drafter=choice, block_size=block_size, batch_size=3, max_new_tokens=20)
         )
         for choice in (drafter, "none")
     )

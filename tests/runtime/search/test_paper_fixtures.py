@@ -56,7 +56,10 @@ def test_ids_drafts_and_iterations_match_alone_and_in_batches(generator, cases, 
 
 @pytest.mark.parametrize("drafter", ["none", "auto"])
 def test_text_matches_greedy_decoding(generator, cases, drafter):
-    cases, options = [case for case in cases if case["raw"]], Options(drafter=drafter, pretokenized=True)
+    cases, options = (
+        [case for case in cases if case["raw"]],
+        Options(raw=True, drafter=drafter, pretokenized=True),
+    )
     for form in ("raw", "input"):
         built = [generator.prompter.build(case[form], options).source_ids for case in cases]
         assert built == [case["source_ids"] for case in cases]

@@ -47,7 +47,9 @@ def test_a_stream_gives_the_role_then_text_then_the_reason(site):
 
 def test_samples_with_logprobs_are_the_same_whole_and_streamed(site):
     settings = {"temperature": 2, "seed": 3}
-    [result] = site.generator.generate(CORPUS[0], Options(num_hypotheses=2, logprobs=True, **settings))
+    [result] = site.generator.generate(
+        CORPUS[0], Options(raw=True, num_hypotheses=2, logprobs=True, **settings)
+    )
     settings |= {"n": 2, "logprobs": True, "top_logprobs": 2}
     with site.client.chat.completions.stream(model="bundle", messages=ASKED, **settings) as stream:
         streamed = stream.until_done().current_completion_snapshot

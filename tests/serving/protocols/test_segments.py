@@ -25,15 +25,16 @@ def sources(monkeypatch):
     ("text", "settings", "source"),
     [
         ("I read the <label>terms</label> well.", {"tag_handling": "html"}, "I read the [terms] well."),
-        ('It was sent to <x id="1"/>', {"tag_handling": "xml"}, "It was sent to X1"),
+        ('It was sent to <x id="1"/>', {"tag_handling": "xml"}, "It was sent to 71"),
         ("Click <link>this page</link> now.", {"tag_handling": "xml"}, "Click [this page] now."),
         ("A <p>big</p> ferry.", {"tag_handling": "xml"}, "A [big] ferry."),
         ("A <p>big</p> ferry.", {"tag_handling": "html", "non_splitting_tags": "p"}, "A [big] ferry."),
-        ("Open <k>the <i>gate</i></k> now.", {"tag_handling": "xml", "ignore_tags": "k,x"}, "Open X1 now."),
+        ("Open <k>the <i>gate</i></k> now.", {"tag_handling": "xml", "ignore_tags": "k,x"}, "Open 71 now."),
         ('<p onclick="if (a < b) go()">The\nferry.</p>', {"tag_handling": "html"}, "The ferry."),
     ],
 )
 def test_the_model_reads_the_whole_sentence_and_no_markup(site, sources, text, settings, source):
+    """A stand-in is a number, since this vocabulary has no X."""
     output = translate(site, text, **settings).text
     assert sources[0].replace("(", "[").replace(")", "]") == source
     assert output.count("<") == text.count("<")
