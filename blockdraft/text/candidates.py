@@ -22,6 +22,7 @@ from blockdraft.text.splicing import spliced
 from blockdraft.text.stand_ins import Masked
 from blockdraft.text.streaming import Span
 
+_LOW, _START_TOKENS = -0.55, 3
 _MAX_ROUNDS = 3  # Each protects the amounts that the one before has lost.
 
 
@@ -41,11 +42,16 @@ class Candidate:
 
     @property
     def confidence(self) -> float:
-        """Return the mean log-probability of the best hypothesis's tokens, or 0 if they are not known."""
-        output = self._inner(self.outputs[0])
-        is_forced = self.frame == NO_FRAME and self.prompt.rules.forced_bos is not None  # as a language is
-        chosen = output.logprobs[is_forced:] if output else []
-        return fmean(each.logprob for each in chosen) if chosen else 0.0
+        """Return the mean log-probability of the best hypothesis's tokens, or 0 if they are not known.
+
+        A model hesitates over which stock phrase to invent, and then knows it by heart. So where the mean is
+        low already, a worse start counts in its place.
+        """
+        output, is_own = self._inner(self.outputs[0]), self.frame == NO_FRAME
+        is_forced = is_own and self.prompt.rules.forced_bos is not None  # A language's token is no choice.
+        chosen = [each.logprob for each in output.logprobs[is_forced:]] if output else []
+        mean = fmean(chosen or [0.0])
+        return min(mean, fmean(chosen[:_START_TOKENS]) / 2) if is_own and mean < _LOW else mean
 
     def fault(self, rank: int = 0) -> Fault | None:
         context, masked, is_framed = self.context, self.masked, self.frame != NO_FRAME

@@ -18,7 +18,7 @@ _OPENING, _CLOSING = "\"'([“\u2018„«「『\uff08", "\"')]”\u2019“»」�
 _QUOTE = re.compile(rf"(?!(?<=\w)['\u2019]\w)[{re.escape(_OPENING + _CLOSING)}]")
 _AFTER_STOP = re.compile(r"""(["')\]”\u2019»」』\uff09]{0,3})(\s*)""")
 _QUOTATION = re.compile(r"""(?<=[:,]\s)["“«]|(?<=\uff1a)[“「]|(?<=\s)\(""")
-# Khmer and Tibetan have stops of their own, and Thai has only a space, which also stands around names.
+# These are a run of stops, the stops of Khmer and Tibetan, and in Thai a space that is not beside a name.
 _OTHER_END = re.compile(r"(?<=[!?]{2})\s+(?=\w)|[។៕།༎][\s།]*|(?<=[ก-๛]{11}[ก-ๅ็-๎]) +(?=[ก-ไ][ก-๛]{11})")
 _DOUBTFUL_END = re.compile(r"(?:…|\b(?:No|etc)\.)\s+(?=(\w+))")
 # sentencex takes "me." for Maine and "no." for a number, but few English abbreviations precede a capital.

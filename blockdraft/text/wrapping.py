@@ -25,12 +25,12 @@ _SIGN_OFF = re.compile(r"(?i)(?:thx|thanks|cheers|bye|best|(?:\w+ )?regards),?")
 _LONG_SPAN = "X" * 16  # The splitter is shown an address or a link in this way.
 _LABEL = re.compile(r"\w{1,30}(?: \w{1,30})?[:=]\s")
 # Function words. No heading ends in one, and only the start of a sentence gives one a capital.
-_LINKS = frozenset(
+LINKS = frozenset(
     """a an the of to in on at by for from with and or but that as than is are was were has have had will
     would der die das den dem des ein eine einen einem einer und oder von vom zu zum zur im am mit für
     le la les un une du de et à au aux en dans el los las del una y con por para il di e""".split()  # noqa: SIM905
 )
-_OPENERS = _LINKS | frozenset(
+_OPENERS = LINKS | frozenset(
     """it we you he she they this these there our your my i if when what why how please thanks nobody
     do does did can could should let here so also just
        es er sie wir ich je nous vous elle""".split()  # noqa: SIM905
@@ -67,7 +67,7 @@ def ends_in_stop(line: str) -> bool:
 
 def is_unfinished(line: str) -> bool:
     words = line.rsplit(maxsplit=2)
-    return len(words) > 2 and words[-1] in _LINKS
+    return len(words) > 2 and words[-1] in LINKS
 
 
 def opens_sentence(word: str) -> bool:
@@ -122,7 +122,7 @@ def _continues(previous: str, line: str, following: str, *, reaches_stop: bool) 
     is_inside = words[0][0].islower() or (STOP.search(line) is not None and not line[0].isdigit())
     if is_inside or (is_full and columns(previous) > _MIN_COLUMNS and not ends_in_stop(previous)):
         return True
-    is_title = not any(word[0].islower() and word not in _LINKS for word in words) and line != line.lower()
+    is_title = not any(word[0].islower() and word not in LINKS for word in words) and line != line.lower()
     if line.endswith(":") or (is_title and not CJK.search(line) and not following.isupper()):
         return False
     return is_full or line.endswith((",", "\uff0c", "、"))

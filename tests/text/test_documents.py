@@ -142,6 +142,20 @@ def test_what_lies_between_sentences_is_not_decoded():
     assert shown(text, TEXT) == ["|<b>|Go|</b>| now!", "See |example.com/a.B| for more.", "One.", "Two."]
 
 
+@pytest.mark.parametrize(
+    ("text", "segments"),
+    [
+        ("cant find the remote 📺 did you hide it?", ["cant find the remote", "did you hide it?"]),
+        ("miss you 🥺 and the dog", ["miss you", "and the dog"]),
+        ("I ❤️ Paris", ["I |❤️| Paris"]),
+        ("Order pizza 🍕 for two", ["Order pizza |🍕| for two"]),
+        (r"We went\Nhome\NThen we ate", [r"We went|\N|home", "Then we ate"]),
+    ],
+)
+def test_an_emoji_ends_a_sentence_unless_a_word_ties_it_in(text, segments):
+    assert shown(text, None) == segments
+
+
 def test_without_protection_tags_are_text():
     parts = read_document(
         " <p>{a}</p>\n2.\nGo", protect=False, split=None, reader=Reader(line_breaks="split")

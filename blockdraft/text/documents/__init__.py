@@ -12,6 +12,7 @@ from blockdraft.text.documents.markup import CDATA, Markup
 from blockdraft.text.documents.segment import Mark, Segment
 from blockdraft.text.documents.spans import CHOICE, ONE, with_branches, with_spans
 from blockdraft.text.sentences import has_words, is_sentence
+from blockdraft.text.wrapping import LINKS
 
 __all__ = [
     "CHOICE",
@@ -35,10 +36,10 @@ Splitter = Callable[
 _LINE_BREAK = regex.compile(r"[\r\n]+")
 _SPACES = regex.compile(r"[ \t\r\n]+")
 _SENTENCE_END = regex.compile(r"""\p{Sentence_Terminal}["'”»)]*\s*\Z""", regex.REVERSE)
-# Writers put a face in place of a stop, and any emoji before a capital, though not in "I ❤️ Paris".
 _FACE = regex.compile(r"[😀-🙏🤐-🤯🥰-🥺👋-👏]|[:;]")
-_CAPITAL = regex.compile(r"[ \t]*\p{Lu}")
-_NEEDS_OBJECT = regex.compile(r"\b(?:I|[Ww]e|an?|[Tt]he) \Z", regex.REVERSE)
+_WORD_BEFORE = regex.compile(r"(\w{1,20}) ?\Z", regex.REVERSE)
+_WORD_AFTER = regex.compile(r" ?(\w{1,20})")
+_NEED_A_NOUN = frozenset({"i", "we", "my", "your", "our"})
 _PROSE = Markup()
 
 escape_markup = partial(html.escape, quote=False)
@@ -112,19 +113,28 @@ def _with_wraps(text: str, marks: list[Mark]) -> list[Mark]:
 
 def _cuts_at_signs(block: Segment) -> Iterator[int]:
     """Cut around a block of code, and around an emoji or a lone tag that stands between two sentences."""
-    text, before = block.text, 0
+    before = 0
     for mark in block.marks:
         is_sign = not (mark.is_word or mark.depth)
-        is_stop = (
-            is_sign
-            and not mark.name
-            and text[mark.start] != "<"
-            and (_CAPITAL.match(text, mark.end) or _FACE.match(text, mark.start))
-        )
-        is_cut = mark.splits or (is_sign and bool(_SENTENCE_END.search(text, before, mark.start)))
-        if is_cut or (is_stop and not _NEEDS_OBJECT.search(text, before, mark.start)):
+        if mark.splits or (
+            is_sign and (_SENTENCE_END.search(block.text, before, mark.start) or _is_stop(block.text, mark))
+        ):
             yield from (mark.start, mark.end)
         before = mark.end
+
+
+def _is_stop(text: str, sign: Mark) -> bool:
+    """Writers put an emoji in place of a stop, and a model would drop the words on one side of it.
+
+    It is inside a sentence in "I ❤️ Paris", and, unless it is a face, in "pizza 🍕 for two".
+    """
+    before = _WORD_BEFORE.search(text, max(sign.start - 21, 0), sign.start)
+    after, word = _WORD_AFTER.match(text, sign.end), before[1].lower() if before else ""
+    if sign.name or text[sign.start] in "<]" or word in _NEED_A_NOUN or word in LINKS:
+        return False
+    if text[sign.start] == "\\":  # A written line break may only wrap a sentence.
+        return bool(after and after[1][0].isupper())
+    return bool(_FACE.match(text, sign.start)) or not (after and after[1] in LINKS)
 
 
 def _sentences(block: Segment, split: Splitter) -> Iterator[Segment]:
