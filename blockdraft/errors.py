@@ -74,6 +74,10 @@ class EngineError(BlockdraftError):
     """A backend is unavailable, or failed to load or run a graph."""
 
 
+class ClosedError(BlockdraftError):
+    """A `Generator` was used after it was closed."""
+
+
 class TrainingError(BlockdraftError):
     """A drafter cannot be trained from this text, or in this time."""
 

@@ -7,8 +7,10 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
+from blockdraft.errors import ClosedError
 from blockdraft.results import Chunk
 from blockdraft.runtime.core import Runtime
+from blockdraft.runtime.loop import WAS_CLOSED
 from blockdraft.runtime.request import Call, Request
 from blockdraft.text.answer import Answer
 from blockdraft.text.decoding import Decoding
@@ -98,11 +100,19 @@ class Submission:
         for decoding in self._waiting.get(request, ()):
             self._changed.update(self._readers[decoding])
         for decoding in self._waiting.pop(request, ()) if request.finish_reason else ():
-            is_last = decoding.waiting == [request]
-            decoding.resume(request)
-            if is_last:
-                self._runtime.loop.submit(self._call, self._new_requests(decoding))
-                self._cancel_if_unread(decoding)  # Its caller may have left in the meantime.
+            try:
+                self._resume(decoding, request)
+            except ClosedError:  # It needed another attempt, which can no longer be made.
+                decoding.fail(WAS_CLOSED)
+
+    def _resume(self, decoding: Decoding, request: Request) -> None:
+        if decoding.done:  # Closing has failed it.
+            return
+        is_last = decoding.waiting == [request]
+        decoding.resume(request)
+        if is_last and decoding.waiting:
+            self._runtime.loop.submit(self._call, self._new_requests(decoding))
+            self._cancel_if_unread(decoding)  # Its caller may have left in the meantime.
 
     def _new_requests(self, decoding: Decoding) -> list[Request]:
         """Note what a decoding waits for, and return the requests that no other has submitted."""

@@ -5,12 +5,11 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from blockdraft.bundle.folder import MANIFEST, Bundle
 from blockdraft.bundle.manifest import Manifest
-from blockdraft.bundle.tasks import task_view
 from blockdraft.cli.flags import Loader, decoding_flags, input_flag, ray_flags, reading_flags
 from blockdraft.cli.help import Command, Section
 from blockdraft.cli.progress import Tally
@@ -26,7 +25,9 @@ from blockdraft.files.output import Output, check_destination
 from blockdraft.files.reader import open_source
 from blockdraft.files.resuming import kept_records
 from blockdraft.options import Options
-from blockdraft.text.directions import with_direction
+
+if TYPE_CHECKING:
+    from blockdraft.bundle.folder import Bundle
 
 logger = logging.getLogger(__name__)
 
@@ -155,8 +156,11 @@ def _open_arguments(texts: tuple[str, ...]) -> Layout:
     return PlainText(Line(*pair) for pair in enumerate(texts, 1))
 
 
-def _in_view(bundle: Bundle, options: Options) -> Manifest:
+def _in_view(bundle: "Bundle", options: Options) -> Manifest:
     """Return the manifest for the task that the options choose, which a target language may do."""
+    from blockdraft.bundle.tasks import task_view
+    from blockdraft.text.directions import with_direction
+
     return task_view(bundle.manifest, with_direction(bundle, options).task, None)
 
 
@@ -167,8 +171,10 @@ def _for_model(layout: Layout, manifest: Manifest, options: Options) -> Layout:
     return layout.for_model(summarises=purpose == "summarisation", splits_sentences=splits)
 
 
-def _note_search(bundle: Bundle, options: Options, started: float) -> None:
+def _note_search(bundle: "Bundle", options: Options, started: float) -> None:
     """Say what search the checkpoint asks for, unless an export since `started` has just said the same."""
+    from blockdraft.bundle.folder import MANIFEST
+
     manifest = _in_view(bundle, options)
     is_new = (bundle.folder / MANIFEST).stat().st_mtime > started
     said = (manifest.base_task or manifest).search.advice if is_new else None

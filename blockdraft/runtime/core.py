@@ -8,7 +8,7 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Manifest, Rules
 from blockdraft.engines.backends import Backend
 from blockdraft.engines.rows import Source
-from blockdraft.errors import BlockdraftError, OptionError
+from blockdraft.errors import BlockdraftError, ClosedError, OptionError
 from blockdraft.options import DecodingOptions
 from blockdraft.runtime import settings
 from blockdraft.runtime.drafting.base import CallerDrafter, Proposer
@@ -58,7 +58,7 @@ class Runtime:
     def loop(self) -> Loop:
         """Threads do not survive a fork, so a child process gets a loop of its own."""
         if not self._finaliser.alive:
-            raise BlockdraftError(CLOSED)
+            raise ClosedError(CLOSED)
         if self._loop.process != os.getpid():
             if not all(engine.capabilities.survives_fork for engine in self.backend.engines.values()):
                 raise BlockdraftError(
@@ -114,7 +114,7 @@ class Runtime:
 
     def _drafters_for(self, options: DecodingOptions) -> list[Proposer]:
         if not self._finaliser.alive:
-            raise BlockdraftError(CLOSED)
+            raise ClosedError(CLOSED)
         if not isinstance(choice := options.drafter, str):
             return [choice if isinstance(choice, Proposer) else CallerDrafter(choice)]
         if choice == "auto":

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from blockdraft.engines.backends import Backend
 from blockdraft.engines.rows import Row, Source, Tree
-from blockdraft.errors import BlockdraftError, EngineError, summarise
+from blockdraft.errors import BlockdraftError, ClosedError, EngineError, summarise
 from blockdraft.runtime import step
 from blockdraft.runtime.drafting.planner import Planner
 from blockdraft.runtime.request import Call, Request
@@ -26,6 +26,7 @@ from blockdraft.runtime.scheduler import Scheduler
 logger = logging.getLogger(__name__)
 
 CLOSED = "This Generator is closed. Load a new one."
+WAS_CLOSED = "The Generator was closed."  # This is the error of an input that was unfinished by then.
 
 Value = TypeVar("Value")
 
@@ -83,7 +84,7 @@ class Loop:
             )
         self._inbox.put(message)
         if self._closed:  # This is read after the put, so a message is either handled or refused.
-            raise BlockdraftError(CLOSED)
+            raise ClosedError(CLOSED)
 
     def _run(self) -> None:
         is_busy = False
@@ -99,7 +100,7 @@ class Loop:
             except BaseException as error:
                 logger.error("Decoding failed: %s", summarise(error))
                 is_busy, self.failure = self.failure is None, self.failure or error
-        self._abandon("The Generator was closed.", None)
+        self._abandon(WAS_CLOSED, None)
         for thread, _ in self._encoding.values():
             thread.join()
         try:
@@ -224,6 +225,6 @@ class Loop:
         requests, self._running = self._scheduler.requests, []
         self._scheduler.clear()
         while self._exclusive:
-            self._exclusive.popleft()[1].set_exception(exception or BlockdraftError(CLOSED))
+            self._exclusive.popleft()[1].set_exception(exception or ClosedError(CLOSED))
         for request in requests:
             request.fail(message, exception)

@@ -33,6 +33,7 @@ class Decoding:
         self.done, self.outputs = False, Outputs()
         self.error: str | Message | None = None
         self.requests: list[Request] = []  # These are all that it has waited for.
+        self.waiting: list[Request] = []
         self._advance()
         self.source_tokens = sum(request.source.length for request in self.requests)
 
@@ -48,6 +49,9 @@ class Decoding:
         except InputError as error:
             self.error = error.args[0]
         self.done = not self.waiting
+
+    def fail(self, error: str) -> None:
+        self.waiting, self.error, self.done = [], error, True
 
     def _advance(self) -> None:
         try:

@@ -44,6 +44,7 @@ def split_at_hard_breaks(text: str, ends_sentence: StopTest) -> list[str]:
     lines = text.splitlines(keepends=True)
     offsets, cuts = [0, *accumulate(map(len, lines))], [len(text)]
     reaches_stop = False  # whether the run that starts at `following` has the end of a sentence
+    is_chat = text.lstrip()[:1].islower()  # Wrapped prose starts with a capital.
     for index in range(len(lines) - 1, 0, -1):
         previous, line, following = lines[index - 2] if index > 1 else "", lines[index - 1], lines[index]
         reaches_stop = reaches_stop or STOP.search(following) is not None
@@ -53,7 +54,9 @@ def split_at_hard_breaks(text: str, ends_sentence: StopTest) -> list[str]:
             next_word = _WORD.findall(following)[0]
             is_hard = ends_sentence(line.split()[-1], next_word)
         else:
-            is_hard = not _continues(previous.strip(), line.strip(), following, reaches_stop=reaches_stop)
+            is_hard = (is_chat and not reaches_stop and not is_unfinished(line)) or not _continues(
+                previous.strip(), line.strip(), following, reaches_stop=reaches_stop
+            )
         if is_hard:
             cuts.append(offsets[index])
             reaches_stop = False

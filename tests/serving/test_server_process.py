@@ -58,7 +58,10 @@ def test_no_text_is_logged(translator):
             send(port, kind, seed)
         process.terminate()
         assert process.wait(60) == 0
-        assert process.stderr.read() == ""
+        kinds = ("cut", "truncated", "unreadable")
+        assert {*process.stderr.read().splitlines()} == {
+            f"An answer has warnings of these kinds: {kind}." for kind in kinds
+        }
 
 
 @pytest.mark.large

@@ -120,6 +120,13 @@ def test_no_space_is_put_inside_a_word(text, joined):
     assert sentences(text) == [joined]
 
 
+def test_the_lines_of_a_chat_stay_apart_however_long_they_are():
+    lines = ["has anybody seen the key to the bike shed", "it was on the hook by the", "door last night"]
+    assert sentences("\n".join(lines), "en") == [lines[0], " ".join(lines[1:])]
+    wrapped = "The key to the bike shed hung beside our\ndoor until last night"
+    assert sentences(wrapped, "en") == [wrapped.replace("\n", " ")]
+
+
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from([*"aA1 .-#\n\n\r\f»。漢_", "Mr.", "it is in", "The", "2. "])).map("".join))
 def test_pieces_join_to_the_text_and_no_sentence_keeps_a_break(text):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from blockdraft import Generator, Options
 from blockdraft.text.documents import HTML, Mark, Markup, Reader, escape_markup
 from tests.bundle.manifests import as_exported
+from tests.calls import results_of, submitted
 from tests.scripted import from_table, scripted
 
 SOURCE, RIGHT = "The hotel room was very dirty all week.", "Das Zimmer war die ganze Woche sehr schmutzig."
@@ -236,3 +237,12 @@ def test_a_sentence_over_the_limit_fails_a_text_but_not_a_document(generator):
     assert "--truncate" in generator.generate(text)[0].error
     result, _ = translated(generator, text, script, HTML)
     assert (result.text, result.warning_kinds) == (text.replace("It rains", "Es regnet"), ["untranslated"])
+
+
+def test_closing_fails_an_input_that_needs_another_attempt(tiny):
+    generator = Generator(as_exported(tiny("bart").generator.bundle, "bart", purpose="translation:en-de"))
+    with scripted(lambda source: " ."), submitted(generator, [SOURCE]) as call:
+        generator.runtime.loop.run_alone(lambda: None)  # This waits for the first attempt, which has no word.
+        assert [request.error for request in call.requests] == [None]
+        generator.close()
+        assert [result.error for result in results_of(call)] == ["The Generator was closed."]

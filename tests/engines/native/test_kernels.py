@@ -117,7 +117,7 @@ def test_every_kind_of_drafter_drafts_as_on_onnx_runtime(tiny, trained, tmp_path
         generator = Generator.load(bundle, backend=backend, threads=1)
         assert generator.runtime.drafters["model"].engine.capabilities.skips_padding == (backend == "cpu")
         drafter = Recorded(generator.runtime.drafters["model"])
-        generator.generate(CORPUS, Options(drafter=drafter, block_size=4, max_new_tokens=12))
+        generator.generate(CORPUS, Options(raw=True, drafter=drafter, block_size=4, max_new_tokens=12))
         drafts.append([draft for _, _, draft in drafter.drafts])
         confidences.append([value for own in drafter.confidences for value in own])
     assert drafts[0] == drafts[1]

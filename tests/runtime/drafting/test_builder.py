@@ -34,7 +34,7 @@ def test_a_tree_holds_the_likeliest_paths(generator, seed, limit):
         ranked = sorted(distribution(tuple(growing[0].path[1:])).items(), key=lambda item: -item[1])
         return [tuple(map(list, zip(*ranked, strict=True)))]
 
-    sequence = generator.tasks.from_text("ferry", Options()).decodings[0].request.sequence
+    sequence = generator.tasks.from_text("ferry", Options(raw=True)).decodings[0].requests[0].sequence
     grow([builder := DraftBuilder(sequence, limit, FULL_TREE)], predict)
     probs = {
         path: prod(distribution(path[:at])[token] for at, token in enumerate(path))

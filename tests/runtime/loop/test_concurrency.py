@@ -25,9 +25,8 @@ def test_eight_threads_with_a_language_each_equal_a_serial_run(tiny):
     codes = sorted(generator.bundle.manifest.text.languages.tokens)[:8]
 
     def translate(code):
-        return ids(
-            generator.generate(CORPUS, Options(source_lang="en_XX", target_lang=code, max_new_tokens=12))
-        )
+        options = Options(raw=True, source_lang="en_XX", target_lang=code, max_new_tokens=12)
+        return ids(generator.generate(CORPUS, options))
 
     serial = list(map(translate, codes))
     with ThreadPoolExecutor(8) as pool:
