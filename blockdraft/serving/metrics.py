@@ -26,7 +26,8 @@ class Metrics:
         )
         self.tokens = Counter("blockdraft_generated_tokens", "With each final EOS.", registry=registry)
         self._warnings = Counter("blockdraft_warnings", "Of answers, by kind.", ["kind"], registry=registry)
-        for kind in get_args(Kind):
+        self._warned = dict.fromkeys(get_args(Kind), 0)
+        for kind in self._warned:
             self._warnings.labels(kind)
         self.billed = Counter(
             "blockdraft_billed_characters", "Of the sources translated for DeepL clients.", registry=registry
@@ -48,11 +49,15 @@ class Metrics:
         )
 
     def count_warnings(self, answer: Answer) -> None:
-        """Some clients drop warnings, so the operator is told of them. Their messages quote users' text."""
-        if kinds := list(answer.warnings().values()):
-            logger.warning("An answer has warnings of these kinds: %s.", ", ".join(sorted({*kinds})))
-        for kind in kinds:
+        """Some clients drop warnings, so the operator is told of them. Their messages quote users' text.
+
+        A line is logged each time that a count doubles, so that no client can flood the log.
+        """
+        for kind in answer.warnings().values():
             self._warnings.labels(kind).inc()
+            self._warned[kind] += 1
+            if self._warned[kind].bit_count() == 1:
+                logger.warning("Warnings of the kind %s so far: %d.", kind, self._warned[kind])
 
     def observe(self, answer: Answer, arrived: float) -> None:
         """A beam search is counted once, by its best hypothesis."""

@@ -107,7 +107,7 @@ def assert_as_released(release, name, bundle, backend="cpu"):
     for (of, precision, settings), expected in zip(release.cases, recorded, strict=True):
         if of == name:
             with Generator.load(bundle, backend=backend, precision=precision, threads=1) as generator:
-                results = generator.generate(TEXTS, Options(**settings))
+                results = generator.generate(TEXTS, Options(raw=True, **settings))
             assert [result.token_ids for result in results] == [row["token_ids"] for row in expected]
             if "beta" in settings or "preset" in settings:  # Then even the drafts must be the same.
                 assert [result.drafted for result in results] == [row["drafted"] for row in expected]

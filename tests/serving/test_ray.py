@@ -85,7 +85,7 @@ def test_a_large_file_keeps_its_order(cli, translator, tmp_path):
     lines = [f"{CORPUS[index % 5][index % 30 :]} {index}" for index in range(700)]
     lines[300:302] = ["", "word " * 600]
     (source := tmp_path / "source.txt").write_text("\n".join(lines), "utf-8")
-    flags = ["generate", translator.bundle, "-i", source, "--max-new-tokens=5", "--threads=1"]
+    flags = ["generate", translator.bundle, "-i", source, "--unit=line", "--max-new-tokens=5", "--threads=1"]
     done = subprocess.run(
         [sys.executable, "-m", "blockdraft", *flags, "--replicas=2"], capture_output=True, encoding="utf-8"
     )

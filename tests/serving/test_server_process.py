@@ -2,17 +2,20 @@
 
 import json
 import random
+import re
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
 from statistics import median
+from typing import get_args
 
 import psutil
 import pytest
 
 from benchmarks.load import serving
+from blockdraft.text.notices import Kind
 from tests.servers import clients
 from tests.tiny import CORPUS
 
@@ -52,16 +55,17 @@ def send(port, kind, seed):
             assert response.read().endswith((b"}", b"[DONE]\n\n")), kind
 
 
+def beside_counts(log):
+    return re.sub(rf"Warnings of the kind ({'|'.join(get_args(Kind))}) so far: \d+\.\n", "", log)
+
+
 def test_no_text_is_logged(translator):
     with serving(translator.bundle, "--threads=1") as (port, process):
         for seed, kind in enumerate([*KINDS] * 2):
             send(port, kind, seed)
         process.terminate()
         assert process.wait(60) == 0
-        kinds = ("cut", "truncated", "unreadable")
-        assert {*process.stderr.read().splitlines()} == {
-            f"An answer has warnings of these kinds: {kind}." for kind in kinds
-        }
+        assert beside_counts(process.stderr.read()) == ""
 
 
 @pytest.mark.large
@@ -84,7 +88,7 @@ def test_memory_levels_off_over_5000_mixed_requests(translator):
         assert idle.recv(1) == b""
         process.terminate()
         assert process.wait(60) == 0
-        assert process.stderr.read() == ""
+        assert beside_counts(process.stderr.read()) == ""
 
 
 def test_sigterm_lets_a_stream_finish(tiny):

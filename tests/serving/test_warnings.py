@@ -20,13 +20,15 @@ def counted(site):
     )
 
 
-def test_warnings_are_counted_by_kind_and_logged_without_the_text(site, caplog):
-    before = counted(site)
-    answer = site.http.post("/v2/translate", json={"text": [SECRET] * 3, "target_lang": "DE"}).json()
-    assert [each["text"] for each in answer["translations"]] == [SECRET] * 3
-    assert counted(site) == before + 3
-    assert caplog.text.count("untranslated") == 3
-    assert "secret" not in caplog.text + site.http.get("/metrics").text
+def test_warnings_are_counted_by_kind_and_logged_without_the_text(tiny, caplog):
+    with running(tiny("marian").bundle) as site:
+        answer = site.http.post("/v2/translate", json={"text": [SECRET] * 9, "target_lang": "DE"}).json()
+        assert [each["text"] for each in answer["translations"]] == [SECRET] * 9
+        assert counted(site) == 9
+        assert "secret" not in caplog.text + site.http.get("/metrics").text
+    assert [message for message in caplog.messages if "untranslated" in message] == [
+        f"Warnings of the kind untranslated so far: {count}." for count in (1, 2, 4, 8)
+    ]
 
 
 def test_strict_fails_an_answer_with_a_warning_and_streams_none_of_it(site):
