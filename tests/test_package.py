@@ -90,7 +90,7 @@ def test_with_cpu_alone_the_wheel_is_small_and_decodes_offline_from_a_read_only_
     run = with_extra("cpu")
     installed = [path for folder in (bare, tmp_path / "cpu") for path in folder.rglob("*") if path.is_file()]
     sizes = {re.split("site-packages/|/cpu/", path.as_posix())[-1]: path.stat().st_size for path in installed}
-    assert sum(sizes.values()) < 200e6  # without bytecode
+    assert sum(sizes.values()) < 215e6  # This is without bytecode. CLD2 and pyromark take 17 MB of it.
     assert {"py.typed", "page.html", "main.js", "page.css", "report.html"} <= {
         path.name for path in installed if "blockdraft" in path.parts[-4:]
     }

@@ -18,7 +18,7 @@ from blockdraft.text.output import Output
 from blockdraft.text.protection import decode_protected
 
 # These are mean log-probabilities of a token. A model is far less sure of what it invents.
-_DOUBTFUL, _CLEARLY_SURER = -0.85, 0.3
+_DOUBTFUL, _CLEARLY_SURER = -0.85, 0.25
 _CLAUSE_END = regex.compile(r"(?<=[,;:.!?…]|\s[-\u2013—])\s+|(?<=[、\uff0c\uff1b]|\p{Ll}{2}[.!?](?=\p{Lu}))")
 _MIN_CLAUSE = 20  # characters
 
