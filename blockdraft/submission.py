@@ -102,7 +102,7 @@ class Submission:
         for decoding in self._waiting.pop(request, ()) if request.finish_reason else ():
             try:
                 self._resume(decoding, request)
-            except ClosedError:  # It needed another attempt, which can no longer be made.
+            except ClosedError:  # A closed runtime takes no further attempt.
                 decoding.fail(WAS_CLOSED)
 
     def _resume(self, decoding: Decoding, request: Request) -> None:

@@ -14,7 +14,7 @@ from blockdraft.cli.flags import Loader, decoding_flags, input_flag, ray_flags, 
 from blockdraft.cli.help import Command, Section
 from blockdraft.cli.progress import Tally
 from blockdraft.errors import FileError
-from blockdraft.files.decoding import Decode, completed, decode_records
+from blockdraft.files.decoding import completed, decode_records
 from blockdraft.files.document import Document
 from blockdraft.files.input_file import InputFile
 from blockdraft.files.job_settings import JobSettings
@@ -95,7 +95,6 @@ def generate(
         raise click.UsageError("Text and tables have no room for --logprobs or --num-hypotheses. Add --json.")
     with ExitStack() as stack:
         writer = stack.enter_context(closing(Output(output, layout, output_field, as_json=as_json)))
-        decode: Decode
         started = time.time()
         if replicas:
             from blockdraft.extras import require_extra
@@ -107,18 +106,16 @@ def generate(
             stack.enter_context(cluster(ray_address))
             replica = Replica(model, **load.flags)
             bundle, precision = replica.bundle(), replica.expected_precision()
-            layout = writer.layout = _for_model(layout, _in_view(bundle, options), options)
-            decode = partial(decode_on_ray, replica, options=options, workers=replicas, reader=layout.reader)
+            decode_with = partial(decode_on_ray, replica, options=options, workers=replicas)
         else:
             generator = stack.enter_context(load(model))
             bundle, precision = generator.bundle, generator.precision
-            layout = writer.layout = _for_model(layout, _in_view(bundle, options), options)
             checked, may_wait = generator.tasks.checked(options), bool(source and source.is_stream)
-            decode = partial(
-                decode_records, generator, options=checked, reader=layout.reader, may_wait=may_wait
-            )
-        decode = partial(completed, decode, layout, options=options)
-        _note_search(bundle, options, started)
+            decode_with = partial(decode_records, generator, options=checked, may_wait=may_wait)
+        manifest = _in_view(bundle, options)
+        layout = writer.layout = _for_model(layout, manifest, options)
+        decode = partial(completed, partial(decode_with, reader=layout.reader), layout, options=options)
+        _note_search(bundle, manifest, options, started)
         settings = JobSettings(
             model, bundle.manifest, precision, load.flags, options, source, writer, carried_over
         )
@@ -171,11 +168,10 @@ def _for_model(layout: Layout, manifest: Manifest, options: Options) -> Layout:
     return layout.for_model(summarises=purpose == "summarisation", splits_sentences=splits)
 
 
-def _note_search(bundle: "Bundle", options: Options, started: float) -> None:
+def _note_search(bundle: "Bundle", manifest: Manifest, options: Options, started: float) -> None:
     """Say what search the checkpoint asks for, unless an export since `started` has just said the same."""
     from blockdraft.bundle.folder import MANIFEST
 
-    manifest = _in_view(bundle, options)
     is_new = (bundle.folder / MANIFEST).stat().st_mtime > started
     said = (manifest.base_task or manifest).search.advice if is_new else None
     if manifest.search.advice not in (None, said) and not (options.uses_beams or options.samples):

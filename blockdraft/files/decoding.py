@@ -10,6 +10,7 @@ from blockdraft.files.reader import text_of
 from blockdraft.options import Options
 from blockdraft.results import Result
 from blockdraft.text.documents import Reader
+from blockdraft.text.notices import refusal
 from blockdraft.windows import windows
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def completed(
             decoded = _failed(decoded, "--max-new-tokens cuts the document short. Raise it, or leave it out.")
         result = layout.completed(record, decoded)
         if options.strict and result.warnings and not result.error:
-            result = _failed(result, f"{result.warnings[0]} With --strict, that is a failure.")
+            result = _failed(result, str(refusal(result.warnings[0])))
         yield record, result
 
 

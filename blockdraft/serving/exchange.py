@@ -26,6 +26,7 @@ from blockdraft.serving.protocol import as_field, to_api_error
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
 from blockdraft.serving.service import Service
 from blockdraft.submission import Submission
+from blockdraft.text.notices import refusal
 from blockdraft.text.tokenizer import LONG_TEXT
 
 logger = logging.getLogger(__name__)
@@ -167,7 +168,7 @@ class _Exchange:
             options = request.options(service.settings.options)
             self._require_inputs(len(request.prompts) * options.num_hypotheses)
             if options.strict and adapter.warnings:
-                raise ApiError(422, f"{adapter.warnings[0]} With `strict`, that is a failure.")
+                raise ApiError(422, refusal(adapter.warnings[0]).worded(as_field))
             submission = await service.generator.prepare(
                 request.prompts,
                 options,

@@ -17,8 +17,6 @@ from blockdraft.text.output import Attempt
 from blockdraft.text.streaming import Span, SpanSplitter, StreamDecoder, cut
 from blockdraft.text.tokenizer import Tokenizer
 
-_STRICT = "{warning} With {strict}, that is a failure."
-
 
 class Answer:
     """A run of parts: segments that are being decoded, and the skeleton, which passes through."""
@@ -146,7 +144,7 @@ class Answer:
             return replace(result, error=worded(error, self.spelling))
         if self._options.strict and warnings:
             self.is_refused = True
-            return replace(result, error=Message(_STRICT, warning=result.warnings[0]).worded(self.spelling))
+            return replace(result, error=notices.refusal(result.warnings[0]).worded(self.spelling))
         outputs = self._joiner.outputs
         written = [output for output in outputs if output.tokens]
         eos_token = written[-1].eos_token if written and self._joiner.room > 0 else None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pycld2
 import regex
+from langcodes import tag_distance
 
 from blockdraft.bundle.manifest import Purpose
 from blockdraft.text.sentences import has_words
@@ -97,8 +98,6 @@ def _is_wrong_language(source: str, output: str, purpose: Purpose) -> bool:
         return True
     if target is None or len(words) < _MIN_LETTERS_OF_A_THIRD_LANGUAGE:
         return False
-    from langcodes import tag_distance
-
     return tag_distance(target, found[0]) > 25  # This is CLDR's bound for languages that are not alike.
 
 

@@ -22,12 +22,8 @@ class Joiner:
         is_document: bool,
     ) -> None:
         """A document keeps its skeleton even past the limit, so that it still parses."""
-        self._parts, self._tokenizer, self._rank, self._is_document = (
-            deque(parts),
-            tokenizer,
-            rank,
-            is_document,
-        )
+        self._parts, self._tokenizer = deque(parts), tokenizer
+        self._rank, self._is_document = rank, is_document
         self._unjoined = sum(isinstance(part, Decoding) for part in parts)
         self.room = limit or math.inf  # So many tokens may follow, the final EOS included.
         self.outputs: list[Output] = []  # These are final.

@@ -102,11 +102,8 @@ def _candidates(context: Context, before: str, after: str) -> Iterator[tuple[str
         is_known = tokenizer.target_unknown not in tokenizer.encode_target(small)
         letter = small.upper() if is_capital or (starts_word and is_known) else small
         if len(letter) == 1 and tokenizer.target_unknown in tokenizer.encode_target(letter):
-            yield (
-                letter,
-                small
-                if is_known
-                else unicodedata.normalize("NFD", small.replace("œ", "oe"))
-                .encode("ascii", "ignore")
-                .decode(),
-            )
+            yield letter, small if is_known else _unaccented(small)
+
+
+def _unaccented(letter: str) -> str:
+    return unicodedata.normalize("NFD", letter.replace("œ", "oe")).encode("ascii", "ignore").decode()

@@ -49,6 +49,11 @@ def untranslated(sentence: str, cause: str) -> Notice:
     return Notice("untranslated", f"{named([sentence])} is left as it was, since {cause}. Rephrase it.")
 
 
+def refusal(warning: str) -> Message:
+    """Return the error that `strict` makes of a warning."""
+    return Message("{warning} With {strict}, that is a failure.", warning=warning)
+
+
 def lost_spans(expected: tuple[str, ...], output: str) -> list[Notice]:
     """Warn of spans that were not protected, and that the output does not repeat."""
     if not expected:

@@ -9,6 +9,7 @@ from blockdraft.errors import InputError
 from blockdraft.text.context import Context
 from blockdraft.text.decoding import Outputs, Task
 from blockdraft.text.documents import Segment
+from blockdraft.text.frames import NO_FRAME
 from blockdraft.text.output import Output
 from blockdraft.text.prompt import Prompt
 from blockdraft.text.sentences import unwrapped
@@ -38,7 +39,7 @@ def decode_protected(context: Context, segment: Segment) -> Task[Outputs]:
 
 
 def prompts(
-    context: Context, segment: Segment, frame: str = "{}", *, forces_spans: bool = False
+    context: Context, segment: Segment, frame: str = NO_FRAME, *, forces_spans: bool = False
 ) -> Iterator[tuple[Masked, Prompt]]:
     """Yield a prompt that leaves the search as it is, and then one that bans a stand-in out of place.
 

@@ -118,10 +118,8 @@ class TextTasks:
     def _read_instruction(self, text: str, options: Options) -> tuple[Context, str]:
         """Return the context that a text asks for, with no option left open, and the text to work on."""
         context = self._context(options)
-        manifest, (instruction, body) = (
-            context.manifest,
-            split_instruction(text, self._tokenizer.added_tokens),
-        )
+        manifest = context.manifest
+        instruction, body = split_instruction(text, self._tokenizer.added_tokens)
         purpose = purpose_of(manifest, text)
         is_asked = purpose != manifest.purpose
         if is_asked and not instruction:

@@ -29,9 +29,8 @@ __all__ = [
     "read_document",
 ]
 
-Splitter = Callable[
-    [str], list[str]
-]  # It returns sentences and what is between them, which join to the text.
+# A splitter returns sentences and what is between them, which join to the text.
+Splitter = Callable[[str], list[str]]
 
 _LINE_BREAK = regex.compile(r"[\r\n]+")
 _SPACES = regex.compile(r"[ \t\r\n]+")

@@ -17,9 +17,8 @@ class Mark(NamedTuple):
     name: str = ""  # of a tag
     is_word: bool = False  # whether it is a part of the sentence, as a placeholder is and an emoji is not
     splits: bool = False  # whether no sentence runs across it
-    reads_as: str = (
-        ""  # what the model reads in its place: an entity's character, or a space for a line break
-    )
+    # The model reads this in its place: an entity's character, or a space for a line break.
+    reads_as: str = ""
     must_stay: bool = False  # whether it is a line break that stays even if no word is left to follow it
 
 
