@@ -40,7 +40,7 @@ def main(
     precision: str | None,
     device: str,
 ) -> None:
-    texts, options = read_inputs(inputs)[:limit], Options(truncate=True)
+    texts, options = read_inputs(inputs)[:limit], Options(raw=True, truncate=True)
     settings = (
         {"Plain": replace(options, drafter="none"), "Always wrong": replace(options, drafter=AlwaysWrong())}
         if plain

@@ -57,7 +57,7 @@ def on_doubles(
 
 
 def captured_share(generator: Generator, machine: Machine, warm_up: list[str], texts: list[str]) -> float:
-    options = with_any_language(generator.bundle.manifest, Options(truncate=True))
+    options = with_any_language(generator.bundle.manifest, Options(raw=True, truncate=True))
     generator.generate(warm_up, options)
     machine.runs.clear()
     generator.generate(texts, options)
@@ -68,7 +68,7 @@ def draft_synchronisations(generator: Generator, machine: Machine, text: str) ->
     """Every step drafts, and then waits once for the verifier."""
     if generator.bundle.manifest.drafter is None:
         return None
-    options = with_any_language(generator.bundle.manifest, Options(truncate=True, drafter="model"))
+    options = with_any_language(generator.bundle.manifest, Options(raw=True, truncate=True, drafter="model"))
     for _ in range(3):  # a capture waits too
         before = machine.calls["cudaStreamSynchronize"]
         [result] = generator.generate(text, replace(options, block_size=DRAFT_LEN))

@@ -70,7 +70,7 @@ def step_times(bundle: Bundle, precision: str, engine_dir: str, text: str) -> tu
     """
     rules = structs.replace(bundle.manifest.rules, no_repeat_ngram=0, suppressed=(), min_new_tokens=0)
     bundle = Bundle(bundle.folder, structs.replace(bundle.manifest, rules=rules))
-    plain = Options(drafter="none", truncate=True, max_new_tokens=min(100, rules.max_new_tokens))
+    plain = Options(raw=True, drafter="none", truncate=True, max_new_tokens=min(100, rules.max_new_tokens))
     drafted = replace(plain, drafter="model" if bundle.manifest.drafter else _Zeros(), block_size=DRAFT_LEN)
     times: tuple[list[float], list[float]] = [], []
     with _null_generator(bundle, precision, engine_dir) as generator:

@@ -25,6 +25,8 @@ WORKER = """
 import json, sys
 from blockdraft import Generator, Options
 bundle, precision, options = json.loads(sys.argv[1])
+if hasattr(Options, "raw"):  # Revisions without this option are always raw.
+    options = {"raw": True} | options
 generator = Generator.load(bundle, backend="cpu", precision=precision)
 for line in sys.stdin:
     results = generator.generate(json.loads(line), Options(**options))
