@@ -40,16 +40,19 @@ class Bundle:
     def upgrade_command(self) -> str:
         return f"blockdraft upgrade {shlex.quote(str(self.folder))}"
 
+    def damaged(self, cause: str) -> BundleError:
+        return _damaged(self.folder, cause)
+
     def verified(self, file: File) -> Path:
         """Return the file's path, once its content is known to be what export wrote."""
         path = self.folder / file.name
         try:
             if (size := path.stat().st_size) != file.size:
-                raise _damaged(self.folder, f"{file.name} has {size:,} bytes instead of {file.size:,}")
+                raise self.damaged(f"{file.name} has {size:,} bytes instead of {file.size:,}")
             if checksum(path) != file.xxh3:
-                raise _damaged(self.folder, f"{file.name} does not match its checksum")
+                raise self.damaged(f"{file.name} does not match its checksum")
         except OSError as error:
-            raise _damaged(self.folder, f"{file.name} cannot be read ({error.strerror})") from error
+            raise self.damaged(f"{file.name} cannot be read ({error.strerror})") from error
         return path
 
 

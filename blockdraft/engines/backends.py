@@ -31,6 +31,7 @@ from blockdraft.engines.tensorrt.build import open_store
 from blockdraft.engines.tensorrt.executor import load_engines
 from blockdraft.engines.tensorrt.library import import_tensorrt
 from blockdraft.engines.tensorrt.store import Store
+from blockdraft.engines.weights import WeightFile
 from blockdraft.errors import BundleError, EngineError
 from blockdraft.extras import install_command, require_extra
 
@@ -145,10 +146,13 @@ def _on_onnx_runtime(bundle: Bundle, role: Role, graphs: Graphs, precision: str,
     from blockdraft.engines.onnx_runtime.engine import OnnxRuntimeEngine  # It is an optional dependency.
     from blockdraft.engines.onnx_runtime.session import CpuSession
 
-    bundle.verified(graphs.weights)
-    encoder, decoder = (
-        CpuSession(bundle.verified(file), threads) for file in (graphs.encoder, graphs.decoder)
-    )
+    weights = WeightFile(bundle, graphs.weights)
+    content = {graphs.weights.name: weights.snapshot(0, graphs.weights.size)}
+    weights.require_unchanged()
+    encoder = CpuSession(bundle.verified(graphs.encoder), threads, content)
+    weights.page_out()
+    decoder = CpuSession(bundle.verified(graphs.decoder), threads, content)
+    weights.page_out()
     _require_contract(bundle, role, precision, encoder, decoder)
     return OnnxRuntimeEngine(encoder, decoder, bundle.manifest, precision)
 

@@ -106,9 +106,8 @@ def _verifier_embedding(bundle: Bundle) -> Weight:
     table = next(tensor for tensor in graph.initializer if tensor.name == name)
     offset = next(int(entry.value) for entry in table.external_data if entry.key == "offset")
     dtype = onnx.helper.tensor_dtype_to_np_dtype(table.data_type)
-    return np.asarray(
-        np.memmap(bundle.folder / graphs.weights.name, dtype, "r", offset, tuple(table.dims)), np.float32
-    )
+    stored = np.fromfile(bundle.verified(graphs.weights), dtype, int(np.prod(table.dims)), offset=offset)
+    return np.asarray(stored.reshape(table.dims), np.float32)
 
 
 def _narrowed(table: Weight, shortlist: NDArray[np.int64], width: int) -> Weight:

@@ -1,17 +1,16 @@
 """Loading a bundle's programs into the kernels."""
 
 import logging
-import mmap
 import os
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import msgspec
-import numpy as np
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Graphs
 from blockdraft.bundle.program import Program, Programs, Weight
+from blockdraft.engines.weights import WeightFile
 from blockdraft.errors import BundleError, EngineError, summarise
 
 if TYPE_CHECKING:
@@ -21,12 +20,15 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 ISA_VARIABLE = "BLOCKDRAFT_ISA"
+REFUSALS = (ValueError, TypeError, OverflowError, msgspec.DecodeError)  # A damaged program raises these.
+
+_READ_IN_PLACE = ("table", "unquantised")  # The kernels pack or copy any other weight that is large.
 
 
 class NativeGraph:
     """It holds no state between runs, so any number of threads may run it, each on rows of its own."""
 
-    def __init__(self, program: Program, weights: mmap.mmap, pool: "Pool") -> None:
+    def __init__(self, program: Program, weights: WeightFile, pool: "Pool") -> None:
         from blockdraft.engines.native._kernels import Row as Cache
 
         self.inputs, self.outputs, self.new_cache = program.inputs, program.outputs, Cache
@@ -37,22 +39,29 @@ class NativeGraph:
     @cached_property
     def quantised(self) -> "Kernels":
         """Return the same program with INT8 weights, which are packed on first use."""
-        return self._build(quantises=True)
+        try:
+            return self._build(quantises=True)
+        except BundleError:
+            logger.warning("The bundle has changed on disk, which makes drafting slower. Load it again.")
+            return self.program
 
     def _build(self, *, quantises: bool) -> "Kernels":
         from blockdraft.engines.native._kernels import Program as Kernels
 
         program = Kernels(self._pool, self.instruction_set, quantises)
         for operation in self._operations:
+            # A head that is quantised here scores its candidates again with the weight that it was given.
+            in_place = ("weight",) if quantises and operation.kind == "head" else _READ_IN_PLACE
             arguments = {
-                name: np.ndarray(value.shape, value.dtype, self._weights, value.offset, value.strides)
+                name: self._weights.array(value, lasting=name in in_place)
                 if isinstance(value, Weight)
                 else value
                 for name, value in operation.arguments.items()
             }
             getattr(program, operation.kind)(**arguments)
-            if "weight" in arguments:  # it has been packed, and would count as resident twice
-                self._weights.madvise(mmap.MADV_DONTNEED)
+            if "weight" in arguments:
+                self._weights.page_out()
+        self._weights.require_unchanged()
         return program
 
 
@@ -85,8 +94,7 @@ def load_programs(bundle: Bundle, graphs: Graphs, pool: "Pool") -> list[NativeGr
     assert graphs.programs is not None
     path = bundle.verified(graphs.programs)
     try:
-        with bundle.verified(graphs.weights).open("rb") as stream:
-            weights = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        weights = WeightFile(bundle, graphs.weights)
         programs = msgspec.json.decode(path.read_bytes(), type=Programs)
         # The decoder goes first, since the largest matrix is its own, and is in memory twice as it is packed.
         decoder = NativeGraph(programs.decoder, weights, pool)
@@ -95,7 +103,7 @@ def load_programs(bundle: Bundle, graphs: Graphs, pool: "Pool") -> list[NativeGr
         raise EngineError(
             f"There is too little memory to load {bundle.folder}. Try --precision int8."
         ) from error
-    except (ValueError, TypeError, OverflowError, msgspec.DecodeError) as error:
+    except REFUSALS as error:
         raise BundleError(
             f"{path} is not a program that this Blockdraft can run: {summarise(error)}. Export the bundle "
             "again, or use --backend onnxruntime."

@@ -20,6 +20,7 @@ _DTYPES = {
     "tensor(int64)": "int64",
     "tensor(bool)": "bool",
 }
+Weights = dict[str, Any]  # These buffers are read in place of the files that a graph names.
 _SESSIONS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -45,9 +46,16 @@ def session_options(threads: int) -> Any:
     return options
 
 
-def open_session(graph: Path, threads: int, provider: object = "CPUExecutionProvider") -> Any:
+def open_session(
+    graph: Path, threads: int, provider: object = "CPUExecutionProvider", weights: Weights | None = None
+) -> Any:
+    options = session_options(threads)
+    if weights:
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+        contents = [*weights.values()]
+        options.add_external_initializers_from_files_in_memory([*weights], contents, [*map(len, contents)])
     try:
-        session = onnxruntime.InferenceSession(graph, session_options(threads), providers=[provider])
+        session = onnxruntime.InferenceSession(graph, options, providers=[provider])
     except Exception as error:  # its exceptions share no base class
         raise EngineError(
             f"ONNX Runtime {onnxruntime.__version__} cannot load {graph}: {summarise(error)}. "
@@ -75,8 +83,9 @@ def tensors(values: list[Any]) -> dict[str, Tensor]:
 class CpuSession:
     """One graph on the CPU. Any number of threads may run it."""
 
-    def __init__(self, graph: Path, threads: int) -> None:
-        self._session, self.threads = open_session(graph, threads), threads
+    def __init__(self, graph: Path, threads: int, weights: Weights | None = None) -> None:
+        self._session, self.threads = open_session(graph, threads, weights=weights), threads
+        self._weights = weights  # The session reads them for as long as it lives.
         self.inputs, self.outputs = tensors(self._session.get_inputs()), tensors(self._session.get_outputs())
 
     def run(self, inputs: Arrays) -> Arrays:

@@ -1,13 +1,9 @@
 """The fused engine, on every instruction set that this machine has."""
 
 import json
-import os
 import random
-import shutil
-import subprocess
 import sys
 import time
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +11,7 @@ import psutil
 import pytest
 
 from blockdraft import Generator, Options
-from blockdraft.bundle.folder import Bundle, checksum
+from blockdraft.bundle.folder import checksum
 from blockdraft.engines.native import _kernels
 from blockdraft.engines.rows import Row, Source, Tree
 from blockdraft.errors import BundleError, EngineError
@@ -26,7 +22,6 @@ from tests.engines.native.conftest import ODD
 from tests.servers import eventually
 from tests.tiny import CORPUS
 from tests.tiny_fairseq import save_translator
-from tests.wheels import build_wheel
 
 every_set = pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
 every_family = pytest.mark.parametrize("family", ODD)
@@ -125,22 +120,23 @@ def test_every_kind_of_drafter_drafts_as_on_onnx_runtime(tiny, trained, tmp_path
     np.testing.assert_allclose(*confidences, atol=1e-4)
 
 
-@both_precisions
-def test_a_damaged_program_runs_or_is_refused(odd, precision):
-    graphs, fastest = Bundle.open(odd("t5")).manifest.precisions[precision], _kernels.instruction_sets()[0]
-    ran = [trials.run_damaged(graphs, odd("t5"), fastest, seed) for seed in range(200)]
-    assert ran[0] is True
-    assert 20 < sum(ran) < 150
-
-
-def test_a_damaged_program_is_a_message(odd, bundle_copy):
+@pytest.mark.parametrize(
+    ("old", "new", "fault"),
+    [
+        ('"heads":3', '"heads":4', "heads do not divide"),
+        ('"strides":[280,4]', f'"strides":[{2**62},4]', "outside its file"),
+        ('"strides":[280,4]', '"strides":[-280,4]', "outside its file"),
+        ('"shape":[1100,70],"strides":[280,4]', '"shape":[16000000,70],"strides":[0,4]', "overlaps itself"),
+    ],
+)
+def test_a_damaged_program_is_a_message(odd, bundle_copy, old, new, fault):
     bundle = bundle_copy(odd("t5"))
     manifest = json.loads((bundle / "manifest.json").read_text())
     path = bundle / (file := manifest["precisions"]["fp32"]["programs"])["name"]
-    path.write_text(path.read_text().replace('"heads":3', '"heads":4'))
-    file["xxh3"] = checksum(path)
+    path.write_text(path.read_text().replace(old, new))
+    file.update(xxh3=checksum(path), size=path.stat().st_size)
     (bundle / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(BundleError, match=r"heads do not divide.*Export the bundle again"):
+    with pytest.raises(BundleError, match=rf"{fault}.*Export the bundle again"):
         Generator.load(bundle)
 
 
@@ -158,6 +154,7 @@ def test_a_damaged_program_is_a_message(odd, bundle_copy):
         (lambda call: call.update(paths=[[b"\1", b"\1"]]), "needs a path"),
         (lambda call: call["inputs"].update(reads=np.ones((2, 1), np.int64)), "outside its block"),
         (lambda call: call["inputs"].update(banned=np.ones((2, 1, 1), np.int32)), "wrong type"),
+        (lambda call: call["inputs"].update(banned=np.ndarray((2, 1), "i8", bytes(17), 1)), "misaligned"),
         (lambda call: call["outputs"].update(logits=np.zeros((2, 1, 9), np.float32)), "wrong width"),
         (lambda call: call["rows"][0].move_slots([(9, 0)]), "outside the cache"),
     ],
@@ -218,22 +215,3 @@ def test_the_gil_is_released(odd):
             assert encoding.running()
     finally:
         sys.setswitchinterval(interval)
-
-
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="it preloads GCC's sanitizers")
-def test_the_wheel_holds_the_kernels_and_the_sanitizers_find_nothing(odd, trained, tmp_path):
-    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-    wheel = build_wheel(tmp_path, CXX="g++", CXXFLAGS=f"-Og -D_GLIBCXX_ASSERTIONS {flags}", LDFLAGS=flags)
-    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    preloaded = [
-        subprocess.getoutput(f"g++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")
-    ]
-    settings = {
-        "LD_PRELOAD": " ".join(preloaded),
-        "ASAN_OPTIONS": "detect_leaks=0",
-        "PYTHONPATH": str(tmp_path / "site"),
-    }
-    command = [sys.executable, trials.__file__, odd("t5"), odd("bart"), trained("block", True)[0]]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.startswith(str(tmp_path / "site")), done.stderr[-3000:]

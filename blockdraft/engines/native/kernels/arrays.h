@@ -61,6 +61,7 @@ class Cells {
                           array_.ndim() <= 3 && Size(array_.shape(0)) == rows &&
                           (columns == kAny || Size(array_.shape(1)) == columns);
         if (!fits) throw std::invalid_argument(std::string(name) + " has the wrong type or shape");
+        require(reinterpret_cast<uintptr_t>(array_.data()) % sizeof(T) == 0, "a tensor is misaligned");
         this->columns = Size(array_.shape(1)), width = array_.ndim() == 3 ? Size(array_.shape(2)) : 1;
     }
 

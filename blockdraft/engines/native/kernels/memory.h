@@ -48,6 +48,11 @@ T* at_least(Buffer<T>& buffer, Size count) {
 class Arena {
   public:
     std::byte* take(Size bytes) {
+#ifdef __SANITIZE_ADDRESS__  // The sanitizer sees an overrun only on the heap.
+        const auto block = std::make_shared<Buffer<std::byte>>(bytes);
+        regions_.push_back(block);
+        return block->data();
+#endif
         if (bytes > end_ - next_) {
             const Size size = std::max(bytes, kRegion);
             void* region = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
