@@ -88,11 +88,15 @@ class SearchSettings(Struct, frozen=True, kw_only=True):
     early_stopping: bool | Literal["never"] = False
     renormalize_logits: bool = False
     do_sample: bool = False
+    num_beam_groups: Count = 1
 
     @property
     def advice(self) -> str | None:
         if self.do_sample:
             return "The checkpoint asks for sampling. Decoding is greedy unless you give --temperature."
+        if self.num_beam_groups > 1:
+            asked = "The checkpoint sets num_beam_groups, and Blockdraft has no diverse beam search"
+            return f"{asked}. Decoding is greedy, and --num-beams N gives plain beams."
         if self.num_beams > 1:
             asked = f"The checkpoint asks for {self.num_beams} beams"
             return f"{asked}. Decoding is greedy unless you give --num-beams auto."

@@ -40,6 +40,9 @@ def with_beam_settings(options: Given, manifest: Manifest, capabilities: Capabil
     if not options.uses_beams:
         return options
     settings = manifest.search
+    if options.num_beams == "auto" and settings.num_beam_groups > 1:
+        reason = "The checkpoint sets num_beam_groups, which is not supported. Give {num_beams} a number."
+        raise OptionError(Message(reason))
     beams = settings.num_beams if options.num_beams == "auto" else options.num_beams
     if beams > (most := min(MAX_BEAMS, capabilities.max_width)):
         raise OptionError(Message("This backend has room for {most} beams. Lower {num_beams}.", most=most))

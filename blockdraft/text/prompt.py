@@ -104,7 +104,7 @@ class Prompter:
         """The whole target is forced, with its EOS."""
         require_text(target, "target")
         prompt = self.build(text, options)
-        rules, ids = self.targets.whole(target, prompt.rules, options)
+        rules, ids = self.targets.labels(target, prompt.rules, options)
         lost = [_UNKNOWN_IN_TARGET] * (self._tokenizer.target_unknown in ids)
         return Prompt(prompt.source_ids, rules, [*prompt.warnings, *lost], target_prefix=ids)
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from blockdraft.bundle.manifest import Manifest, Rules
 from blockdraft.errors import InputError, Message, OptionError
 from blockdraft.options import Options
+from blockdraft.text.languages import language_choice
 from blockdraft.text.tokenizer import Tokenizer
 
 Ids = tuple[int, ...]
@@ -37,6 +38,20 @@ class Targets:
     def whole(self, text: str, rules: Rules, options: Options) -> tuple[Rules, Ids]:
         ids = self._checked(self.encode(text, rules, options) + rules.eos_tokens[:1], self._limit)
         return replace(rules, max_new_tokens=max(len(ids), 1), repetition_penalty=1.0), ids
+
+    def labels(self, text: str, rules: Rules, options: Options) -> tuple[Rules, Ids]:
+        """Return the ids that the tokenizer makes of a target, which may differ from what the model writes.
+
+        It puts the same special tokens around a target as around a source, with the target's language.
+        """
+        spec, languages = self._manifest.text, self._manifest.text.languages
+        codes, (_, target) = languages.tokens if languages else {}, language_choice(languages, options)
+        if target not in codes or not set(spec.after[-1:]).intersection(codes.values()):
+            return self.whole(text, rules, options)
+        ending = (*spec.after[:-1], code := codes[target])  # The code then ends the output.
+        ids = self._checked(spec.before + self._encode(text, options.pretokenized) + ending, self._limit)
+        ended = replace(rules, eos_tokens=(code,), forced_bos=None, forced_eos=None)
+        return replace(ended, max_new_tokens=len(ids), repetition_penalty=1.0), ids
 
     def prefix(self, text: str, rules: Rules, options: Options) -> tuple[Rules, Ids]:
         """As in `transformers`, the caller's lengths count what follows it, and the checkpoint's all."""

@@ -1,6 +1,11 @@
 """Checkpoints as users fine-tune them, against `transformers` in ids and in text."""
 
 import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import peft
 import pytest
@@ -89,6 +94,34 @@ def test_a_model_may_need_no_code(tiny, family):
     assert_decodes_as(Exported(shared.checkpoint, shared.bundle), TEXT, TEXT, {"target_lang": "none"})
 
 
+@pytest.mark.parametrize(
+    ("family", "source", "target", "is_legacy"),
+    [
+        ("mbart", "en_XX", "fr_XX", False),
+        ("mbart50", "en_XX", "fr_XX", False),
+        ("m2m100", "en", "fr", False),
+        ("nllb", "eng_Latn", "fra_Latn", False),
+        ("nllb", "eng_Latn", "fra_Latn", True),
+    ],
+)
+def test_the_labels_that_are_scored_are_the_tokenizers(tiny, tmp_path, family, source, target, is_legacy):
+    checkpoint, bundle = tiny(family).checkpoint, tiny(family).bundle
+    if is_legacy:
+        checkpoint = save_checkpoint(tmp_path / "checkpoint", family, forced_eos_token_id=2)
+        edit_json(checkpoint / "tokenizer_config.json", legacy_behaviour=True)
+        bundle = export_bundle(checkpoint, tmp_path / "bundle").folder
+    model = Exported(checkpoint, bundle)
+    model.tokenizer.src_lang, model.tokenizer.tgt_lang = source, target
+    pair = model.tokenizer(TEXT, text_target=CORPUS[2], return_tensors="pt")
+    [labels] = pair.labels.tolist()
+    assert (labels[-1] != model.tokenizer.eos_token_id) == (is_legacy or family == "mbart")
+    expected = model.model(**pair).logits[0].log_softmax(-1)[range(len(labels)), labels].tolist()
+    [result] = model.generator.score(TEXT, CORPUS[2], Options(source_lang=source, target_lang=target))
+    assert full_ids(result) == labels
+    assert result.finish_reason == "stop"
+    assert result.token_logprobs == pytest.approx(expected, abs=1e-3)
+
+
 def test_a_decoder_that_starts_with_a_code_needs_one(tiny):
     with pytest.raises(OptionError, match="cannot be none"):
         tiny("mbart").generator.generate(TEXT, Options(target_lang="none"))
@@ -150,7 +183,7 @@ def test_a_library_message_is_quoted_past_its_first_line(tmp_path, monkeypatch):
         export_bundle(checkpoint, tmp_path / "bundle")
 
 
-def save_adapter(base, folder, added=0, **config):
+def save_adapter(base, folder, added=0, kind="Lora", **config):
     """Returns the model, unmerged."""
     model = hf.AutoModelForSeq2SeqLM.from_pretrained(base)
     torch.manual_seed(0)
@@ -159,9 +192,12 @@ def save_adapter(base, folder, added=0, **config):
         tokenizer.add_tokens([f"word{index}" for index in range(added)])
         tokenizer.save_pretrained(folder)
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    model = peft.get_peft_model(
-        model, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", init_lora_weights=False, **config)
-    )
+    if config.get("trainable_token_indices") == "added":
+        config["trainable_token_indices"] = list(range(len(tokenizer) - added, len(tokenizer)))
+    model = peft.get_peft_model(model, getattr(peft, f"{kind}Config")(task_type="SEQ_2_SEQ_LM", **config))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.3 * torch.randn_like(weight)
     model.save_pretrained(folder)
     return model.eval()
 
@@ -173,6 +209,15 @@ def save_adapter(base, folder, added=0, **config):
         ("t5", {"target_modules": ["q", "v"]}),
         ("t5", {"target_modules": ["q", "lm_head"], "use_dora": True}),
         ("bart", {"target_modules": ["q_proj", "fc1"], "modules_to_save": ["lm_head"], "added": 3}),
+        ("t5", {"target_modules": ["q"], "trainable_token_indices": [4, 5, 20]}),
+        ("t5-1.1", {"target_modules": ["q"], "trainable_token_indices": {"lm_head": [4, 5, 20]}}),
+        ("bart", {"target_modules": ["q_proj"], "trainable_token_indices": [4, 5, 20]}),
+        ("bart", {"target_modules": ["q_proj"], "trainable_token_indices": "added", "added": 3}),
+        ("t5", {"target_modules": ["q"], "trainable_token_indices": "added", "added": 3}),
+        ("t5", {"target_modules": ["q", "embed_tokens"]}),
+        ("t5", {"kind": "LoHa", "target_modules": ["q", "lm_head"]}),
+        ("bart", {"kind": "LoKr", "target_modules": ["fc1", "lm_head"]}),
+        ("t5", {"kind": "IA3"}),
     ],
 )
 def test_an_adapter_is_merged_into_its_base(tiny, tmp_path, cli, family, config):
@@ -205,6 +250,71 @@ def test_an_adapter_that_cannot_be_merged_is_refused(tiny, tmp_path):
     peft.get_peft_model(model, config).save_pretrained(tmp_path / "adapter")
     with pytest.raises(CheckpointError, match="Fine-tune with LoRA"):
         export_bundle(tmp_path / "adapter", tmp_path / "bundle")
+
+
+def test_a_weight_of_the_wrong_shape_is_named(tmp_path):
+    edit_json((checkpoint := save_checkpoint(tmp_path / "checkpoint", "t5")) / "config.json", d_ff=7)
+    with pytest.raises(CheckpointError, match=r"DenseReluDense.wi.weight has the shape .* implies \[7, "):
+        export_bundle(checkpoint, tmp_path / "bundle")
+
+
+@pytest.mark.parametrize("family", ["marian", "m2m100", "t5", "bart"])
+@pytest.mark.parametrize("kept", ["", "tokenizer_config"])
+def test_a_trainers_checkpoint_without_its_tokenizer_says_so(tmp_path, family, kept):
+    checkpoint = save_checkpoint(tmp_path / "checkpoint-500", family)
+    for path in checkpoint.iterdir():
+        if path.stem not in ("config", "generation_config", "model", kept):
+            path.unlink()
+    with pytest.raises(CheckpointError, match=r"checkpoint-500 has no tokenizer.*save_pretrained"):
+        export_bundle(checkpoint, tmp_path / "bundle")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "cause"),
+    [(404, "RevisionNotFound", "has no revision 'v9'"), (403, "GatedRepo", "is gated. Accept its terms")],
+)
+def test_a_refusal_of_the_hub_is_named(tmp_path, status, code, cause):
+    class Hub(BaseHTTPRequestHandler):
+        def refuse(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+        do_GET = do_HEAD = refuse  # noqa: N815
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        settings = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": tmp_path,
+            "NO_PROXY": "*",
+        }
+        command = [
+            sys.executable,
+            "-m",
+            "blockdraft",
+            "export",
+            "some/model",
+            "--revision=v9",
+            "-o",
+            "bundle",
+        ]
+        done = subprocess.run(
+            command, env=os.environ | settings, capture_output=True, text=True, cwd=tmp_path
+        )
+        hub.shutdown()
+    assert cause in done.stderr
+
+
+def test_diverse_beams_are_never_taken_for_plain_ones(tmp_path, cli):
+    checkpoint = save_checkpoint(tmp_path / "checkpoint", "t5", num_beams=4)
+    edit_json(checkpoint / "generation_config.json", num_beam_groups=2, diversity_penalty=1.0, max_length=6)
+    bundle = tmp_path / "bundle"
+    assert "sets num_beam_groups" in cli("export", checkpoint, "-o", bundle).stderr
+    refused = cli("generate", bundle, TEXT, "--num-beams=auto")
+    assert refused.exit_code == 1
+    assert "num_beam_groups" in refused.stderr
+    assert cli("check", bundle, "--num-beams=4").exit_code == 0
 
 
 TASKS = {

@@ -1,6 +1,9 @@
 """A LoRA adapter, merged into its base by `peft`."""
 
+import re
 import warnings
+from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +13,9 @@ from blockdraft.errors import CheckpointError
 
 ADAPTER_CONFIG = "adapter_config.json"
 
-_EMBEDDINGS = {"shared", "embed_tokens", "lm_head"}
+_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|token_adapter|modules_to_save|original_module)")
+_PROBED_TOKENS = 64
+_TOLERANCE = 1e-3  # This is a share of the largest logit.
 
 
 def base_of(name: str, config: dict[str, Any]) -> str:
@@ -30,20 +35,50 @@ def merged(model: Any, name: str, revision: str | None) -> Any:
             f"{name} is an adapter that adds virtual tokens, which cannot be merged into weights. "
             "Fine-tune with LoRA instead."
         )
-    for key, weight in peft.load_peft_weights(name, device="cpu", revision=revision).items():
-        is_table = _EMBEDDINGS.intersection(key.split(".")) and "lora_" not in key and weight.ndim == 2
-        if is_table and len(weight) != len(model.get_input_embeddings().weight):  # tokens were added
-            model.resize_token_embeddings(len(weight), mean_resizing=False)
+    trained = _trained_tokens(config)
+    saved = peft.load_peft_weights(name, device="cpu", revision=revision)
+    own_rows = len(model.get_input_embeddings().weight)
+    if (rows := _table_rows(model, saved) or max(own_rows, max(trained, default=0) + 1)) != own_rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        adapted = peft.PeftModel.from_pretrained(model, name, revision=revision)
-        # Merging adds in place, and must not reach the other users of a tied weight.
-        for key, module in adapted.named_modules():
-            if key.endswith(".base_layer") and _EMBEDDINGS.intersection(key.split(".")):
-                module.weight = torch.nn.Parameter(module.weight.clone())
+        adapted = peft.PeftModel.from_pretrained(model, name, revision=revision).eval()
+        if any("missing adapter keys" in str(warning.message) for warning in caught or ()):
+            raise CheckpointError(
+                f"{name} lacks weights for some layers of its base. Give the model that it was trained on to "
+                "`export` with --base, or save it again."
+            )
+        ids = torch.tensor([[*trained, *range(8)][-_PROBED_TOKENS:]])
+        expected = _logits(adapted, ids)
+        _untie(adapted)
         model = adapted.merge_and_unload(safe_merge=True)
-    if any("missing adapter keys" in str(warning.message) for warning in caught or ()):
+    if (_logits(model, ids) - expected).abs().max() > _TOLERANCE * expected.abs().max():
         raise CheckpointError(
-            f"{name} lacks weights for some layers of its base. Give the model that it was trained on to "
-            "`export` with --base, or save it again."
+            f"peft gives other logits for {name} once it has merged it. Fine-tune with plain LoRA instead."
         )
     return model
+
+
+def _trained_tokens(config: Any) -> list[int]:
+    indices = getattr(config, "trainable_token_indices", None) or getattr(config, "token_indices", None) or []
+    return list(chain(*indices.values()) if isinstance(indices, dict) else indices)
+
+
+def _table_rows(model: Any, saved: dict[str, torch.Tensor]) -> int | None:
+    """Return the vocabulary's size, if the adapter holds a whole embedding or head. Tokens may be added."""
+    tables = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    parameters = model.named_parameters(remove_duplicate=False)
+    names = {name for name, weight in parameters if any(weight is table for table in tables)}
+    return next((len(weight) for key, weight in saved.items() if _WRAPPERS.sub("", key) in names), None)
+
+
+def _untie(adapted: Any) -> None:
+    """Merging adds in place, and must not reach the other users of a tied weight."""
+    uses = Counter(weight.data_ptr() for _, weight in adapted.named_parameters(remove_duplicate=False))
+    for key, module in adapted.named_modules():
+        if key.endswith(".base_layer") and uses[module.weight.data_ptr()] > 1:
+            module.weight = torch.nn.Parameter(module.weight.clone())
+
+
+def _logits(model: Any, ids: torch.Tensor) -> Any:
+    with torch.no_grad():
+        return model(input_ids=ids, decoder_input_ids=ids).logits

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from transformers.utils import logging as transformers_logging
 from transformers.utils.hub import cached_file
 
@@ -57,6 +58,8 @@ class Checkpoint:
         transformers_logging.set_verbosity_error()
         if not sys.stderr.isatty():
             transformers_logging.disable_progress_bar()
+        if revision and Path(name).exists():
+            raise CheckpointError(f"{name} is on this machine, so it has no revisions. Leave out --revision.")
         if Path(name).is_file() or (name.endswith(".pt") and not Path(name).exists()):
             return cls._load_fairseq(Path(name), task)
         path = _find_config(name, revision, (ADAPTER_CONFIG, "config.json"))
@@ -66,7 +69,8 @@ class Checkpoint:
         elif base is not None:
             raise CheckpointError(f"{name} is a whole model, not an adapter. Leave out --base.")
         else:
-            model, tokenizer = _load_model(name, revision, path, task), _load_tokenizer(name, revision)
+            model = _load_model(name, revision, path, task)
+            tokenizer = _load_tokenizer(name, revision, model.config)
         return cls(name, revision, model.eval().requires_grad_(False), tokenizer, task, base=base)
 
     @classmethod
@@ -116,16 +120,25 @@ def _find_config(name: str, revision: str | None, files: tuple[str, ...]) -> Pat
         return found
     if Path(name).is_dir():
         raise CheckpointError(f"{name} has no config.json. Give a folder written by `save_pretrained`.")
+    wanted = f"{name} at the revision {revision!r}" if revision else name
     raise CheckpointError(
-        f"Cannot find the model {name}: it is not a folder, and the Hugging Face Hub did not supply it. "
-        "Check the spelling and the network; for a private or gated model, set HF_TOKEN."
+        f"Cannot find the model {wanted}: it is not a folder, and the Hugging Face Hub did not supply it. "
+        "Check the spelling and the network; for a private model, set HF_TOKEN."
     )
 
 
 def _find_file(name: str, revision: str | None, file: str) -> Path | None:
     try:
         path = cached_file(name, file, revision=revision)
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        if isinstance(error.__cause__, RevisionNotFoundError):
+            raise CheckpointError(
+                f"{name} has no revision {revision!r}. Give a branch, a tag or a commit from its page."
+            ) from error
+        if isinstance(error.__cause__, GatedRepoError):
+            raise CheckpointError(
+                f"{name} is gated. Accept its terms on the Hugging Face Hub, and set HF_TOKEN."
+            ) from error
         return None
     return Path(path) if path else None
 
@@ -140,7 +153,18 @@ def _load_model(name: str, revision: str | None, config_path: Path, task: str | 
             json.loads(generation.read_bytes())  # `transformers` would drop a broken one, and its rules
     with _reading(name, "weights"):
         model, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, revision=revision, trust_remote_code=False
+            name,
+            dtype=torch.float32,
+            output_loading_info=True,
+            revision=revision,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # Its own error points to a report that it does not show.
+        )
+    if mismatched := sorted(report["mismatched_keys"]):
+        key, found, wanted = mismatched[0]
+        raise CheckpointError(
+            f"In {name}, the weight {key} has the shape {list(found)}, and config.json implies "
+            f"{list(wanted)}. Use the config.json that was saved with these weights."
         )
     if missing := sorted(report["missing_keys"]):  # these would be random
         raise CheckpointError(
@@ -150,15 +174,23 @@ def _load_model(name: str, revision: str | None, config_path: Path, task: str | 
     return model
 
 
-def _load_tokenizer(name: str, revision: str | None, config: Any = None) -> Any:
+def _load_tokenizer(name: str, revision: str | None, config: Any) -> Any:
+    remedy = "Save the one that it was trained with there, with `tokenizer.save_pretrained`"
     # Marian's tokenizer recommends a package that it does not use for encoding.
     with _reading(name, "tokenizer"), warnings.catch_warnings(action="ignore"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=False, config=config
-        )
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=False, config=config
+            )
+        except (TypeError, AssertionError) as error:  # A tokenizer is given None for a missing file.
+            files = transformers.TOKENIZER_MAPPING[type(config)].vocab_files_names.values()
+            if missing := [file for file in files if not _find_file(name, revision, file)]:
+                cause = f"{name} has no tokenizer, or only a part of one: it lacks {missing[0]}"
+                raise CheckpointError(f"{cause}. {remedy}.") from error
+            raise
     # Without its files, `transformers` makes up a tokenizer that holds little but special tokens.
     if len(set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)) < 2:
-        raise CheckpointError(f"{name} has no tokenizer. Save it there with `tokenizer.save_pretrained`.")
+        raise CheckpointError(f"{name} has no tokenizer. {remedy}.")
     return tokenizer
 
 
@@ -184,7 +216,7 @@ def _load_adapter(
             )
     if _find_file(name, revision, "tokenizer_config.json"):
         return model, _load_tokenizer(name, revision, model.config)
-    return model, _load_tokenizer(base, base_revision)
+    return model, _load_tokenizer(base, base_revision, model.config)
 
 
 def _require_supported(name: str, config: dict[str, Any]) -> None:
