@@ -15,7 +15,7 @@ from blockdraft.checkpoints import find_bundle
 from blockdraft.engines.backends import open_backend, require_backend
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import BlockdraftError, InputError, Spelling, as_flag
-from blockdraft.options import Options, require_count
+from blockdraft.options import MAX_THREADS, Options, require_count
 from blockdraft.results import Chunk, Result
 from blockdraft.runtime.core import Runtime
 from blockdraft.submission import Submission
@@ -45,7 +45,7 @@ class Generator:
         engine_dir: str | Path | None = None,
     ) -> None:
         self.bundle, self.threads = bundle, available_threads() if threads is None else threads
-        require_count("threads", self.threads)
+        require_count("threads", self.threads, MAX_THREADS)
         self.tokenizer = load_tokenizer(bundle)
         opened = open_backend(
             bundle, backend, precision, self.threads, Path(engine_dir) if engine_dir else None

@@ -10,6 +10,8 @@ from blockdraft.errors import Message, OptionError
 
 DRAFTERS = ("auto", "none", "copy", "int8", "model")
 MAX_BEAMS = 32
+MAX_THREADS = 1024
+MAX_COUNT = 2**62  # Any count fits the 64 bits that the libraries take.
 MAX_CHARACTERS = 200_000  # One input has a limit, since tokenising takes time and memory in proportion.
 
 _MAX_WORD = 200
@@ -25,7 +27,7 @@ class Drafter(Protocol):
         """Return at most `limit` next tokens for each sequence, which has `source_ids` and `tokens`."""
 
 
-def _count(default: int | None, low: int, high: float = math.inf) -> Any:
+def _count(default: int | None, low: int, high: int = MAX_COUNT) -> Any:
     return field(default=default, metadata={"range": (Integral, low, high)})
 
 
@@ -163,8 +165,8 @@ def overridden(defaults: Options, given: dict[str, Any]) -> Options:
     return replace(defaults, **{name: getattr(Options, name) for name in reset} | given)
 
 
-def require_count(name: str, value: object, minimum: int = 1) -> None:
-    _require_number(name, value, Integral, minimum, math.inf)
+def require_count(name: str, value: object, maximum: int = MAX_COUNT) -> None:
+    _require_number(name, value, Integral, 1, maximum)
 
 
 def _require_number(name: str, value: Any, kind: type, low: float, high: float) -> None:

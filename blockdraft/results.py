@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "error"]
 
-_SCORE_FIELDS = ("score", "token_logprobs", "top_logprobs", "hypotheses")
+SCORE_FIELDS = ("score", "token_logprobs", "top_logprobs", "hypotheses")
 
 
 class TokenLogprob(NamedTuple):
@@ -56,7 +56,7 @@ class Result:
             for each in self.hypotheses
         ]
         values = self.score, self.token_logprobs, self.top_logprobs, hypotheses or None
-        return {name: value for name, value in zip(_SCORE_FIELDS, values, strict=True) if value is not None}
+        return {name: value for name, value in zip(SCORE_FIELDS, values, strict=True) if value is not None}
 
 
 @dataclass(frozen=True)

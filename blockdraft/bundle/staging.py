@@ -4,8 +4,10 @@ Files are named after their content, so a new bundle's files can sit beside an o
 manifest is then the single step that switches from one to the other.
 """
 
+import logging
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +21,9 @@ from blockdraft.bundle.formats import RETIRED_FILE
 from blockdraft.bundle.manifest import File, Manifest
 from blockdraft.errors import BundleError
 
+logger = logging.getLogger(__name__)
+
+_EARLIER_DRAFTERS = "earlier-drafters"
 _CONTENT_NAME = re.compile(
     rf"(drafter|(drafter-)?(encoder|decoder|weights|programs)|{RETIRED_FILE}|reranker"
     r"|tokenizer|vocabulary|merges|source|target)-[0-9a-f]{16}\.\w+"
@@ -68,9 +73,9 @@ class Staging:
         for name in [*names, MANIFEST]:
             if (self.folder / name).exists():
                 (self.folder / name).replace(self.destination / name)
-        for path in self.destination.iterdir():
+        for path in list(self.destination.iterdir()):
             if is_bundle_file(path) and path.name not in names:
-                path.unlink()
+                _retire(path)
 
 
 @contextmanager
@@ -102,6 +107,22 @@ def staged(destination: Path) -> Iterator[Staging]:
 
 def is_bundle_file(path: Path) -> bool:
     return _CONTENT_NAME.fullmatch(path.name) is not None
+
+
+def belongs_to_bundle(path: Path) -> bool:
+    is_named_so = path.name == MANIFEST or is_bundle_file(path)
+    return is_named_so and path.exists() and any(map(is_bundle_file, path.parent.iterdir()))
+
+
+def _retire(path: Path) -> None:
+    """Delete a file that the bundle no longer names, unless it took training to make."""
+    if path.suffix != ".safetensors":
+        path.unlink()
+        return
+    (folder := path.with_name(_EARLIER_DRAFTERS)).mkdir(exist_ok=True)
+    kept = path.replace(folder / path.name)
+    command = shlex.join(["blockdraft", "attach", str(path.parent), str(kept)])
+    logger.warning("The earlier trained drafter is kept in %s. To use it again: %s", folder, command)
 
 
 def _refuse_foreign(destination: Path, scratch: Path) -> None:

@@ -1,7 +1,9 @@
 """The `blockdraft` command. Results go to standard output, messages to standard error."""
 
 import logging
+import os
 import signal
+import sys
 from typing import Any
 
 import click
@@ -29,7 +31,14 @@ _SECTIONS: dict[str, list[click.Command]] = {
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(record.getMessage(), err=True)
+        try:
+            click.echo(record.getMessage(), err=True)
+        except OSError:  # Nobody reads the messages any more, which is no reason to stop the work.
+            _to_null(sys.stderr.fileno())
+
+
+def _to_null(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
 
 
 class _Commands(click.Group):
@@ -40,6 +49,11 @@ class _Commands(click.Group):
         click.Command.format_options(self, context, formatter)
 
     def invoke(self, context: click.Context) -> Any:
+        # A file that took the number of a closed stream would get whatever is written to that stream.
+        for descriptor, stream in enumerate((sys.stdin, sys.stdout, sys.stderr)):
+            if stream is None:
+                _to_null(descriptor)
+        sys.stderr = sys.stderr or os.fdopen(2, "w")
         logger, handler = logging.getLogger("blockdraft"), _Messages()
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

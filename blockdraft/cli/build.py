@@ -6,8 +6,9 @@ import click
 from blockdraft.cli.flags import PRECISIONS, shared_flags
 from blockdraft.cli.help import Command, Section
 from blockdraft.engines.names import MODULES
+from blockdraft.options import MAX_COUNT
 
-_limit = partial(Section.LIMITS.option, type=int)
+_limit = partial(Section.LIMITS.option, type=click.IntRange(max=MAX_COUNT))
 
 
 @click.command(cls=Command)

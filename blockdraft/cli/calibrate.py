@@ -1,5 +1,4 @@
 import logging
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,9 @@ import msgspec
 
 from blockdraft.cli.flags import checkpoint_flag, paired_source, reading_flags, shared_flags
 from blockdraft.cli.help import Command, Section
+from blockdraft.errors import FileError
 from blockdraft.files.input_file import InputFile
+from blockdraft.files.output import check_destination
 from blockdraft.options import Options
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ _DECODING = ("source_lang", "target_lang", "max_new_tokens", "min_new_tokens", "
 @click.option(
     "--report", type=click.Path(dir_okay=False, path_type=Path), help="Write an HTML report to this file."
 )
+@click.option("--overwrite", is_flag=True, help="Allow --report to replace a file that is not empty.")
 @click.option("--json", "as_json", is_flag=True, help="Write JSON instead of tables.")
 @reading_flags
 @Section.FILES.option(
@@ -54,6 +56,7 @@ def calibrate(
     reading: InputFile,
     reference_field: str | None,
     report: Path | None,
+    overwrite: bool,
     as_json: bool,
     **flags: Any,
 ) -> None:
@@ -62,12 +65,12 @@ def calibrate(
     \b
     blockdraft calibrate en-de --samples sentences.txt --precision fp32,int8 --report report.html
     """
-    if report is not None and not os.access(report if report.exists() else report.parent, os.W_OK):
-        raise click.UsageError(f"--report {report} cannot be written. Choose a folder that exists.")
-    if report is not None and report.resolve() in (
-        Path(path).resolve() for path in (samples, references) if path
-    ):
-        raise click.UsageError(f"--report {report} would overwrite an input. Choose another file.")
+    source = replace(reading, path=samples)
+    paired = paired_source(source, references, reference_field)
+    if report is not None:
+        check_destination(str(report), [source, paired])
+        if not overwrite and report.is_file() and report.stat().st_size:
+            raise FileError(f"{report} is not empty. Choose another file, or give --overwrite to replace it.")
     if flags["preset"] is not None and flags["max_quality_loss"] is None:
         raise click.UsageError("--preset names the result of a search. Give --max-quality-loss too.")
     from blockdraft.calibration import CalibrationOptions, calibrate_bundle  # This imports torch.
@@ -83,8 +86,6 @@ def calibrate(
     options = CalibrationOptions(
         decoding=decoding, **{name: value for name, value in flags.items() if value is not None}
     )
-    source = replace(reading, path=samples)
-    paired = paired_source(source, references, reference_field)
     findings = calibrate_bundle(bundle, source, paired, options, before_publishing=write_report)
     click.echo(
         msgspec.json.encode(findings).decode() if as_json else "\n\n".join(map(str, all_tables(findings)))

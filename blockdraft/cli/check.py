@@ -11,6 +11,7 @@ from blockdraft.cli.flags import (
     input_flag,
     limit_flag,
     reading_flags,
+    texts_argument,
 )
 from blockdraft.cli.help import Command
 from blockdraft.cli.progress import with_progress
@@ -22,7 +23,7 @@ from blockdraft.text.sentences import has_words
 
 @click.command(cls=Command)
 @click.argument("bundle", type=click.Path(path_type=Path))
-@click.argument("texts", nargs=-1, metavar="[TEXT]...")
+@texts_argument
 @input_flag(help="Check the inputs in this file instead of two built-in sentences.")
 @reading_flags
 @limit_flag

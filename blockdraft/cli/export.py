@@ -18,6 +18,7 @@ _code_flag = partial(Section.MODEL.option, metavar="CODE")
 @click.command(cls=Command)
 @click.argument("checkpoint")
 @click.option("-o", "--output", "destination", required=True, metavar="BUNDLE", help="Write this folder.")
+@click.option("--overwrite", is_flag=True, help="Allow -o to replace a bundle of another model or task.")
 @task_flag
 @click.option(
     "--purpose",
@@ -27,6 +28,7 @@ _code_flag = partial(Section.MODEL.option, metavar="CODE")
 @click.option("--precision", default="fp32", help="Write any of fp32,fp16,int8. The default is fp32.")
 @click.option("--drafter", metavar="CHECKPOINT", help="Attach this drafter, such as a smaller sibling.")
 @prefix_flag
+@Section.MODEL.option("--revision", help="Take this branch, tag or commit of a Hub id, instead of main.")
 @Section.MODEL.option("--max-source-tokens", type=int, help="Use this source limit, not the checkpoint's.")
 @Section.MODEL.option(
     "--base", metavar="CHECKPOINT", help="Merge a LoRA adapter into this, not its own base."

@@ -10,7 +10,7 @@ from blockdraft.cli.help import Callback, Decorator, Section
 from blockdraft.engines.names import BACKENDS
 from blockdraft.errors import as_flag
 from blockdraft.files.input_file import FORMATS, UNITS, InputFile
-from blockdraft.options import DRAFTERS, Options, overridden
+from blockdraft.options import DRAFTERS, MAX_COUNT, MAX_THREADS, Options, overridden
 
 if TYPE_CHECKING:
     from blockdraft.generator import Generator
@@ -82,7 +82,7 @@ _PARSING: dict[str, dict[str, Any]] = {
     "bad_word": {"multiple": True},
     "backend": {"type": click.Choice(BACKENDS), "default": "auto"},
     "precision": {"type": click.Choice(PRECISIONS)},
-    "threads": {"type": click.IntRange(min=1)},
+    "threads": {"type": click.IntRange(1, MAX_THREADS)},
     "engine_dir": {"metavar": "FOLDER"},
 }
 _SECTIONS = {name: section for section, sentences in _HELP.items() for name in sentences}
@@ -108,7 +108,7 @@ _READING = [
 ]
 _RAY = [
     Section.HARDWARE.option(
-        "--replicas", type=click.IntRange(min=1), help="Run this many copies of the model on Ray."
+        "--replicas", type=click.IntRange(1, MAX_COUNT), help="Run this many copies of the model on Ray."
     ),
     Section.HARDWARE.option(
         "--ray-address", help="Join the Ray cluster at this address, or at auto, instead of starting one."
@@ -149,11 +149,25 @@ checkpoint_flag = Section.MODEL.option(
     help="Find the bundle's checkpoint here, if it has moved.",
 )
 limit_flag = Section.FILES.option(
-    "--limit", type=click.IntRange(min=1), help="Use only this many inputs, from the start of the file."
+    "--limit",
+    type=click.IntRange(1, MAX_COUNT),
+    help="Use only this many inputs, from the start of the file.",
 )
 target_field_flag = Section.FILES.option(
     "--target-field", metavar="NAME", help="Read the targets from this field of --targets or else --sources."
 )
+
+
+def _not_files(context: click.Context, argument: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    for text in texts:
+        if text == "-" or InputFile(text).names_a_file:
+            raise click.UsageError(
+                f"{text} looks like a file. Read it with -i, or to use these very words, pipe them to -i -."
+            )
+    return texts
+
+
+texts_argument = click.argument("texts", nargs=-1, metavar="[TEXT]...", callback=_not_files)
 
 
 def input_flag(**settings: Any) -> Decorator:

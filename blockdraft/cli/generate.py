@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from blockdraft.bundle.manifest import Manifest
-from blockdraft.cli.flags import Loader, decoding_flags, input_flag, ray_flags, reading_flags
+from blockdraft.cli.flags import Loader, decoding_flags, input_flag, ray_flags, reading_flags, texts_argument
 from blockdraft.cli.help import Command, Section
 from blockdraft.cli.progress import Tally
 from blockdraft.errors import FileError
@@ -36,9 +36,10 @@ _COUNTED_BYTES = 50_000_000  # A larger file is not read twice for the sake of a
 
 @click.command(cls=Command)
 @click.argument("model")
-@click.argument("texts", nargs=-1, metavar="[TEXT]...")
+@texts_argument
 @input_flag(help="Read this file of text, HTML, Markdown, subtitles, JSON Lines, CSV or TSV.")
 @click.option("-o", "--output", default="-", metavar="FILE", help="Write here instead of to standard output.")
+@click.option("--overwrite", is_flag=True, help="Allow -o to replace a file that is not empty.")
 @click.option("--json", "as_json", is_flag=True, help="Write a JSON object for each input.")
 @reading_flags
 @Section.FILES.option(
@@ -59,6 +60,7 @@ def generate(
     output_field: str,
     as_json: bool,
     resume: bool,
+    overwrite: bool,
     replicas: int | None,
     ray_address: str | None,
     options: Options,
@@ -81,20 +83,25 @@ def generate(
         raise click.UsageError("Give TEXT arguments or a file with its flags, not both.")
     if resume and output == "-":
         raise click.UsageError("--resume continues a file. Name it with -o.")
+    if resume and overwrite:
+        raise click.UsageError("--resume keeps the output, and --overwrite replaces it. Leave one out.")
     source = None if texts else replace(reading, path=input_path or "-")
-    check_destination(output, source)
+    check_destination(output, [source])
     if carried_over := resume and is_carried_over(Path(output)):
         options, source = replace(options, raw=True), source and as_first_read(source)
         logger.warning(
             "An earlier release began %s, so it goes on as it began: with --raw, and reading any document "
-            "as plain text. For today's defaults, start it again without --resume.",
+            "as plain text. For today's defaults, start it again with --overwrite.",
             output,
         )
     layout = _open_file(source) if source else _open_arguments(texts)
     if (options.logprobs or options.num_hypotheses > 1) and not (as_json or layout.format == "jsonl"):
         raise click.UsageError("Text and tables have no room for --logprobs or --num-hypotheses. Add --json.")
+    if not (as_json or carried_over):
+        layout.reserve(output_field)
     with ExitStack() as stack:
-        writer = stack.enter_context(closing(Output(output, layout, output_field, as_json=as_json)))
+        writer = Output(output, layout, output_field, as_json=as_json, may_exist=resume or overwrite)
+        stack.enter_context(closing(writer))
         started = time.time()
         if replicas:
             from blockdraft.extras import require_extra
@@ -106,10 +113,12 @@ def generate(
             stack.enter_context(cluster(ray_address))
             replica = Replica(model, **load.flags)
             bundle, precision = replica.bundle(), replica.expected_precision()
+            engine = None
             decode_with = partial(decode_on_ray, replica, options=options, workers=replicas)
         else:
             generator = stack.enter_context(load(model))
             bundle, precision = generator.bundle, generator.precision
+            engine = f"{generator.setup.backend} on {generator.setup.processor}"
             checked, may_wait = generator.tasks.checked(options), bool(source and source.is_stream)
             decode_with = partial(decode_records, generator, options=checked, may_wait=may_wait)
         manifest = _in_view(bundle, options)
@@ -117,7 +126,7 @@ def generate(
         decode = partial(completed, partial(decode_with, reader=layout.reader), layout, options=options)
         _note_search(bundle, manifest, options, started)
         settings = JobSettings(
-            model, bundle.manifest, precision, load.flags, options, source, writer, carried_over
+            model, bundle.manifest, precision, engine, load.flags, options, source, writer, carried_over
         )
         writer.open_journal(settings.stored())
         tally = Tally(layout)

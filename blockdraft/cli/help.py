@@ -1,5 +1,6 @@
 """Help in sections, with what most people need first."""
 
+from collections import Counter
 from collections.abc import Callable
 from enum import Enum
 from typing import Any
@@ -8,6 +9,11 @@ import click
 
 Callback = Callable[..., None]
 Decorator = Callable[[Callback], Callback]
+
+_GIVEN_ONCE = (
+    *("--input", "--sources", "--targets", "--samples", "--references", "--output", "--target-lang"),
+    *("--field", "--target-field", "--reference-field", "--output-field"),
+)
 
 
 class Section(Enum):
@@ -36,6 +42,14 @@ class _Option(click.Option):
 
 
 class Command(click.Command):
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        """Of a repeated flag, the last counts. That is refused where work or a file would be left out."""
+        _, _, given = self.make_parser(context).parse_args(list(args))
+        for flag, count in Counter(given).items():
+            if count > 1 and flag.opts[-1] in _GIVEN_ONCE:
+                raise click.UsageError(f"{flag.opts[-1]} takes one value. Run the command for each.", context)
+        return super().parse_args(context, args)
+
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
         options = [each for each in self.get_params(context) if isinstance(each, click.Option)]
         for section in Section:

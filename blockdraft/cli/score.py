@@ -11,6 +11,7 @@ from blockdraft.cli.help import Command
 from blockdraft.errors import FileError
 from blockdraft.files.input_file import InputFile
 from blockdraft.files.layout import Record
+from blockdraft.files.output import check_destination
 from blockdraft.files.reader import open_source, text_of
 from blockdraft.options import Options
 from blockdraft.results import Result
@@ -47,6 +48,7 @@ def score(
         raise click.UsageError("Give the outputs to score with --targets or --target-field.")
     if sources == targets == "-":
         raise click.UsageError("Only one of --sources and --targets can be standard input.")
+    check_destination("-", [source, target])
     records = zip_longest(open_source(source).records, open_source(target).records)
     pairs, left, right = tee((_paired(pair, source, target) for pair in records), 3)
     has_failed = False

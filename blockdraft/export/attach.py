@@ -57,7 +57,7 @@ def stage_drafter(name: str, verifier: Bundle, staging: Staging) -> AttachedDraf
 
 
 def carry_over(manifest: Manifest, staging: Staging) -> Manifest:
-    """Add the drafter of the bundle that is being overwritten. A trained one is never dropped silently."""
+    """Add the drafter of the bundle that is being overwritten, if that holds the same model."""
     try:
         old = Bundle.open(staging.destination)
         if (drafter := old.manifest.drafter) is None:
@@ -67,13 +67,7 @@ def carry_over(manifest: Manifest, staging: Staging) -> Manifest:
         }
     except BundleError:
         return manifest
-    before, now = VerifierIdentity.of(old.manifest), VerifierIdentity.of(manifest)
-    if not before.matches(now):
-        if drafter.trained:
-            raise CheckpointError(
-                f"{old.folder} holds a drafter trained for {before}, which does not suit {now}. "
-                f"Export to another folder, or discard the drafter with --drafter {NO_DRAFTER}."
-            )
+    if not VerifierIdentity.of(old.manifest).matches(VerifierIdentity.of(manifest)):
         return manifest
     if not drafter.trained and manifest.precisions.keys() - drafter.precisions.keys():
         logger.warning(
@@ -84,7 +78,9 @@ def carry_over(manifest: Manifest, staging: Staging) -> Manifest:
     if not drafter.trained:  # its checkpoint may be gone
         return with_drafter(manifest, drafter)
     staged_again = stage_trained(TrainedDrafter.load(files[drafter.trained]), manifest, staging)
-    staged_again = replace(staged_again, held_out_tokens_per_pass=drafter.held_out_tokens_per_pass)
+    staged_again = replace(
+        staged_again, trained=drafter.trained, held_out_tokens_per_pass=drafter.held_out_tokens_per_pass
+    )
     return replace(
         manifest,
         drafter=staged_again,

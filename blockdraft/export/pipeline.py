@@ -1,6 +1,7 @@
 """From a checkpoint to a published bundle."""
 
 import logging
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -47,11 +48,14 @@ def export_bundle(
     drafter: str | Path | None = None,
     fairseq_text: FairseqText | None = None,
     base: str | Path | None = None,
+    revision: str | None = None,
+    overwrite: bool = False,
 ) -> Bundle:
     """Export a Hub id, a folder or a fairseq file, check the result, and only then publish `destination`.
 
     `purpose` is `translation`, `translation:en-de`, `summarisation` or `other`, and by default is inferred.
-    A LoRA adapter is merged into `base`, or by default into the model that it names.
+    A LoRA adapter is merged into `base`, or by default into the model that it names. A bundle of
+    another model or prefix is replaced only with `overwrite`.
     """
     if task is not None and prefix is not None:
         raise OptionError(Message("{task} sets its own prefix. Give {task} or {prefix}, not both."))
@@ -59,12 +63,16 @@ def export_bundle(
     given_purpose = None if purpose is None else parse_purpose(purpose)
     with staged(Path(destination)) as staging:
         logger.info("Loading %s", checkpoint)
-        loaded = Checkpoint.load(str(checkpoint), task=task, base=None if base is None else str(base))
+        loaded = Checkpoint.load(
+            str(checkpoint), task=task, revision=revision, base=None if base is None else str(base)
+        )
         prefix = _choose_prefix(loaded, prefix)
         if loaded.fairseq and loaded.fairseq.is_drafter:
             raise CheckpointError(f"{checkpoint} is a drafter. Export its verifier, with it as --drafter.")
         network = loaded.network()
         model = _describe(loaded, network, max_source_tokens)
+        identity = VerifierIdentity(str(checkpoint), model.fingerprint, prefix)
+        calibration = _earlier_calibration(staging.destination, identity, overwrite=overwrite)
         rules = read_rules(loaded.generation_settings(), model.target_vocabulary, model.decoder_positions)
         search = read_search(loaded.generation_settings())
         if search.advice:
@@ -93,7 +101,7 @@ def export_bundle(
         logger.info("The model's purpose is %s. If that is wrong, give --purpose.", manifest.purpose)
         logger.info("Checking the graphs against the checkpoint")
         manifest = self_check(Bundle(staging.folder, manifest), loaded)
-        manifest = structs.replace(manifest, calibration=_earlier_calibration(staging, manifest))
+        manifest = structs.replace(manifest, calibration=calibration)
         manifest = with_low_precisions(manifest, precisions, writers, staging)
         if "fp32" not in precisions:
             for file in manifest.precisions.pop("fp32").files():
@@ -172,11 +180,17 @@ def _write_text(
     )
 
 
-def _earlier_calibration(staging: Staging, manifest: Manifest) -> Calibration:
-    """Return the calibration of the bundle that is being overwritten, if it holds the same model."""
-    try:
-        old = Bundle.open(staging.destination).manifest
-    except BundleError:
+def _earlier_calibration(folder: Path, identity: VerifierIdentity, *, overwrite: bool) -> Calibration:
+    """Return the calibration of a bundle that is exported again. Another is replaced only if asked."""
+    if not Bundle.exists(folder):
         return Calibration()
-    same = VerifierIdentity.of(old).matches(VerifierIdentity.of(manifest))
-    return old.calibration if same else Calibration()
+    held = "a bundle that cannot be read"
+    with suppress(BundleError):
+        old = Bundle.open(folder).manifest
+        if (own := VerifierIdentity.of(old)).matches(identity):
+            return old.calibration
+        held = f"{own}, not {identity}"
+    if not overwrite:
+        reason = "{folder} holds {held}. Export to another folder, or give {overwrite}."
+        raise OptionError(Message(reason, folder=folder, held=held))
+    return Calibration()

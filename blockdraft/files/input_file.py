@@ -2,10 +2,12 @@
 
 import codecs
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
-from blockdraft.errors import Message, OptionError
+from blockdraft.errors import FileError, Message, OptionError
 
 DOCUMENTS = {"html": "HTML", "markdown": "Markdown", "srt": "SRT", "vtt": "WebVTT"}
 FORMATS = ("text", "jsonl", "csv", "tsv", *DOCUMENTS)
@@ -60,6 +62,12 @@ class InputFile:
         return self.path == "-" or (path.exists() and not path.is_file() and not path.is_dir())
 
     @property
+    def names_a_file(self) -> bool:
+        """Tell whether the path is a file, or is one word that ends as the name of an input does."""
+        is_named_so = self.suffix in (".txt", *_SUFFIXES, *_DOCUMENT_SUFFIXES) and "://" not in self.path
+        return os.path.isfile(self.path) or (is_named_so and len(self.path.split()) == 1)  # noqa: PTH113
+
+    @property
     def suffix(self) -> str:
         return Path(self.path.lower().removesuffix(".gz")).suffix
 
@@ -79,6 +87,12 @@ class InputFile:
     @property
     def is_by_line(self) -> bool:
         return self.unit in (None, "line")
+
+    @staticmethod
+    def stdin() -> TextIO:
+        if sys.stdin is None:
+            raise FileError("Standard input is closed. Name a file to read instead.")
+        return sys.stdin
 
     def __str__(self) -> str:
         return "standard input" if self.path == "-" else self.path

@@ -11,7 +11,7 @@ import xxhash
 from blockdraft.bundle.manifest import Manifest, changed_fields
 from blockdraft.errors import as_flag
 from blockdraft.files.input_file import InputFile
-from blockdraft.files.journal import CARRIED_OVER, JOURNAL_VERSION, VERSION
+from blockdraft.files.journal import CARRIED_OVER, ENGINE, JOURNAL_VERSION, VERSION
 from blockdraft.files.output import Output
 from blockdraft.options import Options
 
@@ -21,6 +21,7 @@ class JobSettings:
     model: str
     manifest: Manifest
     precision: str
+    engine: str | None  # It is unknown behind Ray.
     loading: dict[str, Any]  # the flags
     options: Options
     source: InputFile | None
@@ -39,13 +40,13 @@ class JobSettings:
             "json": self.output.as_json,
         }
         flags |= {} if source.is_by_line else {"unit": source.unit}
-        identity = {VERSION: JOURNAL_VERSION, "model": self._model_checksum()}
+        identity = {VERSION: JOURNAL_VERSION, "model": self._model_checksum(), ENGINE: self.engine}
         identity |= {CARRIED_OVER: "earlier"} if self.is_carried_over else {}
         return identity | {as_flag(name): value for name, value in flags.items()}
 
     def difference(self, stored: dict[str, object]) -> str | None:
         """Return the name of the first setting that differs, if any does."""
-        ours = json.loads(json.dumps(self.stored()))
+        ours = json.loads(json.dumps(self.stored())) | {ENGINE: stored.get(ENGINE)}
         return next((name for name in ours | stored if ours.get(name) != stored.get(name)), None)
 
     def effective_options(self) -> Options:

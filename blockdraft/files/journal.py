@@ -15,7 +15,8 @@ from blockdraft.files.json_rows import parse_object
 from blockdraft.files.layout import Record
 
 JOURNAL_VERSION = 3
-VERSION = "version of Blockdraft"  # This and `CARRIED_OVER` are names of settings.
+VERSION = "version of Blockdraft"  # This and the next two are names of settings.
+ENGINE = "engine"  # It may change, but that changes how low precisions round.
 CARRIED_OVER = "release that began it"
 
 
@@ -49,7 +50,8 @@ class Journal:
         self.stored_line = next(self._stored, "")
         self.stored_settings = parse_object(self.stored_line)  # If this is None, there are no entries.
         with suppress(OSError):  # an output may be writable in a folder that is not
-            self._new = self._unpublished.open("w", encoding="ascii")
+            self._unpublished.unlink(missing_ok=True)  # If it were a link, its target would be cut.
+            self._new = self._unpublished.open("x", encoding="ascii")
             self._new.write(json.dumps(settings) + "\n")
 
     def next_stored(self) -> Entry | None:

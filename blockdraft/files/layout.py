@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from blockdraft.errors import FileError
 from blockdraft.files.json_rows import dump_object, extended, parse_object
 from blockdraft.files.lines import Line
-from blockdraft.results import Result
+from blockdraft.results import SCORE_FIELDS, Result
 from blockdraft.text.documents import Reader
 
 OUTPUT_FIELD = "output"
@@ -41,6 +41,9 @@ class Layout(ABC):
         if record.error:
             result = Result(finish_reason="error", error=record.error)
         return with_warning(result, record.warning, "input") if record.warning else result
+
+    def reserve(self, output_field: str) -> None:  # noqa: B027
+        """Refuse records that have a value of their own under this name."""
 
     def preamble(self, output_field: str) -> str:
         """Return what the output starts with, before any record."""
@@ -98,12 +101,23 @@ class JsonLines(Layout):
         names = list(dict.fromkeys(key for row in objects for key in row))
         if field is None or (objects and find_field(field, names) is None):
             raise no_such_field(name, field, names)
-        self._field = field
+        self._field, self._name, self._first_names, self._reserved = field, name, names, ""
         self.records = (self._record(line) for part in (first, lines) for line in part)
+
+    def reserve(self, output_field: str) -> None:
+        if output_field in ("warnings", "error", *SCORE_FIELDS):
+            raise FileError(f"{output_field!r} is a field of every result. Name another with --output-field.")
+        self._reserved = (
+            "" if output_field == OUTPUT_FIELD else output_field
+        )  # Our own names are moved aside.
+        if self._reserved and output_field in self._first_names:
+            raise field_is_taken(self._name, "field", output_field)
 
     def render(self, record: Record, result: Result, output_field: str) -> str:
         if record.fields is None and record.error is None:
             return "\n"
+        if self._reserved and self._reserved in (parse_object(self.as_object(record)) or ()):
+            raise field_is_taken(f"Line {record.number:,} of {self._name}", "field", output_field)
         added = {output_field: result.text, "warnings": result.warnings, "error": result.error}
         kept = {key: value for key, value in added.items() if value or key == output_field}
         scores = result.scores_row()
@@ -141,6 +155,10 @@ def whole_lines(lines: Iterable[bytes]) -> Iterator[bytes]:
 def find_field(wanted: str, names: Iterable[str]) -> str | None:
     alike = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
     return wanted if wanted in alike else next(iter(alike), None)
+
+
+def field_is_taken(name: str, noun: str, field: str) -> FileError:
+    return FileError(f"{name} has a {noun} {field!r} already. Name another with --output-field.")
 
 
 def no_such_field(name: str, field: str | None, names: list[str]) -> FileError:

@@ -104,7 +104,7 @@ def _open(path: str) -> io.BufferedReader:
     if path != "-":
         return Path(path).open("rb")
     try:  # a reader of our own: a thread that waits on Python's would stop it from shutting down
-        return open(sys.stdin.fileno(), "rb", closefd=False)
+        return open(InputFile.stdin().fileno(), "rb", closefd=False)
     except io.UnsupportedOperation:  # standard input has been replaced within this process
         return io.BufferedReader(io.BytesIO(sys.stdin.buffer.read()))
 

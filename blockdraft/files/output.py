@@ -2,13 +2,14 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from filelock import lock_descriptor
 
+from blockdraft.bundle.staging import belongs_to_bundle
 from blockdraft.errors import FileError
 from blockdraft.files.input_file import InputFile
 from blockdraft.files.journal import Entry, Journal
@@ -20,7 +21,7 @@ from blockdraft.results import Result
 class Output:
     """A job's output. It is locked at once but changed only by the first result, so a refusal spares it."""
 
-    def __init__(self, path: str, layout: Layout, field: str, *, as_json: bool) -> None:
+    def __init__(self, path: str, layout: Layout, field: str, *, as_json: bool, may_exist: bool) -> None:
         self.name = "standard output" if path == "-" else path
         self.layout, self.field, self.as_json = layout, field, as_json
         self.preamble = as_utf8("" if as_json else layout.preamble(field))
@@ -36,6 +37,11 @@ class Output:
             if self._is_file and not lock_descriptor(self.stream.fileno(), blocking=False):
                 self.stream.close()
                 raise FileError(f"Another job is writing {path}. Wait for it to end, or choose another file.")
+        if self._is_file and not may_exist and os.fstat(self.stream.fileno()).st_size:
+            self.stream.close()
+            raise FileError(
+                f"{path} is not empty. Give --resume to go on from its end, or --overwrite to replace it."
+            )
 
     def open_journal(self, settings: dict[str, object]) -> None:
         with self._reporting():
@@ -93,16 +99,21 @@ class Output:
             ) from error
 
 
-def check_destination(output: str, source: InputFile | None) -> None:
-    """Refuse a bad output path before any work is done."""
-    with suppress(OSError, ValueError):
-        theirs = os.fstat(sys.stdout.fileno()) if output == "-" else Path(output).stat()
-        ours = source and (os.fstat(sys.stdin.fileno()) if source.path == "-" else Path(source.path).stat())
-        if ours and ours.st_size and os.path.samestat(ours, theirs):
-            raise FileError(f"The output would overwrite the input, {source}. Choose another file.")
+def check_destination(output: str, inputs: Iterable[InputFile | None]) -> None:
+    """Refuse a bad output path before any work is done. No flag lets it replace an input or a model."""
+    if output == "-" and sys.stdout is None:
+        raise FileError("Standard output is closed. Send it to a file or a pipe.")
+    for source in filter(None, inputs):
+        with suppress(OSError, ValueError):
+            theirs = os.fstat(sys.stdout.fileno()) if output == "-" else Path(output).stat()
+            ours = os.fstat(source.stdin().fileno()) if source.path == "-" else Path(source.path).stat()
+            if ours.st_size and os.path.samestat(ours, theirs):
+                raise FileError(f"The output would overwrite the input, {source}. Choose another file.")
     if output == "-":
         return
     if (path := Path(output)).suffix == ".gz":
         raise FileError("Output is not compressed. Leave .gz out of its name, or pipe it to gzip.")
+    if belongs_to_bundle(Path(os.path.realpath(path))):
+        raise FileError(f"{output} is a part of a bundle. Choose another file.")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise FileError(f"Cannot write {output}. Check the path and its permissions.")

@@ -9,7 +9,7 @@ from itertools import chain, islice
 
 from blockdraft.errors import FileError
 from blockdraft.files.json_rows import dump_object
-from blockdraft.files.layout import Layout, Record, find_field, no_such_field
+from blockdraft.files.layout import Layout, Record, field_is_taken, find_field, no_such_field
 from blockdraft.files.lines import MAX_LINE_CHARACTERS, Line
 from blockdraft.results import Result
 
@@ -52,9 +52,7 @@ class Table(Layout):
 
     def preamble(self, output_field: str) -> str:
         if find_field(output_field, self._header) is not None:
-            raise FileError(
-                f"{self._name} has a column {output_field!r} already. Name another with --output-field."
-            )
+            raise field_is_taken(self._name, "column", output_field)
         titles = "".join(f"{title}\r\n" for title in self._titles)
         # Excel reads UTF-8 only after a BOM, and a file that was not plain UTF-8 probably came from it.
         return (

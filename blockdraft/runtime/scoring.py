@@ -22,6 +22,7 @@ from blockdraft.runtime.drafting.acceptance import Estimates
 from blockdraft.runtime.drafting.base import Proposer
 from blockdraft.runtime.drafting.draft import Draft
 from blockdraft.runtime.search.sequence import Sequence
+from blockdraft.runtime.sources import whole_numbers
 
 __all__ = ["Scorer", "Scores", "StateKeeper"]
 
@@ -164,5 +165,7 @@ class Scorer:
         limit = min(self._runtime.capabilities.max_new_tokens, model.decoder_positions or len(decoder_ids))
         if len(decoder_ids) > limit:
             raise InputError(f"There are {len(decoder_ids)} decoder ids. Give 1 to {limit}.")
-        if not all(0 <= token < model.target_vocabulary for token in chain(decoder_ids, *named)):
+        if not all(
+            0 <= token < model.target_vocabulary for token in whole_numbers(chain(decoder_ids, *named))
+        ):
             raise InputError(f"There is an unknown id. Give ids from 0 to {model.target_vocabulary - 1}.")

@@ -1,5 +1,6 @@
 """Refusing a source that the model or the machine cannot take."""
 
+import operator
 from collections.abc import Iterable
 
 from blockdraft.bundle.manifest import Model
@@ -10,6 +11,13 @@ from blockdraft.errors import InputError
 _MAX_MEMORY_SHARE = 0.75  # One source may need this much.
 
 
+def whole_numbers(ids: Iterable[int]) -> list[int]:
+    try:
+        return list(map(operator.index, ids))
+    except TypeError as error:
+        raise InputError(f"These are not token ids: {error}. Give a list of whole numbers.") from error
+
+
 class SourceLimits:
     def __init__(self, model: Model, capabilities: Capabilities, pad: int | None) -> None:
         self._vocabulary, self._capabilities, self._pad = model.source_vocabulary, capabilities, pad
@@ -17,7 +25,7 @@ class SourceLimits:
 
     def checked_ids(self, source_ids: Iterable[int]) -> list[int]:
         """Return a caller's ids without the padding on either side, which the model would read."""
-        ids, limit = [int(token) for token in source_ids], self._capabilities.max_source_tokens
+        ids, limit = whole_numbers(source_ids), self._capabilities.max_source_tokens
         real = [index for index, token in enumerate(ids) if token != self._pad]
         ids = ids[real[0] : real[-1] + 1] if real else []
         if not 0 < len(ids) <= limit:

@@ -35,8 +35,8 @@ class TrainingOptions:
         for name in ("minutes", "epochs"):
             if not 0 < getattr(self, name) < float("inf"):
                 raise OptionError.invalid(name, getattr(self, name), "Give a number above 0")
-        for name in ("width", "layers"):
-            require_count(name, getattr(self, name))
+        require_count("width", self.width, 8192)
+        require_count("layers", self.layers, 128)
         if self.width % HEAD_SIZE:
             raise OptionError.invalid("width", self.width, f"Give a multiple of {HEAD_SIZE}")
         self.decoding()

@@ -15,7 +15,7 @@ import xxhash
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from blockdraft.bundle.folder import Bundle
+from blockdraft.bundle.folder import Bundle, checksum
 from blockdraft.bundle.staging import staged
 from blockdraft.checkpoints import cache_folder
 from blockdraft.engines.threads import available_threads
@@ -83,18 +83,24 @@ def train_drafter(
         torch.manual_seed(0)
         budget = Budget(started, deadline, options.epochs)
         try:
-            Trainer(start, corpus, recipe, device).run(budget, snapshot).save(snapshot.weights)
+            weights = _saved(Trainer(start, corpus, recipe, device).run(budget, snapshot), snapshot)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
                 f"{_describe(device)} ran out of memory. Free some, or use --device cpu."
             ) from error
         try:
-            outcome = attach_if_better(opened.folder, snapshot.weights, corpus.held_out, options)
+            outcome = attach_if_better(opened.folder, weights, corpus.held_out, options)
         except BlockdraftError as error:
-            command = shlex.join(["blockdraft", "attach", str(bundle), str(snapshot.weights)])
+            command = shlex.join(["blockdraft", "attach", str(bundle), str(weights)])
             raise type(error)(f"{error} The trained drafter is saved. Attach it with: {command}") from error
         snapshot.state.unlink(missing_ok=True)
         return outcome
+
+
+def _saved(drafter: TrainedDrafter, snapshot: Snapshot) -> Path:
+    """Name a finished drafter after its content, so that no later run replaces it."""
+    drafter.save(unnamed := snapshot.weights.with_suffix(".finished"))
+    return unnamed.replace(snapshot.weights.with_stem(f"{snapshot.weights.stem}-{checksum(unnamed)}"))
 
 
 def _choose_device(name: str) -> torch.device:

@@ -98,7 +98,7 @@ def test_json_rows_have_the_documented_fields(cli, model):
 )
 def test_a_bad_flag_gets_one_message_and_preserves_the_output_file(cli, model, source, flags, message):
     before = source.read_bytes()
-    done = cli("generate", model.bundle, "Hello.", "-o", source, *flags.split())
+    done = cli("generate", model.bundle, "Hello.", "-o", source, "--overwrite", *flags.split())
     assert done.exit_code != 0
     assert done.stdout == ""
     assert done.stderr.count("Error: ") == 1

@@ -37,11 +37,11 @@ def test_exporting_again_never_loses_a_trained_drafter(cli, model, trained, bund
     bundle = bundle_copy(trained("step")[0])
     drafter, other = Bundle.open(bundle).manifest.drafter, save_checkpoint(tmp_path / "other", "t5", seed=1)
     assert cli("export", model.checkpoint, "-o", bundle).exit_code == 0
-    assert "--drafter none" in cli("export", other, "-o", bundle).stderr
+    assert "--overwrite" in cli("export", other, "-o", bundle).stderr
     assert Bundle.open(bundle).manifest.drafter == drafter
     assert "Drafter:    step" in cli("info", bundle).stdout
-    assert cli("export", other, "-o", bundle, "--drafter=none").exit_code == 0
-    assert not list(bundle.glob("drafter*"))
+    assert cli("export", other, "-o", bundle, "--overwrite").exit_code == 0
+    assert [path.parent.name for path in bundle.rglob("drafter*")] == ["earlier-drafters"]
 
 
 def test_a_file_that_is_no_drafter_is_explained(cli, model, bundle_copy):

@@ -81,7 +81,7 @@ def test_a_task_gives_its_prefix_and_rules(tiny, checkpoint, tmp_path, caplog):
     export_bundle(checkpoint, tmp_path / "bundle", task="short")
     assert decode(tmp_path / "bundle", options=None) == tiny("t5").greedy("cut: " + CORPUS[0], **rules)
     assert caplog.text.count("4 beams") == caplog.text.count("greedy") == 1
-    export_bundle(checkpoint, tmp_path / "bundle", prefix="say: ")
+    export_bundle(checkpoint, tmp_path / "bundle", prefix="say: ", overwrite=True)
     assert decode(tmp_path / "bundle") == tiny("t5").greedy("say: " + CORPUS[0], max_new_tokens=10)
     with pytest.raises(CheckpointError, match=r"no task 'long'.*short"):
         export_bundle(checkpoint, tmp_path / "bundle", task="long")
@@ -101,7 +101,7 @@ def test_the_source_limit_can_be_raised_only_without_a_position_table(tiny, tmp_
     with pytest.raises(OptionError, match="256 positions"):
         export_bundle(tiny("bart").checkpoint, tmp_path / "bundle", max_source_tokens=2000)
     with pytest.raises(OptionError, match="no room for text"):
-        export_bundle(tiny("bart").checkpoint, tmp_path / "bundle", max_source_tokens=2)
+        export_bundle(tiny("bart").checkpoint, tmp_path / "other", max_source_tokens=2)
 
 
 def edit_weights(folder, change):
@@ -147,7 +147,7 @@ def test_a_wrong_graph_is_never_published_even_if_its_tokens_agree(tiny, checkpo
     read = READERS["t5"]
     monkeypatch.setitem(READERS, "t5", lambda model: replace(read(model), output_scale=1.0))
     with pytest.raises(CheckpointError, match="logits are off"):
-        export_bundle(checkpoint, bundle)
+        export_bundle(checkpoint, bundle, overwrite=True)
     assert contents(bundle) == contents(tiny("bart").bundle)
 
 

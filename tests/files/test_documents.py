@@ -123,7 +123,7 @@ def test_a_document_that_fails_writes_nothing(rewrite, tmp_path, flag):
     rewrite.model = lambda source: source.replace(" ferry", "barge")
     (kept := tmp_path / "kept.md").write_text("Kept.")
     for output in (kept, tmp_path / "new.md", "-"):
-        done = rewrite("One ferry\n\nA _big_ ferry\n", "a.md", flag, "-o", output)
+        done = rewrite("One ferry\n\nA _big_ ferry\n", "a.md", flag, "-o", output, "--overwrite")
         assert done.exit_code == 1
         assert re.search(f"nothing was written.*{flag.partition('=')[0]}", done.stderr)
         assert done.stdout == ""

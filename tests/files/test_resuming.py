@@ -107,7 +107,7 @@ def test_a_lost_or_short_journal_loses_nothing(job, tiny, kept_entries):
         journal.unlink()
         assert_refused(job, "not what this model", model=tiny("t5").bundle)
     done = job("--resume")
-    assert f"after {kept_entries or 6} from before" in done.stderr
+    assert "after 6 from before" in done.stderr
     assert job.output.read_bytes() == b"".join(job.whole)
 
 
@@ -135,8 +135,51 @@ def test_a_job_of_version_2_goes_on_raw_and_by_lines_however_often_it_stops(
 
 
 def test_a_raw_job_of_this_release_is_resumed_only_as_one(job):
-    job("--raw")
+    job("--raw", "--overwrite")
     assert_refused(job, "the --raw differs")
+
+
+@pytest.mark.parametrize("added", [b"A reviewer's note.\n", b"A reviewer's note.", b"\n", b"One.\nTwo"])
+@pytest.mark.parametrize("entries", [6, 12])
+def test_text_that_was_appended_is_never_dropped(job, added, entries):
+    journal = job.output.with_name(".out.txt.job")
+    journal.write_text("".join(journal.read_text().splitlines(keepends=True)[: 1 + entries]))
+    job.output.write_bytes(b"".join([*job.whole[:6], added]))
+    assert_refused(job, "Cannot resume")
+
+
+@pytest.mark.parametrize("added", [b"Signed.\n", b"Signed."])
+def test_text_after_a_finished_job_is_never_dropped(job, added):
+    job.output.write_bytes(b"".join([*job.whole, added]))
+    assert_refused(job, "longer than the input")
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"], ["--temperature=1"], ["--unit=file"]])
+def test_an_unrelated_line_with_no_end_is_not_taken_for_a_torn_record(job, flags):
+    job.output.with_name(".out.txt.job").unlink()
+    job.output.write_bytes(b"My only copy")
+    assert_refused(job, "this job did not write", *flags)
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"], ["--temperature=1"]])
+@pytest.mark.parametrize("zeros", [b"", b"\0" * 9])
+def test_a_torn_record_is_written_again_and_that_is_said(job, flags, zeros):
+    job("--overwrite", *flags)
+    lines = job.output.read_bytes().splitlines(keepends=True)
+    job.output.write_bytes(b"".join(lines[:7])[:-1] + zeros)
+    done = job("--resume", *flags)
+    assert "is incomplete, so it is written again" in done.stderr
+    assert "after 6 from before" in done.stderr
+    assert len(job.output.read_bytes().splitlines()) == 12
+    assert "incomplete" not in job("--resume", *flags).stderr
+
+
+@pytest.mark.parametrize(("precision", "is_said"), [("int8", True), ("fp32", False)])
+def test_a_change_of_engine_is_said_where_it_changes_the_rounding(job, tiny, precision, is_said):
+    model, flag = tiny("bart", precision="fp32,int8", max_length=7).bundle, f"--precision={precision}"
+    job("--overwrite", flag, "--backend=onnxruntime", model=model)
+    assert "another engine" not in job("--resume", flag, "--backend=onnxruntime", model=model).stderr
+    assert ("another engine" in job("--resume", flag, "--backend=cpu", model=model).stderr) == is_said
 
 
 def test_a_refused_job_leaves_no_file(cli, bundle, tmp_path):

@@ -216,7 +216,8 @@ def test_a_worse_drafter_is_attached_only_when_asked(cli, trained, bundle_copy, 
 )
 def test_bad_input_is_refused_before_any_work(cli, model, tmp_path, lines, flags, message):
     (tmp_path / "text.txt").write_text("".join(f"{line}\n" for line in lines))
-    done = cli("train", model.bundle, "--sources", tmp_path / "text.txt", *flags)
+    sources = [] if "--sources" in flags else ["--sources", tmp_path / "text.txt"]
+    done = cli("train", model.bundle, *sources, *flags)
     assert done.exit_code == 1
     assert message in done.stderr
     assert not (tmp_path / "cache").exists()
