@@ -22,6 +22,7 @@ from benchmarks.workload import read_inputs
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.backends import open_backend
+from blockdraft.engines.budget import ThreadBudget
 from blockdraft.engines.gpu.cuda import Cuda
 from blockdraft.engines.names import MODULES
 from blockdraft.engines.setup import cpu_name
@@ -64,7 +65,7 @@ class Report:
     def parity(self) -> Iterator[str]:
         from benchmarks.gpu_parity import parity  # needs polygraphy and onnxruntime
 
-        backend = open_backend(self._bundle, self._backend, self._precision, 1, None)
+        backend = open_backend(self._bundle, self._backend, self._precision, ThreadBudget(1), None)
         with closing(backend.gpu.device):
             yield from parity(self._bundle, backend)
 

@@ -13,9 +13,9 @@ from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Costs
 from blockdraft.checkpoints import find_bundle
 from blockdraft.engines.backends import open_backend, require_backend
-from blockdraft.engines.threads import available_threads
+from blockdraft.engines.budget import ThreadBudget
 from blockdraft.errors import BlockdraftError, InputError, Spelling, as_flag
-from blockdraft.options import MAX_THREADS, Options, require_count
+from blockdraft.options import Options
 from blockdraft.results import Chunk, Result
 from blockdraft.runtime.core import Runtime
 from blockdraft.submission import Submission
@@ -41,17 +41,15 @@ class Generator:
         *,
         backend: str = "auto",
         precision: str | None = None,
-        threads: int | None = None,
+        threads: int | ThreadBudget | None = None,
         engine_dir: str | Path | None = None,
     ) -> None:
-        self.bundle, self.threads = bundle, available_threads() if threads is None else threads
-        require_count("threads", self.threads, MAX_THREADS)
+        budget = threads if isinstance(threads, ThreadBudget) else ThreadBudget(threads)
+        self.bundle, self.threads = bundle, budget.threads
         self.tokenizer = load_tokenizer(bundle)
-        opened = open_backend(
-            bundle, backend, precision, self.threads, Path(engine_dir) if engine_dir else None
-        )
+        opened = open_backend(bundle, backend, precision, budget, Path(engine_dir) if engine_dir else None)
         self.backend, self.setup, self.precision = opened.name, opened.setup, opened.setup.precision
-        self.runtime = Runtime(opened, MatchKeys(self.tokenizer), self.tokenizer.pad)
+        self.runtime = Runtime(opened, MatchKeys(self.tokenizer), self.tokenizer.pad, budget)
         self.prompter = Prompter(self.runtime, self.tokenizer)
         self.tasks = TextTasks(self.runtime, self.tokenizer, self.prompter)
 

@@ -13,9 +13,11 @@ MAX_BEAMS = 32
 MAX_THREADS = 1024
 MAX_COUNT = 2**62  # Any count fits the 64 bits that the libraries take.
 MAX_CHARACTERS = 200_000  # One input has a limit, since tokenising takes time and memory in proportion.
+MAX_CODE = 60  # This and the limits below count characters.
+MAX_PREFIX = 4000
 
 _MAX_WORD = 200
-_MAX_PREFIX = 4000
+_TEXT_LIMITS = {"prefix": MAX_PREFIX, "source_lang": MAX_CODE, "target_lang": MAX_CODE}
 
 _SET_BY_PRESET = ("beta", "tau", "block_size", "drafter")
 _BEAM_SETTINGS = ("length_penalty", "early_stopping")
@@ -130,9 +132,11 @@ class Options(DecodingOptions):
         if not isinstance(self.target_prefix, str | None):
             prefixes = _texts("target_prefix", self.target_prefix, blanks=True)
             object.__setattr__(self, "target_prefix", prefixes)
-        if not (self.prefix is None or (isinstance(self.prefix, str) and len(self.prefix) <= _MAX_PREFIX)):
-            shown = str(self.prefix)[:_MAX_WORD]
-            raise OptionError.invalid("prefix", shown, f"Give text of at most {_MAX_PREFIX} characters")
+        for name, limit in _TEXT_LIMITS.items():
+            if not ((text := getattr(self, name)) is None or (isinstance(text, str) and len(text) <= limit)):
+                raise OptionError.invalid(
+                    name, str(text)[:MAX_CODE], f"Give text of at most {limit} characters"
+                )
         super().__post_init__()
 
     def _conflicts(self) -> Iterator[str]:

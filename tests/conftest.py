@@ -185,7 +185,7 @@ def private_cache(tmp_path, monkeypatch):
 def one_thread_by_default():
     """Beside another worker, a second thread only spins. A test that needs more threads asks for them."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("blockdraft.generator.available_threads", lambda: 1)
+        patch.setattr("blockdraft.engines.budget.available_threads", lambda: 1)
         yield
 
 

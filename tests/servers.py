@@ -2,13 +2,13 @@
 
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import httpx
 import openai
 
-from blockdraft import Generator
+from blockdraft.serving.models import ModelSource
 from blockdraft.serving.server import Server, listen
 from blockdraft.serving.service import Service
 from blockdraft.serving.settings import Settings
@@ -28,13 +28,14 @@ def clients(port, key="unused"):
 
 
 @contextmanager
-def running(bundle, *, held=False, backend="auto", **settings):
-    """While `gate` is clear, the verifier waits."""
+def running(*bundles, held=False, backend="auto", name=None, **settings):
+    """While `gate` is clear, the first model's verifier waits."""
     gate, faults = threading.Event(), []
-    with Generator.load(bundle, backend=backend, threads=1) as generator, listen("127.0.0.1", 0) as listener:
+    sources = [ModelSource(str(bundle), backend, threads=1, name=name) for bundle in bundles]
+    with closing(Service(sources, Settings(**settings))) as service, listen("127.0.0.1", 0) as listener:
+        generator = (model := next(iter(service.models))).generator
         score = generator.runtime.loop.verifier.score
         generator.runtime.loop.verifier.score = lambda *arguments: gate.wait(60) and score(*arguments)
-        service = Service(generator, Settings(**settings))
         server, port = Server(service), listener.getsockname()[1]
 
         def serve():
@@ -55,6 +56,7 @@ def running(bundle, *, held=False, backend="auto", **settings):
                 port=port,
                 gate=gate,
                 service=service,
+                model=model,
                 generator=generator,
                 server=server,
                 thread=thread,

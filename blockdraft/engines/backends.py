@@ -15,6 +15,7 @@ from blockdraft.bundle import contract, formats
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import CPU_PRECISIONS, FUSED, ONNX_RUNTIME, Costs, Graphs, Setup
 from blockdraft.engines.base import Engine, Graph
+from blockdraft.engines.budget import ThreadBudget
 from blockdraft.engines.costs import costs_on, onnx_runtime_roofline, warn_of_other_setup
 from blockdraft.engines.gpu.cuda import Cuda, Device
 from blockdraft.engines.gpu.engine import Gpu, GpuEngine
@@ -24,7 +25,7 @@ from blockdraft.engines.gpu.limits import Limits, Role, models_of
 from blockdraft.engines.gpu.probes import check_probes
 from blockdraft.engines.names import BACKENDS, CPU_BACKENDS, MODULES
 from blockdraft.engines.native.engine import NativeEngine
-from blockdraft.engines.native.program import load_programs, new_pool
+from blockdraft.engines.native.program import load_programs
 from blockdraft.engines.precision import choose_precision
 from blockdraft.engines.setup import cpu_name
 from blockdraft.engines.tensorrt.build import open_store
@@ -89,22 +90,22 @@ def require_backend(name: str) -> None:
 
 
 def open_backend(
-    bundle: Bundle, name: str, precision: str | None, threads: int, engine_dir: Path | None
+    bundle: Bundle, name: str, precision: str | None, budget: ThreadBudget, engine_dir: Path | None
 ) -> Backend:
     require_backend(name)
     if name != "auto":
         precision = choose_precision(bundle, precision, name)
         if name in CPU_BACKENDS:
-            return _cpu_backend(bundle, name, precision, threads)
+            return _cpu_backend(bundle, name, precision, budget)
         return _gpu_backend(bundle, name, precision, engine_dir)
     for candidate in _gpu_candidates(bundle, engine_dir):
         try:
-            backend = open_backend(bundle, candidate, precision, threads, engine_dir)
+            backend = open_backend(bundle, candidate, precision, budget, engine_dir)
             break
         except EngineError as error:
             logger.warning("Not using %s: %s", candidate, str(error))
     else:
-        backend = open_backend(bundle, "cpu", precision, threads, engine_dir)
+        backend = open_backend(bundle, "cpu", precision, budget, engine_dir)
     where = f" on {backend.setup.processor}" if backend.gpu else ""
     logger.info("Using the %s backend in %s%s", backend.name, backend.setup.precision, where)
     return backend
@@ -127,18 +128,18 @@ def _gpu_candidates(bundle: Bundle, engine_dir: Path | None) -> list[str]:
 
 
 def open_on_cpu(
-    bundle: Bundle, models: dict[Role, Graphs], precision: str, threads: int, *, fused: bool = True
+    bundle: Bundle, models: dict[Role, Graphs], precision: str, budget: ThreadBudget, *, fused: bool = True
 ) -> dict[Role, Engine]:
     """Use the fused engine if it is built and the bundle has programs for it, or else ONNX Runtime."""
     has_programs = any(graphs.programs for graphs in models.values())
-    pool, engines = new_pool(threads) if fused and has_programs else None, dict[Role, Engine]()
+    pool, engines = budget.pool if fused and has_programs else None, dict[Role, Engine]()
     for role, graphs in models.items():
         if pool and graphs.programs:
             encoder, decoder = load_programs(bundle, graphs, pool)
             _require_contract(bundle, role, precision, encoder, decoder)
             engines[role] = NativeEngine(encoder, decoder, bundle.manifest)
         else:
-            engines[role] = _on_onnx_runtime(bundle, role, graphs, precision, threads)
+            engines[role] = _on_onnx_runtime(bundle, role, graphs, precision, budget.threads)
     return engines
 
 
@@ -157,13 +158,15 @@ def _on_onnx_runtime(bundle: Bundle, role: Role, graphs: Graphs, precision: str,
     return OnnxRuntimeEngine(encoder, decoder, bundle.manifest, precision)
 
 
-def _cpu_backend(bundle: Bundle, name: str, precision: str, threads: int) -> Backend:
+def _cpu_backend(bundle: Bundle, name: str, precision: str, budget: ThreadBudget) -> Backend:
     models = models_of(bundle.manifest, precision)
     if name == "cpu" and precision in CPU_PRECISIONS and not models["verifier"].programs:
         logger.info("Decoding on ONNX Runtime. For the faster fused engine, run: %s", bundle.upgrade_command)
-    engines = open_on_cpu(bundle, models, precision, threads, fused=name == "cpu")
+    engines = open_on_cpu(bundle, models, precision, budget, fused=name == "cpu")
     kind = FUSED if isinstance(engines["verifier"], NativeEngine) else ONNX_RUNTIME
-    return Backend(bundle, name, Setup(cpu_name(), threads, kind, precision, _drafter_id(models)), engines)
+    return Backend(
+        bundle, name, Setup(cpu_name(), budget.threads, kind, precision, _drafter_id(models)), engines
+    )
 
 
 def _gpu_backend(bundle: Bundle, name: str, precision: str, engine_dir: Path | None) -> Backend:

@@ -132,6 +132,9 @@ class Engine(ABC):
         """Return the same model in INT8, if this engine can run that on its own cache."""
         return None
 
+    def prepare(self) -> None:  # noqa: B027
+        """Do now whatever would otherwise delay the first run."""
+
     def to_host(self, states: Features | None) -> NDArray[np.float32]:
         """Return states that `encode` has just returned, as an array."""
         return np.asarray(states)

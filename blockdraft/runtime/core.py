@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Manifest, Rules
 from blockdraft.engines.backends import Backend
+from blockdraft.engines.budget import ThreadBudget
 from blockdraft.engines.rows import Source
 from blockdraft.errors import BlockdraftError, ClosedError, OptionError
 from blockdraft.options import DecodingOptions
@@ -35,7 +36,9 @@ _MISSING = {
 
 
 class Runtime:
-    def __init__(self, backend: Backend, match_keys: Mapping[int, int], pad: int | None) -> None:
+    def __init__(
+        self, backend: Backend, match_keys: Mapping[int, int], pad: int | None, budget: ThreadBudget
+    ) -> None:
         """Take over the backend, and close it in the end. `match_keys` are the copy drafter's."""
         self.backend, self.bundle, self.setup = backend, backend.bundle, backend.setup
         verifier = backend.engines["verifier"]
@@ -45,7 +48,7 @@ class Runtime:
         self.drafters: dict[str, Proposer] = {"copy": CopyDrafter(match_keys)}
         if self.setup.precision == "fp32" and (quantised := verifier.quantised()):
             self.drafters["int8"] = Int8Drafter(quantised)
-        self._start_loop()
+        self._start_loop(budget)
         try:
             if engine := backend.engines.get("drafter"):
                 self.drafters["model"] = network_drafter(engine, self.bundle)
@@ -65,7 +68,7 @@ class Runtime:
                     "This Generator was loaded before a fork, which its threads do not survive. Load it in "
                     "the child process (for gunicorn, without --preload), or use the fused CPU engine."
                 )
-            self._start_loop()
+            self._start_loop(ThreadBudget(self.setup.threads))
         return self._loop
 
     @property
@@ -102,14 +105,24 @@ class Runtime:
         drafters = self._drafters_for(options)
         return Request(new_search, [] if options.uses_beams else drafters)
 
+    def prepare_drafters(self, options: DecodingOptions) -> None:
+        """Pack the INT8 drafter's weights now, if these options may use them, rather than in a request."""
+        drafter = self.drafters.get("int8")
+        if (
+            isinstance(drafter, Int8Drafter)
+            and not options.uses_beams
+            and drafter in self._drafters_for(options)
+        ):
+            drafter.engine.prepare()
+
     def close(self) -> None:
         """End the loop, and let go of the weights even if the caller keeps this object."""
         if self._finaliser.alive:
             self._finaliser()
             del self.backend, self.planner, self.drafters
 
-    def _start_loop(self) -> None:
-        self._loop = Loop(self.backend, self.planner)
+    def _start_loop(self, budget: ThreadBudget) -> None:
+        self._loop = Loop(self.backend, self.planner, budget)
         self._finaliser = weakref.finalize(self, self._loop.close)
 
     def _drafters_for(self, options: DecodingOptions) -> list[Proposer]:

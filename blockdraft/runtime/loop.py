@@ -16,6 +16,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from blockdraft.engines.backends import Backend
+from blockdraft.engines.budget import ThreadBudget
 from blockdraft.engines.rows import Row, Source, Tree
 from blockdraft.errors import BlockdraftError, ClosedError, EngineError, summarise
 from blockdraft.runtime import step
@@ -44,11 +45,11 @@ class Loop:
     Short sources are encoded between steps. Long ones are encoded on a thread for their length class.
     """
 
-    def __init__(self, backend: Backend, planner: Planner) -> None:
+    def __init__(self, backend: Backend, planner: Planner, budget: ThreadBudget) -> None:
         self.verifier, self.process = backend.engines["verifier"], os.getpid()
         self.failure: BaseException | None = None  # This is what left the engine unusable.
         self.on_step: Callable[[int], None] = lambda rows: None
-        self._backend, self._planner = backend, planner
+        self._backend, self._planner, self._budget = backend, planner, budget
         self._scheduler, self._running = Scheduler(self.verifier.capabilities), list[Request]()
         self._encoding: dict[int | None, tuple[_Thread, list[Request]]] = {}  # The key is a length class.
         self._exclusive = deque[tuple[Callable[[], Any], Future[Any]]]()
@@ -91,15 +92,19 @@ class Loop:
         while True:
             try:
                 if is_busy and self._inbox.empty():
+                    self._budget.take_turn(self)
                     is_busy = self._turn()
-                elif (message := self._inbox.get()) is None:
+                    continue
+                if not is_busy:
+                    self._budget.leave(self)
+                if (message := self._inbox.get()) is None:
                     break
-                else:
-                    message()
-                    message, is_busy = None, True  # An idle loop must not keep a caller's objects alive.
+                message()
+                message, is_busy = None, True  # An idle loop must not keep a caller's objects alive.
             except BaseException as error:
                 logger.error("Decoding failed: %s", summarise(error))
                 is_busy, self.failure = self.failure is None, self.failure or error
+        self._budget.leave(self)
         self._abandon(WAS_CLOSED, None)
         for thread, _ in self._encoding.values():
             thread.join()
@@ -107,7 +112,7 @@ class Loop:
             self._backend.close()
         except EngineError as error:
             logger.warning("%s", error)
-        del self.verifier, self._backend, self._planner
+        del self.verifier, self._backend, self._planner, self._budget
 
     def _turn(self) -> bool:
         """Return whether there may be more to do before the next message."""
@@ -156,7 +161,8 @@ class Loop:
 
     def _encode_aside(self, length_class: int, requests: list[Request]) -> None:
         try:
-            step.encode(self.verifier, requests)
+            with self._budget.encoding[length_class]:
+                step.encode(self.verifier, requests)
             self._inbox.put(partial(self._join, length_class, None))
         except BaseException as error:
             self._inbox.put(partial(self._join, length_class, error))

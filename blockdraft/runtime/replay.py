@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Manifest
 from blockdraft.engines.backends import open_on_cpu
+from blockdraft.engines.budget import ThreadBudget
 from blockdraft.engines.rows import Source
 from blockdraft.options import DecodingOptions
 from blockdraft.runtime.drafting.acceptance import FULL_TREE
@@ -33,7 +34,9 @@ def replay(
     manifest, precision, tokens, passes = bundle.manifest, bundle.manifest.highest_precision, 0, 0
     drafter: Proposer = CopyDrafter(match_keys)
     if manifest.drafter is not None:
-        engines = open_on_cpu(bundle, {"drafter": manifest.drafter.precisions[precision]}, precision, threads)
+        engines = open_on_cpu(
+            bundle, {"drafter": manifest.drafter.precisions[precision]}, precision, ThreadBudget(threads)
+        )
         drafter = network_drafter(engines["drafter"], bundle)
     for batch in batches:
         examples = {_begin(example, manifest, options): example for example in batch}

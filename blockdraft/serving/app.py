@@ -4,10 +4,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import CLIENT_LEFT
+from blockdraft.serving.guard import Guard
+from blockdraft.serving.metrics import Totals
 from blockdraft.serving.page import add_page
 from blockdraft.serving.protocols import chat, completions, deepl, huggingface, kserve
 from blockdraft.serving.protocols.adapter import Adapter
@@ -27,10 +30,14 @@ def create_app(service: Service) -> FastAPI:
     for protocol in (completions, chat, deepl, huggingface, kserve):
         protocol.add_routes(app, service)
     add_page(app, service)
+    if origins := service.settings.origins:
+        exposed = ["Retry-After", "X-Request-Id", "Inference-Header-Content-Length"]
+        app.add_middleware(CORSMiddleware, [*origins], ["GET", "POST"], ["*"], expose_headers=exposed)
+    app.add_middleware(Guard, service.settings, _refusal)  # The last to be added runs first.
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
-        return _protocol_of(request)[0].error_response(error)
+        return _refusal(request, error)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -50,10 +57,16 @@ def create_app(service: Service) -> FastAPI:
         return JSONResponse({"status": service.state}, 200 if service.state == "ready" else 503)
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(request: Request) -> Response:
+        registry, has_key = service.metrics.registry, service.has_key(request.headers.get("authorization"))
+        text = generate_latest(registry if has_key else Totals(registry))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+def _refusal(request: Request, error: ApiError) -> Response:
+    return _protocol_of(request)[0].error_response(error)
 
 
 def _protocol_of(request: Request) -> tuple[type[Adapter], str]:

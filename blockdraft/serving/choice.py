@@ -1,6 +1,6 @@
 """One input's part of a response."""
 
-from bisect import bisect_left
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -25,11 +25,13 @@ class Choice:
         spans: Callable[[str], list[Span]] | None = None,
         with_logprobs: bool = False,
         warnings: Callable[[], Iterable[str]] = list,
+        tokens_through: Callable[[int], tuple[int, int]] = lambda length: (0, 0),
+        is_scored: bool = False,
     ) -> None:
         self._index, self._stops, self._tokenizer = index, stops, tokenizer
         self._warnings = warnings  # These are needed if a stop string ends it before its result.
         self._spans = spans  # If spans are wanted, this splits the text so far.
-        self._ids: list[int] = []
+        self._tokens_through, self._is_scored = tokens_through, is_scored
         self._with_logprobs, self._logprobs = with_logprobs, list[TokenLogprob]()
         self._described = self._described_length = 0  # So many of those, and characters, have been sent.
         self._sent: list[str] = []
@@ -49,13 +51,14 @@ class Choice:
 
     def take(self, chunk: Chunk) -> dict[str, Any] | None:
         """Return what there is to send. Text that could be the start of a stop string is held back."""
-        self._ids += chunk.token_ids
+        score = chunk.result and chunk.result.score
         self._logprobs += chunk.logprobs
         self._pending = text = self._pending + chunk.text
-        if found := [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            _, end, stop = min(found)  # the first to be complete
-            self.finish_reason, self.tokens = "stop", self._tokens_through(stop)
-            del self._logprobs[self.tokens :]
+        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            through, end = min(found)  # This one is the first to be complete.
+            self.finish_reason, (self.tokens, kept) = "stop", self._tokens_through(self._length + through)
+            del self._logprobs[kept:]
+            score = math.fsum(each.logprob for each in self._logprobs) if self._is_scored else None
         elif result := chunk.result:
             end, self.finish_reason, self.tokens = len(text), result.finish_reason, result.generated_tokens
         elif not (end := len(text) - self._partial_stop_length()):
@@ -77,8 +80,8 @@ class Choice:
             warnings := chunk.result.warnings if chunk.result else [*self._warnings()]
         ):
             part["warnings"] = warnings
-        if chunk.result and chunk.result.score is not None:
-            part["score"] = chunk.result.score
+        if score is not None:
+            part["score"] = score
         return part
 
     def _new_logprobs(self) -> dict[str, list[Any]]:
@@ -96,8 +99,3 @@ class Choice:
             if self._pending.endswith(stop[:size])
         )
         return max(sizes, default=0)
-
-    def _tokens_through(self, stop: str) -> int:
-        return bisect_left(
-            range(len(self._ids)), True, key=lambda count: stop in self._tokenizer.decode(self._ids[:count])
-        )

@@ -1,28 +1,61 @@
-"""Close connections that send no request.
+"""The limits on a connection for which uvicorn has no setting.
 
-uvicorn has no setting for this: its one timer starts only after a response, and stops at the next byte.
+Its one timer starts only after a response and stops at the next byte, and its limit on connections acts only
+once a whole header has come.
 """
 
-import time
-from collections.abc import Iterable
+import asyncio
+import sys
 from typing import Any
 
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from blockdraft.serving.guard import LARGE_HEADER
+
 IDLE_SECONDS = 10.0  # A client has this long to send a whole header, after connecting or after a response.
+MAX_CONNECTIONS = 2048
 
 
-class IdleConnections:
-    def __init__(self, timeout: float) -> None:
-        """A client has `timeout` seconds to read the end of a response."""
-        self._timeout = timeout
-        self._since: dict[tuple[object, object], float] = {}  # A key is a connection and its last request.
+class Connection(H11Protocol):
+    _is_refused = False
 
-    def close(self, connections: Iterable[Any]) -> None:
-        now = time.monotonic()
-        idle = [
-            (each, each.cycle) for each in connections if each.cycle is None or each.cycle.response_complete
-        ]
-        self._since = {key: self._since.get(key, now) for key in idle}
-        for connection, cycle in idle:
-            limit = self._timeout if connection.transport.get_write_buffer_size() else IDLE_SECONDS
-            if now - self._since[connection, cycle] > limit:
-                connection.transport.abort()
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(IDLE_SECONDS, self._close_if_idle)
+        if (
+            len(self.connections) > MAX_CONNECTIONS
+        ):  # The longest idle makes way, so none can lock others out.
+            others: Any = self.connections
+            oldest = min((each for each in others if each._is_idle), key=lambda each: each._timer.when())
+            self.connections.discard(oldest)
+            oldest.transport.abort()
+
+    def on_response_complete(self) -> None:
+        self._timer.cancel()
+        self._timer = self.loop.call_later(IDLE_SECONDS, self._close_if_idle)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if not self._is_refused:
+            super().data_received(data)
+
+    def send_400_response(self, msg: str) -> None:
+        """h11 knows that a header is too large, and uvicorn would not say so."""
+        if getattr(sys.exception(), "error_status_hint", None) != 431 or not self._is_idle:
+            return super().send_400_response(msg)
+        self._is_refused = True  # The rest is read and dropped, since a reset would discard this answer.
+        head = "HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\ncontent-type: text/plain"
+        self.transport.write(f"{head}\r\ncontent-length: {len(LARGE_HEADER)}\r\n\r\n{LARGE_HEADER}".encode())
+        return self.transport.write_eof()
+
+    @property
+    def _is_idle(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+    def _close_if_idle(self) -> None:
+        if self._is_idle:
+            self.transport.close()  # It first sends the end of any response.

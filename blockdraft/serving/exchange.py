@@ -1,11 +1,13 @@
 """A request in any protocol, as a bare ASGI endpoint: one task owns it from first byte to last."""
 
 import asyncio
-import logging
 import time
 import traceback
+import uuid
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from itertools import count
 
@@ -22,17 +24,19 @@ from blockdraft.results import Chunk
 from blockdraft.serving.body import read_body, require_inputs
 from blockdraft.serving.choice import Choice
 from blockdraft.serving.errors import ApiError
-from blockdraft.serving.protocol import as_field, to_api_error
+from blockdraft.serving.protocol import MAX_ASKED_TOKENS, as_field, to_api_error
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
+from blockdraft.serving.request_log import Entry
 from blockdraft.serving.service import Service
 from blockdraft.submission import Submission
+from blockdraft.text.answer import Answer
 from blockdraft.text.notices import refusal
 from blockdraft.text.tokenizer import LONG_TEXT
 
-logger = logging.getLogger(__name__)
-
 CLIENT_LEFT = 499
 
+_PIECE_BYTES = 1 << 16
+_ALTERNATIVES_PER_INPUT = 4
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -48,20 +52,7 @@ class Endpoint:
         app.router.routes.append(Route(path, self, methods=["POST"]))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, status = _Exchange(self._service, self._protocol, scope, receive, send), CLIENT_LEFT
-        try:
-            await exchange.answer()
-            status = 200
-            self._service.metrics.latency.observe(time.perf_counter() - exchange.arrived)
-        except (requests.ClientDisconnect, OSError):
-            pass
-        except Exception as error:
-            response = self._protocol.error_response(error if isinstance(error, ApiError) else _fault(error))
-            status = response.status_code
-            with suppress(OSError, TimeoutError):
-                await asyncio.wait_for(exchange.refuse(response), 1)  # the client may have stopped reading
-        finally:
-            self._service.metrics.requests.labels(status).inc()
+        await _Exchange(self._service, self._protocol, scope, receive, send).run()
 
 
 class _Exchange:
@@ -70,20 +61,45 @@ class _Exchange:
     ) -> None:
         self._service, self._protocol = service, protocol
         self._scope, self._receive, self._send = scope, receive, send
-        self.arrived, self._streaming, self._left = time.perf_counter(), False, False
+        self._arrived, self._left = time.perf_counter(), False
+        self._has_begun = self._is_streaming = False
+        now, only = datetime.now(UTC).isoformat(timespec="milliseconds"), service.models.only
+        self._entry = Entry(
+            time=now, id=uuid.uuid4().hex, protocol=protocol.protocol, model=only.name if only else None
+        )
         self._inputs_field = protocol.renamed.get("prompt", "prompt")
         self._require_inputs = partial(require_inputs, settings=service.settings, field=self._inputs_field)
 
-    async def answer(self) -> None:
+    async def run(self) -> None:
+        service, entry = self._service, self._entry
+        try:
+            await self._answer()
+            entry.status = 200
+        except (requests.ClientDisconnect, OSError):
+            pass
+        except Exception as error:
+            response = self._protocol.error_response(
+                error if isinstance(error, ApiError) else self._fault(error)
+            )
+            entry.status = response.status_code
+            with suppress(OSError, TimeoutError):
+                await asyncio.wait_for(self._refuse(response), 1)  # The client may have stopped reading.
+        finally:
+            entry.seconds = round(time.perf_counter() - self._arrived, 4)
+            service.metrics.count(entry)
+            if service.log:
+                service.log.write(entry)
+
+    async def _answer(self) -> None:
         service = self._service
         http = requests.Request(self._scope, self._receive)
         service.authorise(http.headers.get("authorization"), self._protocol.scheme)
-        with service.request_slot():
-            adapter = await self._read(http)
+        with service.request_slot() as models:
+            adapter = await self._read(http, self._protocol(service, models, self._entry.id))
             seconds = min(adapter.request.timeout or service.settings.timeout, service.settings.timeout)
             try:
                 with service.input_slots(len(adapter.request.prompts)):
-                    async with asyncio.timeout(seconds - (time.perf_counter() - self.arrived)) as deadline:
+                    async with asyncio.timeout(seconds - (time.perf_counter() - self._arrived)) as deadline:
                         watcher = asyncio.create_task(self._watch(deadline))
                         try:
                             await self._complete(adapter)
@@ -96,28 +112,30 @@ class _Exchange:
                     504, f"The request passed its deadline of {seconds:g} s. Send less at once."
                 ) from error
 
-    async def refuse(self, response: Response) -> None:
-        if self._streaming:
+    async def _refuse(self, response: Response) -> None:
+        if self._is_streaming:
             await self._event(bytes(response.body), last=True)
-        else:
-            await response(self._scope, self._receive, self._send)
+        elif not self._has_begun:
+            await self._respond(response)
 
-    async def _read(self, http: requests.Request) -> Adapter:
-        service = self._service
-        body = await read_body(http, service.settings)
-        parse = partial(self._protocol, service, http, body)
+    async def _read(self, http: requests.Request, adapter: Adapter) -> Adapter:
+        body = await read_body(http, self._service.settings)
+        parse = partial(adapter.parse, http, body)
         try:
-            adapter = await asyncio.to_thread(parse) if len(body) > LONG_TEXT else parse()
+            adapter.request = request = await asyncio.to_thread(parse) if len(body) > LONG_TEXT else parse()
         except OptionError as error:  # An adapter has worded it in its protocol's names.
             raise ApiError(400, error.reason, error.field) from error
-        request = adapter.request
+        model = adapter.model
+        self._entry.model, self._entry.inputs = model.name, len(request.prompts)
+        if model.has_failed:
+            raise ApiError(503, f"The model {model.name} has failed. Reload it, or try another server.")
         self._require_inputs(len(request.prompts))
-        service.require_name(request.model or service.name)
-        if (request.max_tokens or 0) > service.max_tokens:
-            field = adapter.renamed.get("max_tokens", "max_tokens")
-            raise ApiError(
-                400, f"`{field}` is {request.max_tokens}. Give at most {service.max_tokens}.", field
-            )
+        limits = {"max_tokens": max(model.max_tokens, MAX_ASKED_TOKENS), "min_tokens": model.max_tokens}
+        for name, most in limits.items():
+            if (getattr(request, name) or 0) > most:
+                field = adapter.renamed.get(name, name)
+                raise ApiError(400, f"`{field}` asks for over {most:,} tokens, the limit. Lower it.", field)
+        adapter.warnings += request.unused(model.options)
         return adapter
 
     async def _watch(self, deadline: asyncio.Timeout) -> None:
@@ -129,7 +147,7 @@ class _Exchange:
 
     async def _complete(self, adapter: Adapter) -> None:
         request, (submission, options) = adapter.request, await self._prepare(adapter)
-        tokenizer = self._service.generator.tokenizer.variant(pretokenized=options.pretokenized)
+        tokenizer = adapter.model.generator.tokenizer.variant(pretokenized=options.pretokenized)
         choices = [
             Choice(
                 index,
@@ -138,6 +156,8 @@ class _Exchange:
                 spans=answer.spans if request.spans else None,
                 with_logprobs=options.logprobs,
                 warnings=answer.warnings,
+                tokens_through=answer.tokens_through,
+                is_scored=options.logprobs or options.uses_beams or options.num_hypotheses > 1,
             )
             for index, answer in enumerate(submission.answers)
         ]
@@ -145,36 +165,41 @@ class _Exchange:
         hypotheses = sum(int(decoded.options.num_beams) for decoded in submission.requests)
         with self._service.input_slots(max(hypotheses - len(request.prompts), 0)), submission:
             if request.stream:
-                await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                self._streaming = True
+                await self._begin(200, _STREAM_HEADERS)
+                self._is_streaming = True
                 async for part in self._parts(adapter, submission, choices):
                     for event in adapter.events(part):
                         await self._event(msgspec.json.encode(event))
             else:
                 last = {part["index"]: part async for part in self._parts(adapter, submission, choices)}
         usage = _usage(submission, choices, options.num_hypotheses)
+        self._entry.prompt_tokens, self._entry.completion_tokens = (
+            usage["prompt_tokens"],
+            usage["completion_tokens"],
+        )
         if not request.stream:
             kept = _best_of(choices, options.num_hypotheses, request.choices(options))
             whole = (last[old] | choices[old].whole() | {"index": new} for new, old in enumerate(kept))
             response = await asyncio.to_thread(lambda: adapter.response(list(whole), usage))
-            return await response(self._scope, self._receive, self._send)
+            return await self._respond(response)
         if request.stream_options and request.stream_options.include_usage:
             await self._event(msgspec.json.encode(adapter.usage_event(usage)))
         return await self._event(b"[DONE]", last=True)
 
     async def _prepare(self, adapter: Adapter) -> tuple[Submission, Options]:
-        service, request, sources = self._service, adapter.request, count(1)
+        model, request, sources = adapter.model, adapter.request, count(1)
         try:
-            options = request.options(service.settings.options)
+            options = request.options(model.options)
             self._require_inputs(len(request.prompts) * options.num_hypotheses)
             if options.strict and adapter.warnings:
                 raise ApiError(422, refusal(adapter.warnings[0]).worded(as_field))
-            submission = await service.generator.prepare(
+            submission = await model.generator.prepare(
                 request.prompts,
-                options,
+                # A beam that a stop string cuts short is scored by its tokens.
+                replace(options, logprobs=True) if request.stops and options.uses_beams else options,
                 streamed=bool(request.stream or request.stops),
                 spelling=partial(as_field, renamed=adapter.renamed),
-                on_source=lambda: self._require_inputs(next(sources)),
+                on_source=lambda: self._require_sources(next(sources), options),
                 separated=True,
                 reader=adapter.reader,
             )
@@ -194,7 +219,7 @@ class _Exchange:
                 failed = index * len(adapter.request.prompts) // len(choices)
                 is_refused = submission.answers[index].is_refused
                 if is_refused:
-                    self._service.metrics.count_warnings(submission.answers[index])
+                    self._note_warnings(submission.answers[index])
                 raise ApiError(422 if is_refused else 500, f"Input {failed}: {chunk.result.error}")
             return choices[index].take(chunk)
 
@@ -202,26 +227,51 @@ class _Exchange:
             if part:
                 if part["finish_reason"]:
                     submission.drop(index)  # a stop string may have ended it early
-                    self._service.metrics.observe(submission.answers[index], self.arrived)
+                    self._service.metrics.observe(submission.answers[index], self._arrived, self._entry)
                     if not submission.answers[index].rank:  # A beam search is counted once.
-                        self._service.metrics.count_warnings(submission.answers[index])
+                        self._note_warnings(submission.answers[index])
                     if adapter.warnings:
                         part["warnings"] = adapter.warnings + part.get("warnings", [])
                 yield part
 
+    def _require_sources(self, count: int, options: Options) -> None:
+        self._require_inputs(count)
+        if count * options.top_logprobs > (
+            most := _ALTERNATIVES_PER_INPUT * self._service.settings.max_inputs
+        ):
+            cause = f"The inputs times their alternative tokens are more than {most:,}"
+            raise ApiError(400, f"{cause}. Ask for fewer log-probabilities, or send several requests.")
+
+    def _note_warnings(self, answer: Answer) -> None:
+        for kind in answer.warnings().values():
+            self._entry.warnings[kind] = self._entry.warnings.get(kind, 0) + 1
+
+    async def _begin(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        self._has_begun, own = True, (b"x-request-id", self._entry.id.encode())
+        await self._send({"type": "http.response.start", "status": status, "headers": [*headers, own]})
+
+    async def _respond(self, response: Response) -> None:
+        """Send it in pieces, so that a slow reader holds its slot and is bound by its deadline."""
+        await self._begin(response.status_code, response.raw_headers)
+        for start in range(0, len(response.body), _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            await self._write(bytes(response.body[start:end]), last=end >= len(response.body))
+
     async def _event(self, data: bytes, *, last: bool = False) -> None:
-        await self._send(
-            {"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": not last}
+        await self._write(b"data: %b\n\n" % data, last=last)
+
+    async def _write(self, data: bytes, *, last: bool) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+
+    def _fault(self, error: Exception) -> ApiError:
+        """An unexpected message may quote a user's text, so only its type and place are logged."""
+        if isinstance(error, BlockdraftError):
+            return ApiError(500, str(error))
+        kind, place = type(error).__name__, traceback.extract_tb(error.__traceback__)[-1]
+        self._service.metrics.log_rarely(
+            f"Requests that failed with {kind} at {place.filename}:{place.lineno}"
         )
-
-
-def _fault(error: Exception) -> ApiError:
-    """An unexpected message may quote a user's text, so only its type and place are logged."""
-    if isinstance(error, BlockdraftError):
-        return ApiError(500, str(error))
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    logger.error("A request failed with %s at %s:%s", type(error).__name__, place.filename, place.lineno)
-    return ApiError(500, f"The server failed with {type(error).__name__}. Report this, with its log.")
+        return ApiError(500, f"The server failed with {kind}. Report this, with its log.")
 
 
 def _best_of(choices: list[Choice], decoded: int, wanted: int) -> list[int]:

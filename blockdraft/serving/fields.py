@@ -14,6 +14,10 @@ from blockdraft.serving.errors import ApiError
 Neutral = Mapping[str, tuple[object, ...]]
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 
+_MAX_FORM_FIELDS = 512
+_LISTS = ("text", "stop", "bad_word", "ignore_tags", "splitting_tags", "non_splitting_tags")
+_TEXTS = ("model", "task", "prefix", "target_prefix", "preset", "user", "source_lang", "target_lang")
+
 
 def json_fields(body: bytes) -> dict[str, Any]:
     try:
@@ -22,20 +26,32 @@ def json_fields(body: bytes) -> dict[str, Any]:
         raise ApiError(400, f"The body is not a JSON object in UTF-8: {str(error)[:200]}.") from error
 
 
-def form_fields(form: bytes) -> list[tuple[str, str]]:
-    """Return the names and values of a form or a query, in which a name may repeat."""
+def form_fields(form: bytes, texts: int = 0) -> dict[str, Any]:
+    """Return the fields of a form or a query, which may have so many `texts`. A list repeats its name."""
+    fields: dict[str, Any] = {}
     try:
-        return parse_qsl(form.decode(), keep_blank_values=True, errors="strict")
+        pairs = parse_qsl(form.decode(), True, errors="strict", max_num_fields=texts + _MAX_FORM_FIELDS)
     except UnicodeDecodeError as error:
         raise ApiError(400, "The form or query is not valid UTF-8. Encode its text so.") from error
+    except ValueError as error:
+        cause = f"The form or query has more than {texts + _MAX_FORM_FIELDS:,} fields"
+        raise ApiError(400, f"{cause}. Send several requests.") from error
+    for name, value in pairs:
+        if name in _LISTS:
+            fields.setdefault(name, []).extend([value] * bool(value or name == "text"))
+        else:
+            fields[name] = value
+    return fields
 
 
-def typed(value: Any) -> Any:
-    """Return the number or truth value that a form's text spells, or else the value as it is."""
-    if isinstance(value, str):
-        with suppress(ValueError, msgspec.DecodeError):
-            return msgspec.json.decode(value.lower(), type=bool | int | float)
-    return value
+def typed(fields: dict[str, Any]) -> dict[str, Any]:
+    """Read the number or truth value that a text spells, except in a field that takes text."""
+    read = dict(fields)
+    for name, value in fields.items():
+        if isinstance(value, str) and name not in (*_TEXTS, *_LISTS):
+            with suppress(ValueError, msgspec.DecodeError):
+                read[name] = msgspec.json.decode(value.lower(), type=bool | int | float)
+    return read
 
 
 def without_neutral(fields: dict[str, Any], neutral: Neutral) -> dict[str, Any]:

@@ -7,11 +7,16 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, defstruct
 
 from blockdraft.errors import OptionError, as_flag, worded
-from blockdraft.options import Options, overridden
+from blockdraft.options import MAX_BEAMS, MAX_PREFIX, Options, overridden
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.fields import Neutral, converted, without_neutral
+from blockdraft.text.language_codes import Code
 
 Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+Prefix = Annotated[str, Meta(max_length=MAX_PREFIX)]
+
+MAX_ASKED_TOKENS = 65_536
+_MAX_BANNED_CHARACTERS = 8192
 
 _NEUTRAL: Neutral = {
     "echo": (False,),
@@ -20,6 +25,11 @@ _NEUTRAL: Neutral = {
     "logit_bias": ({},),
     "suffix": ("",),
 }
+# OpenAI's fields that cannot change an output.
+_WITHOUT_EFFECT = (
+    *("metadata", "parallel_tool_calls", "prediction", "safety_identifier", "service_tier", "store", "user"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
 _NOT_PLAIN: Neutral = {"prompt": (), "stream": (False,), "logprobs": (False,), "spans": (False,)}
 _SERVER_ONLY = ("batch_size", "batch_tokens", "pretokenized")
 # A request sets each other option by a field, which has the option's name unless OpenAI has its own.
@@ -46,13 +56,17 @@ class CompletionRequest(Struct, forbid_unknown_fields=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     temperature: float | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     n: int | None = None
     best_of: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool | int | None = None  # A number asks for that many alternatives too.
-    user: str | None = None  # This has no effect.
     # OpenAI has none of the following.
     task: str | None = None
     prefix: str | None = None
+    source_lang: Code | None = None
+    target_lang: Code | None = None
+    target_prefix: Prefix | list[Prefix | None] | None = None
+    top_k: Annotated[int, Meta(ge=0)] | None = None
     drafter: str | None = None
     block_size: Annotated[int, Meta(ge=1, le=31)] | None = None  # A wide block slows every row of its batch.
     num_beams: int | Literal["auto"] | None = None
@@ -60,6 +74,12 @@ class CompletionRequest(Struct, forbid_unknown_fields=True):
     bad_word: str | Annotated[list[str], Meta(max_length=256)] | None = None
     timeout: Annotated[float, Meta(gt=0)] | None = None
     spans: bool | None = None
+
+    def __post_init__(self) -> None:
+        if sum(map(len, self.bad_word or "")) > _MAX_BANNED_CHARACTERS:
+            raise ApiError(
+                400, f"`bad_word` has more than {_MAX_BANNED_CHARACTERS:,} characters. Ban fewer.", "bad_word"
+            )
 
     @property
     def prompts(self) -> list[str]:
@@ -83,14 +103,35 @@ class CompletionRequest(Struct, forbid_unknown_fields=True):
             given["top_logprobs"] = 0 if isinstance(self.logprobs, bool) else self.logprobs
         if self.best_of and self.best_of > 1:
             given |= self._best_of(self.best_of, defaults)
+        if not self._samples(defaults):
+            given |= dict.fromkeys(("top_k", "top_p"))  # No cutoff changes the likeliest token.
+            wanted, beams = given["num_hypotheses"] or 1, defaults.num_beams
+            if given["num_beams"] is None and beams != "auto" and beams < wanted <= MAX_BEAMS:
+                given["num_beams"] = wanted
         return overridden(defaults, {name: value for name, value in given.items() if value is not None})
+
+    def unused(self, defaults: Options) -> list[str]:
+        """Return a warning if the request seems to expect sampling, which it has not asked for."""
+        names = [
+            f"`{name}`"
+            for name, off in (("top_k", 0), ("top_p", 1))
+            if getattr(self, name) not in (None, off)
+        ]
+        if not names or self.temperature is not None or self._samples(defaults):
+            return []
+        return [f"{' and '.join(names)} had no effect. Give a `temperature` above 0 to sample."]
+
+    def _samples(self, defaults: Options) -> bool:
+        if self.temperature is None:
+            return defaults.samples and self.num_beams in (None, 1)
+        return self.temperature > 0
 
     def _best_of(self, count: int, defaults: Options) -> dict[str, int]:
         """Return the options that give `count` samples to choose from, or without a temperature, beams."""
         wanted = self.choices(defaults)
         if wanted > count:
             raise ApiError(400, "`best_of` is below `n`. Give at least as many.", "best_of")
-        if self.temperature or (self.temperature is None and defaults.samples and not self.num_beams):
+        if self._samples(defaults):
             if self.stream and wanted != count:
                 message = "The best samples are known only at the end. Leave out `stream`."
                 raise ApiError(400, message, "best_of")
@@ -109,7 +150,8 @@ _WholeRequest: Any = defstruct("WholeRequest", _OTHER_FIELDS, bases=(CompletionR
 
 
 def to_request(fields: dict[str, Any]) -> CompletionRequest:
-    request: CompletionRequest = converted(without_neutral(fields, _NEUTRAL), _WholeRequest)
+    used = {name: value for name, value in fields.items() if name not in _WITHOUT_EFFECT}
+    request: CompletionRequest = converted(without_neutral(used, _NEUTRAL), _WholeRequest)
     return request
 
 

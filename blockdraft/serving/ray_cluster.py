@@ -5,37 +5,20 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from blockdraft.bundle.folder import Bundle
-from blockdraft.checkpoints import find_bundle
 from blockdraft.engines.names import CPU_BACKENDS
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import BlockdraftError, summarise
-from blockdraft.generator import Generator
+from blockdraft.serving.models import ModelSource
 
 
-@dataclass(frozen=True)
-class Replica:
+class Replica(ModelSource):
     """`model` and `engine_dir` must be at the same paths on every node."""
-
-    model: str
-    backend: str = "auto"
-    precision: str | None = None
-    threads: int | None = None
-    engine_dir: str | None = None
-    task: str | None = None
-    prefix: str | None = None
-
-    def load(self) -> Generator:
-        return Generator.load(**vars(replace(self, threads=self.threads or 1)))
-
-    def bundle(self) -> Bundle:
-        return find_bundle(self.model, task=self.task, prefix=self.prefix, precision=self.precision or "fp32")
 
     def expected_precision(self) -> str:
         return self.precision or ("fp16" if self.resources()["num_gpus"] else "fp32")
@@ -51,7 +34,7 @@ class Replica:
         share = min(int(available.get("CPU", 1)) // count, available_threads())
         placed = replace(
             self,
-            model=str(Path(self.model).resolve()) if Path(self.model).exists() else self.model,
+            model=str(Path(self.model).absolute()) if Path(self.model).exists() else self.model,
             engine_dir=self.engine_dir and str(Path(self.engine_dir).resolve()),
             threads=self.threads or max(share, 1),
         )

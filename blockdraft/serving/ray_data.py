@@ -31,8 +31,9 @@ class _Worker:
         return _block([self._decode(pickle.loads(row)) for row in block["window"].to_pylist()])
 
     def _decode(self, window: list[Record]) -> list[tuple[Record, Result]] | BlockdraftError:
+        replica = self._replica
         try:
-            self._generator = self._generator or self._replica.load()
+            self._generator = self._generator or replica.load(replica.bundle(), replica.threads or 1)
             return list(decode_records(self._generator, iter(window), self._options, self._reader))
         except BlockdraftError as error:  # Returning it avoids Ray's traceback.
             return error

@@ -1,50 +1,95 @@
 """Run the routes on uvicorn."""
 
+import asyncio
 import logging
+import resource
+import signal
 import socket
 import threading
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
 
 from blockdraft.errors import BlockdraftError, summarise
 from blockdraft.serving.app import create_app
-from blockdraft.serving.connections import IdleConnections
+from blockdraft.serving.connections import MAX_CONNECTIONS, Connection
 from blockdraft.serving.service import Service
+from blockdraft.serving.settings import MAX_HEADER_BYTES
 
 logger = logging.getLogger(__name__)
+
+_BACKLOG = 512
+
+
+class Hangups:
+    """Notes each SIGHUP from the moment that it is made, since by default the signal ends the process."""
+
+    def __init__(self) -> None:
+        self._is_pending = False
+        self._handler = signal.signal(signal.SIGHUP, self.note)
+
+    def note(self, *signalled: object) -> None:
+        self._is_pending = True
+
+    def take(self) -> bool:
+        if is_pending := self._is_pending:
+            self._is_pending = False
+        return is_pending
+
+    def close(self) -> None:
+        signal.signal(signal.SIGHUP, self._handler)
 
 
 class Server(uvicorn.Server):
     """This server still listens while it drains, so that a load balancer can see `/ready` fail."""
 
-    def __init__(self, service: Service) -> None:
-        # There is no access log, since a URL can hold a user's text.
+    def __init__(self, service: Service, hangups: Hangups | None = None) -> None:
         settings = uvicorn.Config(
-            create_app(service), log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=2
+            create_app(service),
+            http=Connection,
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+            ws="none",
+            backlog=_BACKLOG,
+            timeout_graceful_shutdown=round(service.settings.timeout) + 1,  # A slow reader gets its answer.
+            log_level="error",  # Any client could flood the log with warnings of bad requests.
+            access_log=False,  # A URL can hold a user's text.
         )
         super().__init__(settings)
-        self._service, self._idle = service, IdleConnections(service.settings.timeout)
+        self._service, self._hangups = service, hangups
+        self._reloading: asyncio.Task[None] | None = None
 
     def serve_on(self, listener: socket.socket) -> None:
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # The kernel then drops a client that has stopped reading.
+            milliseconds = min(int(1000 * max(self._service.settings.timeout, 1)), 2**31 - 1)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         warming = threading.Thread(target=self._warm_up, args=(listener.getsockname()[:2],))
         warming.start()
         try:
             self.run([listener])
         finally:
             warming.join()
-        if (failure := self._service.generator.runtime.failure) is not None:
-            raise BlockdraftError(f"Decoding failed: {summarise(failure)}.")
+        for model in self._service.models:
+            if (failure := model.generator.runtime.failure) is not None:
+                raise BlockdraftError(f"Decoding failed: {summarise(failure)}.")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Start to drain at the first signal, and stop without waiting at the second."""
-        self.should_exit = self._service.draining
+        if self._service.draining:
+            self.should_exit = True
+            for connection in tuple(self.server_state.connections):
+                connection.loop.call_soon_threadsafe(connection.transport.abort)
         self._service.draining = True
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % 10 == 0:  # uvicorn ticks ten times a second.
-            self._idle.close(self.server_state.connections)
-        return await super().on_tick(counter) or (self._service.draining and not self._service.requests)
+        service, is_free = self._service, self._reloading is None or self._reloading.done()
+        if is_free and service.state in ("ready", "failed") and self._hangups and self._hangups.take():
+            self._reloading = asyncio.create_task(self._reload())
+        return await super().on_tick(counter) or (service.draining and not service.requests)
+
+    async def _reload(self) -> None:
+        for line in await self._service.reload():
+            logger.warning("%s", line)
 
     def _warm_up(self, address: tuple[str, int]) -> None:
         try:
@@ -52,19 +97,21 @@ class Server(uvicorn.Server):
         except BlockdraftError:
             self.should_exit = True
             return
-        search, options = self._service.generator.bundle.manifest.search, self._service.settings.options
-        if search and search.advice and not (options.uses_beams or options.samples):
-            logger.info("%s", search.advice)
-        host, port = address
-        logger.info(
-            "Serving %s at http://%s:%d", self._service.name, f"[{host}]" if ":" in host else host, port
-        )
+        for model in self._service.models:
+            advice = model.generator.bundle.manifest.search.advice
+            if advice and not (model.options.uses_beams or model.options.samples):
+                logger.info("%s: %s", model.name, advice)
+        (host, port), names = address, ", ".join(model.name for model in self._service.models)
+        logger.info("Serving %s at http://%s:%d", names, f"[{host}]" if ":" in host else host, port)
 
 
 def listen(host: str, port: int) -> socket.socket:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # The usual 1,024 files would run out before the connections do.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4 * MAX_CONNECTIONS, hard)), hard))
     try:
         listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=_BACKLOG
         )
     except OSError as error:
         raise BlockdraftError(

@@ -1,89 +1,117 @@
-"""A model being served: whether it is ready, and how much work it has taken on."""
+"""What a server's models share: the key, the limits, the threads and the metrics."""
 
+import asyncio
 import hmac
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
-from blockdraft.generator import Generator
+from blockdraft.bundle.folder import Bundle
+from blockdraft.engines.backends import require_backend
+from blockdraft.engines.budget import ThreadBudget
+from blockdraft.errors import BlockdraftError, OptionError, as_flag, summarise, worded
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.metrics import Metrics
+from blockdraft.serving.models import Model, Models, ModelSource, named
+from blockdraft.serving.request_log import RequestLog
 from blockdraft.serving.settings import API_KEY_VARIABLE, Settings
-from blockdraft.text.directions import Directions, with_direction
-from blockdraft.text.prompt import with_any_language
 
-_WARM_UP = ("The ferry leaves at noon.", "Tickets are sold on board, and the café opens soon after.")
+logger = logging.getLogger(__name__)
 
 
 class Service:
-    """Used from one event loop, so its counts need no lock."""
+    """It is used from one event loop, so its counts need no lock."""
 
-    def __init__(self, generator: Generator, settings: Settings) -> None:
-        bundle = generator.bundle
-        # A default language becomes a default task, which a request can then replace by either.
-        settings = replace(settings, options=with_direction(bundle, settings.options))
-        self.generator, self.settings, self.metrics = generator, settings, Metrics()
-        self.name = settings.name or bundle.folder.resolve().name
-        self._aliases = {self.name, str(bundle.folder), bundle.manifest.origin.name}
-        self.max_tokens = max(
-            settings.max_tokens, settings.options.max_new_tokens or bundle.manifest.rules.max_new_tokens
-        )
+    def __init__(self, sources: Sequence[ModelSource], settings: Settings) -> None:
+        self.settings, self.metrics, self._budget = settings, Metrics(), ThreadBudget(sources[0].threads)
+        require_backend(sources[0].backend)  # This is checked before an export that could not be used.
+        self.log = RequestLog(settings.request_log) if settings.request_log else None
         self.draining = self._warm = False
         self.requests = self._inputs = 0
         self.metrics.open_requests.set_function(lambda: self.requests)
         self.metrics.open_inputs.set_function(lambda: self._inputs)
-        # Refused now, rather than at every request.
-        self._warm_up_options = generator.tasks.checked(with_any_language(bundle.manifest, settings.options))
-        self.directions = Directions(bundle, settings.options)
+        self._users, self._reloading = (
+            Counter[Model](),
+            asyncio.Lock(),
+        )  # It counts each model's open requests.
+        with ExitStack() as on_failure:
+            models = []
+            for source, bundle in named(sources).values():
+                models.append(self._load(source, bundle, is_one_of_several=len(sources) > 1))
+                on_failure.enter_context(models[-1].generator)
+            on_failure.pop_all()
+        self.models = Models(models)
 
     def warm_up(self) -> None:
-        self.generator.generate(
-            _WARM_UP,
-            replace(self._warm_up_options, max_new_tokens=min(8, self.max_tokens), min_new_tokens=None),
-        )
-        self.generator.runtime.loop.on_step = self.metrics.batch_size.observe
+        for model in self.models:
+            self._warm_up(model)
         self._warm = True
+
+    async def reload(self) -> list[str]:
+        """Switch each model that has changed or failed, one at a time, and return what there is to say.
+
+        An open request finishes on the version with which it began, and the last to do so frees it.
+        """
+        said = []
+        async with self._reloading:
+            for old in self.models:
+                try:
+                    new = await asyncio.to_thread(self._successor, old)
+                except Exception as error:  # Whatever is wrong with a new bundle, the old one must serve on.
+                    self.metrics.reloads.labels(old.name, "failed").inc()
+                    said.append(f"Could not reload {old.name}, so its old version goes on. {_cause(error)}")
+                    continue
+                if new is not None:
+                    self.models = Models([new if model is old else model for model in self.models])
+                    self._close_if_unused(old)
+                    self.metrics.reloads.labels(old.name, "loaded").inc()
+                    said.append(f"Reloaded {old.name}.")
+        return said or ["No bundle has changed."]
+
+    def close(self) -> None:
+        for model in self.models:
+            model.generator.close()
+        if self.log:
+            self.log.close()
 
     @property
     def state(self) -> str:
-        if self.generator.runtime.failure is not None:
-            return "failed"
-        return "draining" if self.draining else "ready" if self._warm else "warming up"
+        return "failed" if any(model.has_failed for model in self.models) else self._phase
+
+    def state_of(self, model: Model) -> str:
+        return "failed" if model.has_failed else self._phase
+
+    def has_key(self, header: str | None, scheme: str = "Bearer") -> bool:
+        named, _, given = (header or "").partition(" ")
+        return (key := self.settings.api_key) is None or (
+            named.lower() == scheme.lower()
+            and hmac.compare_digest(given.strip().encode("latin-1"), key.strip().encode())
+        )
 
     def authorise(self, header: str | None, scheme: str = "Bearer") -> None:
-        named, _, given = (header or "").partition(" ")
-        if (key := self.settings.api_key) and not (
-            named.lower() == scheme.lower()
-            and hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
-        ):
-            raise ApiError(
-                401,
-                f"Send the server's {API_KEY_VARIABLE} as `Authorization: {scheme} KEY`.",
-                code="invalid_api_key",
-            )
-
-    def require_name(self, name: str) -> None:
-        if name not in self._aliases:
-            raise ApiError(
-                404,
-                f"This server has the model {self.name!r} alone. Ask for that.",
-                "model",
-                "model_not_found",
-            )
+        if not self.has_key(header, scheme):
+            message = f"Send the server's {API_KEY_VARIABLE} as `Authorization: {scheme} KEY`."
+            raise ApiError(401, message, code="invalid_api_key")
 
     @contextmanager
-    def request_slot(self) -> Iterator[None]:
-        if self.state != "ready":
-            raise ApiError(503, f"The server is not ready: {self.state}. Try again, or try another.")
+    def request_slot(self) -> Iterator[Models]:
+        """Yield the models as they are now. None of them is closed until the slot is given up."""
+        if self._phase != "ready":
+            raise ApiError(503, f"The server is not ready: {self._phase}. Try again, or try another.")
         if self.requests >= self.settings.max_requests:
             raise ApiError(
                 429, f"The server has {self.requests} requests open, its limit. Try again shortly."
             )
         self.requests += 1
+        self._users.update(models := self.models)
         try:
-            yield
+            yield models
         finally:
             self.requests -= 1
+            self._users -= Counter(models)
+            for model in models:
+                self._close_if_unused(model)
 
     @contextmanager
     def input_slots(self, count: int) -> Iterator[None]:
@@ -94,3 +122,49 @@ class Service:
             yield
         finally:
             self._inputs -= count
+
+    @property
+    def _phase(self) -> str:
+        return "draining" if self.draining else "ready" if self._warm else "warming up"
+
+    def _load(self, source: ModelSource, bundle: Bundle, *, is_one_of_several: bool = False) -> Model:
+        try:
+            return Model(source, bundle, self._budget, self.settings)
+        except OptionError as error:
+            if not is_one_of_several:
+                raise
+            cause = worded(error.message, as_flag)
+            raise OptionError(
+                f"The flags apply to every model, and do not suit {source.name}. {cause}"
+            ) from error
+
+    def _warm_up(self, model: Model) -> None:
+        model.warm_up()
+        model.generator.runtime.loop.on_step = self.metrics.of(model.name).batch_size.observe
+
+    def _successor(self, old: Model) -> Model | None:
+        """A manifest holds the checksum of every file, so a bundle has changed only if that has."""
+        bundle = old.source.bundle()
+        if bundle.manifest == old.generator.bundle.manifest and not old.has_failed:
+            return None
+        new = self._load(old.source, bundle)
+        try:
+            self._warm_up(new)
+            if failure := new.generator.runtime.failure:
+                raise failure
+        except BaseException:
+            new.generator.close()
+            raise
+        return new
+
+    def _close_if_unused(self, model: Model) -> None:
+        if model not in self._users and model not in self.models:
+            asyncio.get_running_loop().run_in_executor(None, model.generator.close)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OptionError):
+        return worded(error.message, as_flag)
+    return (
+        str(error) if isinstance(error, BlockdraftError) else f"{type(error).__name__}: {summarise(error)}."
+    )

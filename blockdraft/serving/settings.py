@@ -1,14 +1,18 @@
-"""A server's limits."""
+"""A server's limits. `docs/serving.md` lists them all."""
 
 import math
 import os
+import re
 from dataclasses import dataclass, field
 
-from blockdraft.errors import Message, OptionError
+from blockdraft.errors import BlockdraftError, Message, OptionError
 from blockdraft.options import Options, require_count
 
 API_KEY_VARIABLE = "BLOCKDRAFT_API_KEY"
 BATCH_SIZE = 32
+MAX_HEADER_BYTES = 32 << 10
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z+.-]*://[^\s/*]+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,14 +20,16 @@ class Settings:
     """`options` holds a request's defaults. `blockdraft serve --help` describes the other fields."""
 
     options: Options = field(default_factory=lambda: Options(batch_size=BATCH_SIZE))
-    name: str | None = None
     max_requests: int = 128
     max_queued_inputs: int = 4096
     max_inputs: int = 1024
     max_body_bytes: int = 1 << 20
-    max_tokens: int = 1024  # A request may always ask for the default length, even if that is more.
+    max_tokens: int = 1024  # A source may always have the default length, even if that is more.
     timeout: float = 120.0
-    api_key: str | None = field(default_factory=lambda: os.environ.get(API_KEY_VARIABLE) or None, repr=False)
+    allow_origin: tuple[str, ...] = ()
+    allow_host: tuple[str, ...] = ()
+    request_log: str | None = None
+    api_key: str | None = field(default_factory=lambda: os.environ.get(API_KEY_VARIABLE), repr=False)
 
     def __post_init__(self) -> None:
         for name in ("max_requests", "max_queued_inputs", "max_inputs", "max_body_bytes", "max_tokens"):
@@ -34,3 +40,13 @@ class Settings:
             )
         if not 0 < self.timeout < math.inf:
             raise OptionError.invalid("timeout", self.timeout, "Give a positive number of seconds")
+        if wrong := next((origin for origin in self.origins if not _ORIGIN.fullmatch(origin)), None):
+            raise OptionError.invalid("allow_origin", wrong, "Give one such as https://example.org, or *")
+        if self.api_key is not None and not self.api_key.strip():
+            raise BlockdraftError(
+                f"{API_KEY_VARIABLE} is set but empty. Give it a key, or unset it to serve without one."
+            )
+
+    @property
+    def origins(self) -> set[str]:
+        return {origin.lower().removesuffix("/") for origin in self.allow_origin}

@@ -1,6 +1,7 @@
 """The answer to one input, while it is being decoded."""
 
 import math
+from bisect import bisect_left
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -107,6 +108,26 @@ class Answer:
         self._sent_ids += len(unsent.token_ids)
         self._sent_logprobs += len(unsent.logprobs)
         return replace(unsent, text=text)
+
+    def tokens_through(self, length: int) -> tuple[int, int]:
+        """Count the tokens that spell so many characters of the text so far, and their log-probabilities.
+
+        The counts do not depend on how far decoding has run ahead. The second includes each sentence's EOS.
+        """
+        tokens = logprobs = 0
+        ids = self._stream.ids
+        for output in self._joiner.outputs:
+            if length <= len(output.text):
+                ids = output.token_ids
+                break
+            length -= len(output.text)
+            tokens, logprobs = tokens + len(output.token_ids), logprobs + len(output.logprobs)
+
+        def spelt(count: int) -> int:
+            return len(self._tokenizer.decode(ids[:count]).rstrip("\ufffd"))
+
+        count = bisect_left(range(len(ids)), length, key=spelt)
+        return tokens + count, logprobs + count
 
     def spans(self, text: str) -> list[Span]:
         """Split the text of the chunks so far, or a prefix of it, into drafted and verified spans."""

@@ -11,7 +11,6 @@ from blockdraft.errors import Message, OptionError
 from blockdraft.options import Options
 from blockdraft.text.language_codes import Tag, closest
 
-_MAX_CODE = 40  # characters
 _UNCHECKED = "This bundle does not record its target language, so `{field}` was not checked."
 _ASSUMED = "The source was taken to be in {code}, since no language is detected. Give `{field}`."
 
@@ -32,6 +31,13 @@ class Chosen(NamedTuple):
     warnings: list[str]
 
 
+class Fit(NamedTuple):
+    """How well a model suits a pair. The lowest rank wins: its own task first, and then the fewest pairs."""
+
+    rank: tuple[bool, bool, int]
+    sources: list[str]
+
+
 class Directions:
     """The direction of the task in view comes first, then those of the checkpoint's other tasks."""
 
@@ -47,6 +53,20 @@ class Directions:
         self._default_source = defaults.source_lang or (languages.default_source if languages else None)
         self.sources = sorted({code for direction in self._all for code in direction.sources})
         self.targets = sorted({code for direction in self._all for code in direction.targets})
+
+    @property
+    def summary(self) -> str:
+        return f"{', '.join(self.sources) or 'any'} to {', '.join(self.targets)}"
+
+    def fit(self, source: str | None, target: str) -> Fit | None:
+        """Return None unless the model is known to write the target language, and may read the source."""
+        for each in self._all:
+            if closest(target, each.targets) and (
+                not (source and each.sources) or closest(source, each.sources)
+            ):
+                rank = each.task is not None, not each.sources, len(each.targets)
+                return Fit(rank, [Tag.of(code).language for code in each.sources])
+        return None
 
     def choose(self, source: str | None, target: str, names: tuple[str, str]) -> Chosen:
         """Return the fields that ask for this pair. `names` are the protocol's names for its two sides."""
@@ -91,8 +111,8 @@ def with_direction(bundle: Bundle, options: Options) -> Options:
         raise OptionError(reason, "source_lang" if options.source_lang else "target_lang")
     if target is None:
         return options
-    source = options.source_lang and options.source_lang[:_MAX_CODE]
-    chosen = directions.choose(source, target[:_MAX_CODE], ("source_lang", "target_lang"))
+    source = options.source_lang
+    chosen = directions.choose(source, target, ("source_lang", "target_lang"))
     is_needed = chosen.source not in directions.sources and (options.split_sentences or not options.raw)
     options = replace(options, source_lang=source if is_needed else None, target_lang=None)
     return replace(options, task=chosen.fields["task"], prefix=None) if "task" in chosen.fields else options

@@ -9,9 +9,10 @@ from langcodes import Language
 from langcodes.registry_parser import parse_registry
 from msgspec import Meta
 
+from blockdraft.options import MAX_CODE
 from blockdraft.text.sentences import iso_639_1
 
-Code = Annotated[str, Meta(max_length=40)]  # a language code in a request
+Code = Annotated[str, Meta(max_length=MAX_CODE)]  # a language code in a request
 
 _SYNONYMS = {"no": "nb", "fil": "tl"}
 _TRADITIONAL_CHINESE = {"tw", "hk", "mo"}

@@ -9,7 +9,6 @@ from blockdraft.errors import InputError, Message, OptionError
 from blockdraft.options import Options
 from blockdraft.text.language_codes import closest
 
-_MAX_CODE = 60  # characters
 _MARIAN_CODE = re.compile(r">>.{0,40}?<<")
 
 
@@ -74,7 +73,7 @@ def choices(languages: Languages) -> str:
 def _known(languages: Languages, field: str, code: str | None) -> str | None:
     if code is None or code in languages.tokens:
         return code
-    bare = bare_code(code[:_MAX_CODE])
+    bare = bare_code(code)
     if (found := closest(bare, languages.tokens)) is None:
-        raise OptionError.unknown(field, code[:_MAX_CODE], sorted(languages.tokens))
+        raise OptionError.unknown(field, code, sorted(languages.tokens))
     return found

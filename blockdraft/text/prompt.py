@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from blockdraft.bundle.manifest import NO_LANGUAGE, Manifest, Rules, Text
 from blockdraft.bundle.tasks import task_view
 from blockdraft.errors import InputError, Message, SourceTooLongError
-from blockdraft.options import MAX_CHARACTERS, Options
+from blockdraft.options import MAX_CHARACTERS, MAX_COUNT, Options
 from blockdraft.runtime.core import Runtime
 from blockdraft.runtime.search.rules import Guide
 from blockdraft.text.documents import find_marks
@@ -39,6 +39,7 @@ class Prompter:
     def __init__(self, runtime: Runtime, tokenizer: Tokenizer) -> None:
         self._manifest, self._tokenizer, self._sources = runtime.bundle.manifest, tokenizer, runtime.sources
         self._limit = runtime.capabilities.max_source_tokens
+        self.token_limit = MAX_COUNT  # No output of one source is longer, whatever its caller allows.
         self.targets = Targets(self._manifest, tokenizer, runtime.capabilities.max_new_tokens)
 
     def build(self, text: str, options: Options) -> Prompt:
@@ -90,7 +91,7 @@ class Prompter:
     def rules(self, options: Options) -> Rules:
         manifest = task_view(self._manifest, options.task, options.prefix)
         changes: dict[str, object] = {
-            "max_new_tokens": options.max_new_tokens,
+            "max_new_tokens": options.max_new_tokens and min(options.max_new_tokens, self.token_limit),
             "min_new_tokens": options.min_new_tokens,
             "no_repeat_ngram": options.no_repeat_ngram_size,
             "repetition_penalty": options.repetition_penalty,

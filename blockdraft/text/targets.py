@@ -57,11 +57,12 @@ class Targets:
         """As in `transformers`, the caller's lengths count what follows it, and the checkpoint's all."""
         ids, room = self.encode(text, rules, options), min(rules.max_new_tokens, self._limit) - 1
         if options.max_new_tokens is not None:
-            rules = replace(rules, max_new_tokens=len(ids) + options.max_new_tokens)
+            following = rules.max_new_tokens
+            rules = replace(rules, max_new_tokens=len(ids) + following)
             room = self._limit - 1
             # The end of the position table cuts an output short, but it must never outgrow the cache.
             if self._max_new_tokens < (self._manifest.model.decoder_positions or math.inf):
-                room = min(room, self._max_new_tokens - options.max_new_tokens)
+                room = min(room, self._max_new_tokens - following)
         if options.min_new_tokens is not None:
             rules = replace(rules, min_new_tokens=len(ids) + options.min_new_tokens)
         if self._tokenizer.target_unknown in self._checked(ids, room):

@@ -1,7 +1,5 @@
 """OpenAI's fields for sampling, several choices and log-probabilities, and ours for beams."""
 
-from dataclasses import replace
-
 import openai
 import pytest
 
@@ -111,7 +109,7 @@ def test_a_requests_options_replace_the_defaults_that_cannot_go_with_them(defaul
 
 
 def test_a_request_gets_the_servers_search_unless_it_has_its_own(site, monkeypatch):
-    monkeypatch.setattr(site.service, "settings", replace(site.service.settings, options=Options(**BEAMS)))
+    monkeypatch.setattr(site.model, "options", Options(**BEAMS))
     for fields, options in (({}, BEAMS), ({"num_beams": 1}, {})):
         done = complete(site, CORPUS[:2], extra_body=fields)
         assert [choice.text for choice in done.choices] == [each.text for each in hypotheses(site, **options)]

@@ -61,9 +61,10 @@ def answer_to(connection):
 
 
 def metrics(site):
+    """Return the samples of a server that has one model, by their names and their other labels."""
     families = text_string_to_metric_families(site.http.get("/metrics").text)
     return {
-        (sample.name, *sample.labels.values()): sample.value
+        (sample.name, *(value for label, value in sample.labels.items() if label != "model")): sample.value
         for family in families
         for sample in family.samples
     }
@@ -146,8 +147,8 @@ def test_32_clients_get_the_answers_of_a_serial_run(trained):
     "settings",
     [
         {"temperature": -1},
-        {"top_p": 0.5},
-        {"n": 2},
+        {"top_p": 1.5},
+        {"n": 200},
         {"logprobs": 99},
         {"length_penalty": 2},
         {"target_prefix": ["a", "b"]},
@@ -375,7 +376,11 @@ def test_an_unexpected_exception_is_a_500_that_logs_no_text(model, monkeypatch, 
             patch.setattr("blockdraft.serving.choice.Choice.take", fail)
             answer = site.http.post("/v1/completions", json={"prompt": "Hello.", "stream": stream})
         assert "failed with KeyError" in answer.text
-        eventually(lambda: 'blockdraft_requests_total{status="500"} 1' in site.http.get("/metrics").text)
+        eventually(
+            lambda: (
+                'blockdraft_requests_total{model="bundle",status="500"} 1' in site.http.get("/metrics").text
+            )
+        )
         assert complete(site, "Hello.").choices
     assert "KeyError" in caplog.text
     assert "secret" not in caplog.text + answer.text

@@ -16,7 +16,7 @@ def site(tiny):
 
 def counted(site):
     return site.service.metrics.registry.get_sample_value(
-        "blockdraft_warnings_total", {"kind": "untranslated"}
+        "blockdraft_warnings_total", {"model": "bundle", "kind": "untranslated"}
     )
 
 
@@ -25,9 +25,11 @@ def test_warnings_are_counted_by_kind_and_logged_without_the_text(tiny, caplog):
         answer = site.http.post("/v2/translate", json={"text": [SECRET] * 9, "target_lang": "DE"}).json()
         assert [each["text"] for each in answer["translations"]] == [SECRET] * 9
         assert counted(site) == 9
+        for _ in range(8):
+            site.http.post("/v1/completions", json={"prompt": SECRET})
         assert "secret" not in caplog.text + site.http.get("/metrics").text
     assert [message for message in caplog.messages if "untranslated" in message] == [
-        f"Warnings of the kind untranslated so far: {count}." for count in (1, 2, 4, 8)
+        f"Warnings of the kind untranslated so far: {count}." for count in (9, 16)
     ]
 
 

@@ -57,6 +57,9 @@ class NativeEngine(Engine):
         price = (_RUN_OVERHEAD_BYTES + program.weight_count) / (_RUN_OVERHEAD_BYTES + program.weight_bytes)
         return Quantised(NativeEngine(self.encoder, self.decoder, self._manifest, quantises=True), price)
 
+    def prepare(self) -> None:
+        self._kernels(self.decoder)
+
     def _move_slots(self, row: Row, moves: dict[int, int]) -> None:
         row.cache.move_slots([*moves.items()])
 

@@ -183,7 +183,8 @@ def _load_tokenizer(name: str, revision: str | None, config: Any) -> Any:
                 name, revision=revision, trust_remote_code=False, config=config
             )
         except (TypeError, AssertionError) as error:  # A tokenizer is given None for a missing file.
-            files = transformers.TOKENIZER_MAPPING[type(config)].vocab_files_names.values()
+            kind: Any = transformers.TOKENIZER_MAPPING[type(config)]
+            files = kind.vocab_files_names.values()
             if missing := [file for file in files if not _find_file(name, revision, file)]:
                 cause = f"{name} has no tokenizer, or only a part of one: it lacks {missing[0]}"
                 raise CheckpointError(f"{cause}. {remedy}.") from error

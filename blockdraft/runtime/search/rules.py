@@ -3,8 +3,8 @@
 A rule depends only on the tokens before a position, and a draft supplies those in advance.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import TypeVar
 
 from blockdraft.bundle.manifest import Model, Rules
@@ -33,14 +33,12 @@ class RuleBook:
         self._rules, self._vocabulary, self.eos_tokens = rules, model.target_vocabulary, rules.eos_tokens
         self.max_new_tokens = min(rules.max_new_tokens, model.decoder_positions or rules.max_new_tokens)
         self.is_cut_short = self.max_new_tokens < rules.max_new_tokens  # by the position table
-        # For each length of context, the tokens that may not follow each context.
-        self._phrases: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
         size = rules.no_source_ngram
         ngrams = (
             [tuple(source_ids[at : at + size]) for at in range(len(source_ids) - size + 1)] if size else []
         )
-        for phrase in (*rules.banned_phrases, *ngrams):
-            self._phrases[len(phrase) - 1][phrase[:-1]].append(phrase[-1])
+        tables = _shared_table(rules.banned_phrases), _table(ngrams)
+        self._phrases = [table for table in tables if table]
         self._biases: dict[int, dict[tuple[int, ...], list[tuple[int, float]]]] = {}  # keyed alike
         for phrase, bias in rules.sequence_bias or ():
             self._biases.setdefault(len(phrase) - 1, {}).setdefault(phrase[:-1], []).append(
@@ -87,8 +85,8 @@ class RuleBook:
             banned += rules.eos_tokens
         if generated == (len(self.prefix) or int(rules.forced_bos is not None)):
             banned += rules.suppressed_at_start
-        if self._phrases:
-            banned += _following(self._phrases, history)
+        for table in self._phrases:
+            banned += _following(table, history)
         if rules.no_repeat_ngram > 0:
             banned += _repeats(history, rules.no_repeat_ngram)
         return banned
@@ -125,6 +123,17 @@ class RuleBook:
                 histories.append([*histories[parent], token])
                 self.add_node(tree, histories[-1], parent)
         return tree
+
+
+def _table(phrases: Iterable[tuple[int, ...]]) -> dict[int, dict[tuple[int, ...], list[int]]]:
+    """For each length of context, list the tokens that may not follow each context."""
+    table: dict[int, dict[tuple[int, ...], list[int]]] = {}
+    for phrase in phrases:
+        table.setdefault(len(phrase) - 1, {}).setdefault(phrase[:-1], []).append(phrase[-1])
+    return table
+
+
+_shared_table = lru_cache(8)(_table)  # All of a call's sources have the same bans, which can be large.
 
 
 def _following(table: Mapping[int, Mapping[tuple[int, ...], list[Entry]]], history: list[int]) -> list[Entry]:

@@ -36,11 +36,11 @@ def add_page(app: FastAPI, service: Service) -> None:
         return await page_file("page.html")
 
     @app.get("/page/model")
-    def page_model(
-        request: Request,
-    ) -> dict[str, Any]:  # It runs in a thread, since it may read a vocabulary.
+    def page_model(request: Request, name: str | None = None) -> dict[str, Any]:
+        """It runs in a thread, since it may read a vocabulary. An unknown name gets the first model."""
         service.authorise(request.headers.get("authorization"))
-        return describe(service)
+        models = {model.name: model for model in service.models}
+        return describe(models.get(name or "") or next(iter(models.values()))) | {"models": list(models)}
 
     @app.get("/page/{name}")
     async def page_file(name: str) -> Response:

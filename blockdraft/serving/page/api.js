@@ -9,8 +9,8 @@ export class ApiError extends Error {
   }
 }
 
-export async function fetchModel(key, signal) {
-  const response = await send("page/model", key, { signal });
+export async function fetchModel(name, key, signal) {
+  const response = await send(`page/model?name=${encodeURIComponent(name)}`, key, { signal });
   return connected(response.json(), signal);
 }
 

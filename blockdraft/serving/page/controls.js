@@ -39,9 +39,11 @@ export class Controls {
     return [taskName(task), byId("option-summary").textContent];
   }
 
-  /** Offer the model's choices. Those on show stay chosen if it has them, whatever its defaults are. */
-  offer(model) {
-    const before = this.model ? SELECTS.map(id => byId(id).value) : [];
+  /** Offer the model's choices. Unless it is a new choice, those on show stay chosen if it has them. */
+  offer(model, isNewChoice) {
+    const before = isNewChoice ? [] : SELECTS.map(id => byId(id).value);
+    if (isNewChoice && this.model) for (const id of AUTOMATIC) delete this.#clicked[id];
+    fill("model", model.models.map(name => new Option(name, name, false, name === model.name)));
     const { languages, defaults, tasks } = (this.model = model);
     document.title = `${model.name} · Blockdraft`;
     byId("model-name").textContent = model.name;
@@ -76,6 +78,7 @@ export class Controls {
   request() {
     const beams = Number(byId("num_beams").value);
     return {
+      model: this.model.name,
       prompt: byId("prompt").value,
       ...this.task.fields,
       ...this.#clicked,

@@ -6,18 +6,18 @@ from blockdraft.bundle.formats import has_full_verifier, is_current
 from blockdraft.bundle.manifest import NO_LANGUAGE, Manifest, bare_code
 from blockdraft.bundle.tasks import task_view
 from blockdraft.options import Options
+from blockdraft.serving.models import Model
 from blockdraft.serving.page.examples import ARTICLE, SENTENCES
-from blockdraft.serving.service import Service
 from blockdraft.text.sentences import iso_639_1
 
 _SHOWN_DEFAULTS = ("num_beams", "raw", "split_sentences", "protect", "truncate")
 
 
-def describe(service: Service) -> dict[str, Any]:
-    generator, defaults = service.generator, service.settings.options
+def describe(model: Model) -> dict[str, Any]:
+    generator, defaults = model.generator, model.options
     manifest = generator.bundle.manifest
     languages = _languages(task_view(manifest, defaults.task, defaults.prefix), defaults)
-    positions = manifest.model.decoder_positions or service.max_tokens
+    positions = manifest.model.decoder_positions or model.max_tokens
     tasks = [
         _introduction(view, languages["source"] if languages else None)
         | {
@@ -29,14 +29,14 @@ def describe(service: Service) -> dict[str, Any]:
         for fields, view in _tasks(manifest, defaults)
     ]
     return {
-        "name": service.name,
+        "name": model.name,
         "checkpoint": manifest.origin.name,
         "parameters": manifest.model.parameters,
         "precision": generator.precision,
         "has_trained_drafter": manifest.drafter is not None,
         "has_beams": has_full_verifier(manifest),
         "max_source_tokens": generator.runtime.capabilities.max_source_tokens,
-        "max_tokens": min(service.max_tokens, positions),
+        "max_tokens": min(model.max_tokens, positions),
         "languages": languages,
         "tasks": tasks,
         "defaults": {name: getattr(defaults, name) for name in _SHOWN_DEFAULTS}

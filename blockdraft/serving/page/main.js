@@ -17,12 +17,14 @@ const form = () => JSON.stringify([controls.heading, controls.request()]);
 
 /** The server may have been restarted with another model or other defaults, so every run asks again. */
 async function describe(signal) {
-  const model = await fetchModel(controls.key, signal);
+  const name = byId("model").value, isNewChoice = name !== controls.model?.name;
+  const model = await fetchModel(name, controls.key, signal);
+  if (name !== byId("model").value) return; // Another model has been chosen meanwhile.
   byId("unlock").hidden = true;
   if (JSON.stringify(model) === JSON.stringify(controls.model)) return;
-  const before = controls.model && String(controls.heading);
-  controls.offer(model);
-  if (before && before !== String(controls.heading)) {
+  const before = !isNewChoice && String([name, controls.heading]);
+  controls.offer(model, isNewChoice);
+  if (before && before !== String([model.name, controls.heading])) {
     throw new Problem("The server has changed, and so have the choices here. Check them, then run again.");
   }
 }
@@ -103,6 +105,10 @@ function askForKey() {
 }
 
 byId("form").addEventListener("input", markChanges);
+byId("model").addEventListener("change", () => {
+  report(null);
+  describe().then(markChanges, report);
+});
 byId("form").addEventListener("submit", event => {
   event.preventDefault();
   run();

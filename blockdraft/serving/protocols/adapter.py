@@ -8,6 +8,7 @@ from starlette import requests
 from starlette.responses import JSONResponse, Response
 
 from blockdraft.serving.errors import ApiError
+from blockdraft.serving.models import Model, Models
 from blockdraft.serving.protocol import CompletionRequest
 from blockdraft.serving.service import Service
 from blockdraft.text.documents import Reader
@@ -15,21 +16,32 @@ from blockdraft.text.documents import Reader
 Part = dict[str, Any]  # This is a choice or a piece of one, as `Choice` makes it.
 Usage = dict[str, int]
 
+LANGUAGE_FIELDS = ("source_lang", "target_lang")
+
 
 class Adapter(ABC):
     """An adapter reads and answers one request. Its methods may be called outside the event loop."""
 
+    protocol: ClassVar[str]  # The request log calls it so.
     scheme: ClassVar[str] = "Bearer"  # The Authorization header starts with this.
     renamed: Mapping[str, str] = {}  # These are the protocol's own names for fields of `CompletionRequest`.
 
-    def __init__(self, service: Service, http: requests.Request, body: bytes) -> None:
-        self.service = service
+    request: CompletionRequest
+    model: Model  # `parse` chooses this.
+
+    def __init__(self, service: Service, models: Models, request_id: str) -> None:
+        self.service, self.models, self.id = service, models, request_id
         self.warnings: list[str] = []  # These concern the whole request, so each choice repeats them.
         self.reader: Reader | None = None  # A protocol sets this if it has its own rules for cutting prompts.
-        self.request = self.parse(http, body)
 
     @abstractmethod
     def parse(self, http: requests.Request, body: bytes) -> CompletionRequest: ...
+
+    def with_model(self, request: CompletionRequest) -> CompletionRequest:
+        """Choose the model by the request's own fields."""
+        asked = request.model, request.source_lang, request.target_lang
+        self.model, request.source_lang = self.models.choose(*asked, request.prompts, LANGUAGE_FIELDS)
+        return request
 
     @abstractmethod
     def response(self, choices: list[Part], usage: Usage) -> Response:

@@ -30,17 +30,6 @@ _NEUTRAL: Neutral = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-_WITHOUT_EFFECT = (
-    "metadata",
-    "parallel_tool_calls",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-)
 _OTHER_MESSAGES = "The model reads the last user message alone. The other `messages` had no effect."
 
 
@@ -66,12 +55,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
 
 class ChatAdapter(CompletionsAdapter):
+    protocol = "chat"
     id_prefix, whole_object, streamed_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     renamed: Mapping[str, str] = {"prompt": "messages", "logprobs": "top_logprobs"}
 
     def parse(self, http: requests.Request, body: bytes) -> CompletionRequest:
         chat, fields = separated(without_neutral(json_fields(body), _NEUTRAL), _Chat)
-        fields = {name: value for name, value in fields.items() if name not in _WITHOUT_EFFECT}
         self._alternatives, self._begun = chat.top_logprobs, set[int]()
         if chat.max_completion_tokens:
             fields["max_tokens"] = chat.max_completion_tokens
@@ -81,7 +70,7 @@ class ChatAdapter(CompletionsAdapter):
         if len(chat.messages) > 1:
             self.warnings.append(_OTHER_MESSAGES)
         logprobs = chat.top_logprobs if chat.logprobs else chat.logprobs
-        return to_request(fields | {"prompt": _input(chat.messages), "logprobs": logprobs})
+        return self.with_model(to_request(fields | {"prompt": _input(chat.messages), "logprobs": logprobs}))
 
     def response(self, choices: list[Part], usage: Usage) -> Response:
         return super().response(

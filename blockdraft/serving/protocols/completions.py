@@ -1,7 +1,6 @@
 """OpenAI's completions API, whose request and choices are our own."""
 
 import time
-import uuid
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, ClassVar
@@ -13,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import json_fields
+from blockdraft.serving.models import Model
 from blockdraft.serving.protocol import CompletionRequest, to_request
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
 from blockdraft.serving.service import Service
@@ -20,34 +20,37 @@ from blockdraft.serving.service import Service
 
 def add_routes(app: FastAPI, service: Service) -> None:
     Endpoint(service, CompletionsAdapter).add_to(app, "/v1/completions")
-    languages = service.generator.bundle.manifest.text.languages
-    card = {
-        "id": service.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "blockdraft",
-        "languages": sorted(languages.tokens) if languages else [],
-    }
 
     @app.get("/v1/models")
     async def models(http: requests.Request) -> dict[str, Any]:
         service.authorise(http.headers.get("authorization"))
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(map(_card, service.models))}
 
     @app.get("/v1/models/{name:path}")
     async def model(http: requests.Request, name: str) -> dict[str, Any]:
         service.authorise(http.headers.get("authorization"))
-        service.require_name(name)
-        return card
+        return _card(service.models.named(name))
+
+
+def _card(model: Model) -> dict[str, Any]:
+    languages = model.generator.bundle.manifest.text.languages
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "blockdraft",
+        "languages": sorted(languages.tokens) if languages else [],
+    }
 
 
 class CompletionsAdapter(Adapter):
+    protocol = "completions"
     id_prefix: ClassVar[str] = "cmpl"
     whole_object: ClassVar[str] = "text_completion"
     streamed_object: ClassVar[str] = "text_completion"
 
     def parse(self, http: requests.Request, body: bytes) -> CompletionRequest:
-        return to_request(json_fields(body))
+        return self.with_model(to_request(json_fields(body)))
 
     def response(self, choices: list[Part], usage: Usage) -> Response:
         return JSONResponse(self.head | {"choices": choices, "usage": usage})
@@ -65,8 +68,8 @@ class CompletionsAdapter(Adapter):
     @cached_property
     def head(self) -> dict[str, Any]:
         return {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{self.id}",
             "object": self.streamed_object if self.request.stream else self.whole_object,
             "created": int(time.time()),
-            "model": self.service.name,
+            "model": self.model.name,
         }

@@ -11,7 +11,15 @@ from starlette.responses import JSONResponse, Response
 from blockdraft.bundle.tasks import task_view
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
-from blockdraft.serving.fields import converted, form_fields, json_fields, separated, typed, without_neutral
+from blockdraft.serving.fields import (
+    Neutral,
+    converted,
+    form_fields,
+    json_fields,
+    separated,
+    typed,
+    without_neutral,
+)
 from blockdraft.serving.protocol import CompletionRequest, plain_request
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage, remarks
 from blockdraft.serving.service import Service
@@ -25,6 +33,12 @@ _RENAMED = {
     "target_lang": "tgt_lang",
     "truncate": "truncation",
 }
+_NEUTRAL: Neutral = {
+    **dict.fromkeys(("details", "decoder_input_details", "return_full_text", "return_tensors"), (False,)),
+    "return_text": (True,),
+    "watermark": (False,),
+}
+_LANGUAGE_FIELDS = ("src_lang", "tgt_lang")
 _SAMPLING = ("temperature", "top_k", "top_p")
 
 
@@ -42,6 +56,7 @@ class _Nested(Struct):
 class _Parameters(Struct):
     """The parameters that `transformers` spells or means differently. Any other is a field of ours."""
 
+    model: str | None = None  # This is our own, and the path may name the model instead.
     src_lang: Code | None = None
     tgt_lang: Code | None = None
     truncation: bool | Literal["do_not_truncate", "longest_first", "only_first"] | None = None
@@ -51,25 +66,32 @@ class _Parameters(Struct):
     min_length: Annotated[int, Meta(ge=0)] | None = None
     num_return_sequences: int | None = None
     do_sample: bool | None = None
-    use_cache: bool | None = None  # This changes no output.
+    use_cache: bool | None = None  # This and the next change no output.
+    wait_for_model: bool | None = None
+    clean_up_tokenization_spaces: bool | None = None
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    Endpoint(service, HuggingFaceAdapter).add_to(app, "/")
+    for path in ("/", "/models/{name:path}"):
+        Endpoint(service, HuggingFaceAdapter).add_to(app, path)
 
 
 class HuggingFaceAdapter(Adapter):
+    protocol = "huggingface"
     renamed: Mapping[str, str] = {"prompt": "inputs", **_RENAMED}
 
     def parse(self, http: requests.Request, body: bytes) -> CompletionRequest:
         message = converted(json_fields(body), _Body)
-        query = {name: typed(value) for name, value in form_fields(http.scope["query_string"])}
+        texts = [message.inputs] if isinstance(message.inputs, str) else message.inputs
         nested, outer = separated(message.parameters or {}, _Nested)
-        cleans = self.service.generator.bundle.manifest.text.clean_up_spaces
-        given = query | outer | nested.generate_parameters
-        own, fields = separated(
-            without_neutral(given, {"clean_up_tokenization_spaces": (cleans,)}), _Parameters
+        given = typed(form_fields(http.scope["query_string"])) | outer | nested.generate_parameters
+        own, fields = separated(without_neutral(given, _NEUTRAL), _Parameters)
+        name = http.path_params.get("name", own.model)
+        self.model, own.src_lang = self.models.choose(
+            name, own.src_lang, own.tgt_lang, texts, _LANGUAGE_FIELDS
         )
+        cleans = self.model.generator.bundle.manifest.text.clean_up_spaces
+        without_neutral(given, {"clean_up_tokenization_spaces": (cleans,)})
         self._is_batch, self._names_language = isinstance(message.inputs, list), bool(own.tgt_lang)
         ours = {
             "n": own.num_return_sequences,
@@ -79,7 +101,7 @@ class HuggingFaceAdapter(Adapter):
         }
         fields = self._with_sampling(fields, own.do_sample) | self._languages(own, fields)
         return plain_request(
-            [message.inputs] if isinstance(message.inputs, str) else message.inputs,
+            texts,
             fields | {name: value for name, value in ours.items() if value is not None},
         )
 
@@ -94,14 +116,12 @@ class HuggingFaceAdapter(Adapter):
     def _length(self, end: str, new_tokens: int | None, length: int | None) -> int | None:
         if new_tokens is not None or length is None:
             return new_tokens
-        if length > (most := self.service.max_tokens + 1):
-            raise ApiError(400, f"`{end}_length` is {length}. Give at most {most}.")
         self.renamed = {**self.renamed, f"{end}_tokens": f"{end}_length"}
         return max(length - 1, 0)
 
     def _with_sampling(self, fields: dict[str, Any], do_sample: bool | None) -> dict[str, Any]:
         """As in `transformers`, a temperature alone does not start sampling."""
-        server = self.service.settings.options
+        server = self.model.options
         if server.samples if do_sample is None else do_sample:
             return {"temperature": server.temperature or 1.0} | fields if do_sample else fields
         if unused := [f"`{name}`" for name in _SAMPLING if name in fields]:
@@ -115,15 +135,15 @@ class HuggingFaceAdapter(Adapter):
             return {}
         if fields.keys() & {"task", "prefix"}:
             raise ApiError(400, "`tgt_lang` chooses the task. Leave it out, or else `task` and `prefix`.")
-        chosen = self.service.directions.choose(own.src_lang, own.tgt_lang, ("src_lang", "tgt_lang"))
+        chosen = self.model.directions.choose(own.src_lang, own.tgt_lang, _LANGUAGE_FIELDS)
         self.warnings += chosen.warnings
         return chosen.fields
 
     def _keys(self) -> list[str]:
         """The two tasks' requests look the same, so where the model could do either, both keys are given."""
         names_task = self.request.task is not None or self.request.prefix is not None
-        asked = self.request if names_task else self.service.settings.options
-        view = task_view(self.service.generator.bundle.manifest, asked.task, asked.prefix)
+        asked = self.request if names_task else self.model.options
+        view = task_view(self.model.generator.bundle.manifest, asked.task, asked.prefix)
         # A multilingual model that is given no language may have been tuned to summarise, as mBART often is.
         is_unsure = view.text.languages and not view.purpose.target_language
         if self._names_language or (view.purpose.kind == "translation" and not is_unsure):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from importlib.metadata import version
+from itertools import product
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -15,6 +16,7 @@ from blockdraft.serving.body import require_inputs
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import converted, json_fields, separated
+from blockdraft.serving.models import Model, Models
 from blockdraft.serving.protocol import CompletionRequest, plain_request
 from blockdraft.serving.protocols import tensors
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
@@ -27,10 +29,12 @@ _JSON_LENGTH = "Inference-Header-Content-Length"
 _Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
-class _TensorParameters(Struct, forbid_unknown_fields=True):
+class _TensorParameters(Struct):
+    """Any further parameter, such as `content_type`, only tells a client how to read the tensor."""
+
     binary_data_size: _Size | None = None  # Only an input has this.
     binary_data: bool | None = None  # Only an output has this.
-    content_type: Literal["str"] | None = None  # MLServer's clients send this.
+    classification: Literal[0] = 0
 
 
 class _Input(Struct, forbid_unknown_fields=True):
@@ -51,7 +55,8 @@ class _Body(Struct, forbid_unknown_fields=True):
     outputs: list[_Output] | None = None
     id: str | None = None
     parameters: dict[str, Any] | None = None
-    model_name: str | None = None  # This is ignored, since the path names the model.
+    model_name: str | None = None  # This and the next are ignored, since the path names the model.
+    model_version: str | None = None
 
 
 class _Parameters(Struct):
@@ -60,6 +65,8 @@ class _Parameters(Struct):
     binary_data_output: bool = False
     timeout: _Size = 0  # Triton counts in microseconds.
     # These change nothing for a model without state.
+    content_type: str = ""
+    headers: Any = None
     priority: int = 0
     sequence_id: int | str = 0
     sequence_start: bool = False
@@ -74,41 +81,54 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v2/health/live")
     async def live() -> Response:
-        return _health(service.state != "failed")
+        is_live = service.state != "failed"
+        return _health(is_live, live=is_live)
 
     @app.get("/v2/health/ready")
-    async def ready(http: requests.Request) -> Response:
-        _require_model(service, http)
-        return _health(service.state == "ready")
+    async def ready() -> Response:
+        # The specification names the field `live`, and KServe's client reads `ready`.
+        return _health(is_ready := service.state == "ready", live=service.state != "failed", ready=is_ready)
+
+    async def model_ready(http: requests.Request) -> Response:
+        """A probe that knows the name needs no key. Any other does, since a refusal lists the names."""
+        try:
+            model = _model(service.models, http)
+        except ApiError:
+            service.authorise(http.headers.get("authorization"))
+            raise
+        is_ready = service.state_of(model) == "ready"
+        return _health(is_ready, name=http.path_params["name"], ready=is_ready)
 
     async def metadata(http: requests.Request) -> dict[str, Any]:
         service.authorise(http.headers.get("authorization"))
-        _require_model(service, http)
+        name = _model(service.models, http).name
         text = {"datatype": "BYTES", "shape": [-1]}
-        model = {"name": service.name, "versions": [_VERSION], "platform": "blockdraft"}
+        model = {"name": name, "versions": [_VERSION], "platform": "blockdraft"}
         return model | {"inputs": [{"name": _INPUT, **text}], "outputs": [{"name": _OUTPUT, **text}]}
 
     async def config(http: requests.Request) -> dict[str, Any]:
         service.authorise(http.headers.get("authorization"))
-        _require_model(service, http)
+        name = _model(service.models, http).name
         text = {"data_type": "TYPE_STRING", "dims": [-1]}
-        model = {"name": service.name, "platform": "blockdraft", "backend": "blockdraft", "max_batch_size": 0}
+        model = {"name": name, "platform": "blockdraft", "backend": "blockdraft", "max_batch_size": 0}
         return model | {"input": [{"name": _INPUT, **text}], "output": [{"name": _OUTPUT, **text}]}
 
     # A name that may hold slashes matches every longer path too, so those come first.
-    model = "/v2/models/{name:path}" if "/" in service.name else "/v2/models/{name}"
-    for path in (model + "/versions/{version}", model):
+    paths = "/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"
+    for path in paths:
         Endpoint(service, KServeAdapter).add_to(app, f"{path}/infer")
-        app.add_api_route(f"{path}/ready", ready)
-        app.add_api_route(f"{path}/config", config)
-        app.add_api_route(path, metadata)
+    for (ending, route), path in product(
+        (("/ready", model_ready), ("/config", config), ("", metadata)), paths
+    ):
+        app.add_api_route(path + ending, route)
 
 
 class KServeAdapter(Adapter):
+    protocol = "kserve"
     renamed: Mapping[str, str] = {"prompt": _INPUT}
 
     def parse(self, http: requests.Request, body: bytes) -> CompletionRequest:
-        _require_model(self.service, http)
+        self.model = _model(self.models, http)
         end = _json_length(http, body)
         message = converted(json_fields(body[:end]), _Body)
         if [tensor.name for tensor in message.inputs] != [_INPUT]:
@@ -134,12 +154,11 @@ class KServeAdapter(Adapter):
             "shape": self._shape + [each] * (each > 1),
         }
         message: dict[str, Any] = {
-            "model_name": self.service.name,
+            "model_name": self.model.name,
             "model_version": _VERSION,
+            "id": self.id if self._id is None else self._id,
             "outputs": [output],
         }
-        if self._id is not None:
-            message["id"] = self._id
         warnings = [
             f"Output {choice['index']}: {text}" for choice in choices for text in choice.get("warnings", ())
         ]
@@ -173,15 +192,16 @@ class KServeAdapter(Adapter):
         return tensors.from_json(tensor.data, tensor.shape)
 
 
-def _health(is_well: bool) -> Response:
+def _health(is_well: bool, **fields: object) -> Response:
     """The protocol says false with a status of 4xx."""
-    return Response(status_code=200 if is_well else 400)
+    return JSONResponse(fields, 200 if is_well else 400)
 
 
-def _require_model(service: Service, http: requests.Request) -> None:
-    service.require_name(http.path_params.get("name", service.name))
+def _model(models: Models, http: requests.Request) -> Model:
+    model = models.named(http.path_params["name"])
     if http.path_params.get("version", _VERSION) != _VERSION:
         raise ApiError(404, f"This model has version {_VERSION} alone. Ask for that, or for none.")
+    return model
 
 
 def _json_length(http: requests.Request, body: bytes) -> int:

@@ -65,6 +65,8 @@ def reference(site, text, **options):
 
 
 def set_server(site, monkeypatch, **settings):
+    if "options" in settings:
+        monkeypatch.setattr(site.model, "options", settings["options"])
     monkeypatch.setattr(site.service, "settings", replace(site.service.settings, **settings))
 
 

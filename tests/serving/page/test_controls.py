@@ -29,7 +29,8 @@ TASKS = {
 
 @pytest.fixture(scope="module")
 def t5(tiny):
-    with running(tiny("t5", max_length=14, config={"task_specific_params": TASKS}).bundle) as site:
+    bundle = tiny("t5", max_length=14, config={"task_specific_params": TASKS}).bundle
+    with running(bundle, allow_origin=("*",)) as site:  # One test sends it another server's page.
         yield site
 
 

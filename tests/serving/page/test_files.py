@@ -46,6 +46,6 @@ def test_the_example_suits_the_model(site, monkeypatch, purpose, kind, example):
     manifest = site.generator.bundle.manifest
     changed = structs.replace(manifest, purpose=purpose, text=structs.replace(manifest.text, languages=None))
     monkeypatch.setattr(site.generator, "bundle", replace(site.generator.bundle, manifest=changed))
-    task = describe(site.service)["tasks"][0]
+    task = describe(site.model)["tasks"][0]
     assert task["kind"] == kind
     assert task["example"] == example

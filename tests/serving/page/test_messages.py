@@ -137,7 +137,8 @@ def test_a_stopped_server_gives_a_plain_message_and_the_text_stays(page, tiny, m
         hold_plain_run(site, monkeypatch)
         start(page, CORPUS[0])
         expect(page.locator("#drafted-text")).to_have_text(expected)
-        site.server.should_exit = True
+        for _ in range(2):
+            site.server.handle_exit(signal.SIGTERM, None)
         assert outcome(page).startswith("There is no connection to the server.")
     assert outputs(page) == [expected, ""]
     expect(page.locator("#timing")).to_be_hidden()

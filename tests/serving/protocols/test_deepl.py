@@ -88,7 +88,6 @@ def test_tags_are_protected_and_ignored_elements_kept(site):
     [
         ({"formality": "more"}, "`formality`.*prefer_more"),
         ({"glossary": "abc", "source_lang": "EN"}, "`glossary_id`"),
-        ({"context": "Boats."}, "`context`"),
         ({"custom_instructions": ["Rhyme."]}, "`custom_instructions`"),
         ({"model_type": "quality_optimized"}, "`model_type`"),
         ({"target_lang": "JA"}, "`target_lang` 'JA'. Choose from: de, fr"),

@@ -77,7 +77,8 @@ def test_a_long_input_needs_truncation(site):
         {"clean_up_tokenization_spaces": False},
         {"max_length": 99999},
         {"min_length": 9, "max_new_tokens": 3},
-        {"num_return_sequences": 2},
+        {"num_return_sequences": 200},
+        {"return_full_text": True},
         {"num_beam_groups": 2},
         {"logprobs": 1},
     ],
@@ -91,4 +92,4 @@ def test_the_client_shows_other_errors(site):
     with pytest.raises(HfHubHTTPError, match="Bearer KEY"):
         client(site, key="wrong").translation(TEXT)
     with pytest.raises(HfHubHTTPError, match=r"\nNot Found. Use POST /\."):
-        client(site, "/models/t5").translation(TEXT)
+        client(site, "/pipeline/t5").translation(TEXT)

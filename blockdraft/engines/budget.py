@@ -1,0 +1,54 @@
+"""One budget of threads for several models."""
+
+import threading
+import time
+from collections import defaultdict
+from functools import cached_property
+from typing import Any
+
+from blockdraft.engines.native.program import new_pool
+from blockdraft.engines.threads import available_threads
+from blockdraft.options import MAX_THREADS, require_count
+
+
+class ThreadBudget:
+    """Models that share one take turns, and each has all of the threads during its turn.
+
+    The next turn goes to the busy model that has had least time. So they share time and not passes, and a
+    small model runs many passes for each of a large one's.
+    """
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = available_threads() if threads is None else threads
+        require_count("threads", self.threads, MAX_THREADS)
+        # Long sources are encoded beside the turns, but only one at a time in each length class.
+        self.encoding = defaultdict[int, threading.Lock](threading.Lock)
+        self._changed, self._seconds = threading.Condition(), dict[object, float]()  # Each key is busy.
+        self._holder: object = None
+        self._since = 0.0
+
+    @cached_property
+    def pool(self) -> Any:
+        """Return the fused engine's threads, or None if that is not built."""
+        return new_pool(self.threads)
+
+    def take_turn(self, model: object) -> None:
+        """End the model's turn, if it has one, and wait for its next."""
+        with self._changed:
+            seconds = self._seconds
+            seconds.setdefault(model, min(seconds.values(), default=0.0))  # Idle time is not saved up.
+            self._end_turn(model)
+            self._changed.wait_for(lambda: self._holder is None and seconds[model] == min(seconds.values()))
+            self._holder, self._since = model, time.perf_counter()
+
+    def leave(self, model: object) -> None:
+        """Call this when the model has nothing more to do."""
+        with self._changed:
+            self._end_turn(model)
+            self._seconds.pop(model, None)
+
+    def _end_turn(self, model: object) -> None:
+        if self._holder is model:
+            self._seconds[model] += time.perf_counter() - self._since
+            self._holder = None
+            self._changed.notify_all()
