@@ -30,6 +30,7 @@ from blockdraft.text.tokenizer import LONG_TEXT
 from blockdraft.windows import windows
 
 Input = TypeVar("Input")
+Value = TypeVar("Value")
 
 
 class Generator:
@@ -126,21 +127,24 @@ class Generator:
         streamed: bool = False,
         spelling: Spelling = as_flag,
         on_source: Callable[[], None] = lambda: None,
+        on_answer: Callable[[Answer], None] = lambda answer: None,
         separated: bool = False,
         reader: Reader | None = None,
     ) -> Submission:
         """Tokenise several inputs, to be awaited together. Their messages name options in this `spelling`.
 
-        Another thread calls `on_source` for each beam or sample of each input or sentence. It may raise, to
-        refuse them all. If `separated`, each hypothesis is an answer of the submission.
+        Another thread calls `on_source` for each beam or sample of each sentence, and `on_answer` after each
+        input. Either may raise, to refuse them all. If `separated`, each hypothesis is an answer of its own.
         """
 
         def answer_for(text: str, own: Options, hook: Callable[[], None]) -> Answer:
-            return self._or_error(partial(self.tasks.from_text, on_source=hook, reader=reader), text, own)
+            answer = self._or_error(partial(self.tasks.from_text, on_source=hook, reader=reader), text, own)
+            for each in (answer, *answer.others):
+                each.spelling = spelling
+            on_answer(answer)
+            return answer
 
         prepared = await self._tokenise(texts, options, answer_for, on_source)
-        for answer in (each for first in prepared for each in (first, *first.others)):
-            answer.spelling = spelling
         if separated:
             prepared = [answer for first in prepared for answer in first.separated()]
         return Submission(prepared, self.runtime, streamed=streamed)
@@ -165,16 +169,20 @@ class Generator:
         task: Callable[[str, Options, Callable[[], None]], Answer],
         on_source: Callable[[], None] = lambda: None,
     ) -> list[Answer]:
-        """This works in a thread, which stops at the next source once the caller has been cancelled."""
+        """This works in a thread, which stops at the next text or source once the caller has been cancelled."""
         abandoned = threading.Event()
 
-        def check() -> None:
+        def unless_abandoned(then: Callable[[], Value]) -> Value:
             if abandoned.is_set():
                 raise BlockdraftError("Cancelled.")
-            on_source()
+            return then()
 
         def answers() -> list[Answer]:
-            return [task(*pair, check) for pair in with_own_options(texts, self.tasks.checked(options))]
+            pairs, hook = (
+                with_own_options(texts, self.tasks.checked(options)),
+                partial(unless_abandoned, on_source),
+            )
+            return [unless_abandoned(partial(task, *pair, hook)) for pair in pairs]
 
         is_long = sum(20 + len(str(text)) for text in texts) + len(repr(options)) > LONG_TEXT
         pool = long_text_pool(os.getpid()) if is_long else None

@@ -1,15 +1,19 @@
 """A real server in a thread of the test, on loopback."""
 
+import json
+import socket
 import threading
 import time
 from contextlib import closing, contextmanager
+from http.client import HTTPResponse
+from itertools import zip_longest
 from types import SimpleNamespace
 
 import httpx
 import openai
 
 from blockdraft.serving.models import ModelSource
-from blockdraft.serving.server import Server, listen
+from blockdraft.serving.server import Hangups, Server, listen
 from blockdraft.serving.service import Service
 from blockdraft.serving.settings import Settings
 
@@ -21,6 +25,25 @@ def eventually(condition, seconds=60):
         time.sleep(0.01)
 
 
+def exchange(port, request):
+    """Send these bytes, and return the answer's status and body."""
+    with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
+        connection.sendall(request)
+        (response := HTTPResponse(connection)).begin()
+        return response.status, response.read()
+
+
+def posted(path, body, **headers):
+    """Return a POST as bytes. A body that is not bytes is sent as JSON."""
+    body = body if isinstance(body, bytes) else json.dumps(body, ensure_ascii=False).encode()
+    headers = {"Host": "localhost", "Content-Length": len(body)} | headers
+    lines = [
+        f"POST {path} HTTP/1.1",
+        *(f"{name.replace('_', '-')}: {value}" for name, value in headers.items()),
+    ]
+    return "\r\n".join([*lines, "", ""]).encode() + body
+
+
 def clients(port, key="unused"):
     url = f"http://127.0.0.1:{port}"
     official = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=60)
@@ -28,15 +51,18 @@ def clients(port, key="unused"):
 
 
 @contextmanager
-def running(*bundles, held=False, backend="auto", name=None, **settings):
+def running(*bundles, held=False, backend="auto", names=(), **settings):
     """While `gate` is clear, the first model's verifier waits."""
     gate, faults = threading.Event(), []
-    sources = [ModelSource(str(bundle), backend, threads=1, name=name) for bundle in bundles]
+    sources = [
+        ModelSource(str(bundle), backend, threads=1, name=name)
+        for bundle, name in zip_longest(bundles, names)
+    ]
     with closing(Service(sources, Settings(**settings))) as service, listen("127.0.0.1", 0) as listener:
         generator = (model := next(iter(service.models))).generator
         score = generator.runtime.loop.verifier.score
         generator.runtime.loop.verifier.score = lambda *arguments: gate.wait(60) and score(*arguments)
-        server, port = Server(service), listener.getsockname()[1]
+        server, port = Server(service, hangups := Hangups()), listener.getsockname()[1]
 
         def serve():
             try:
@@ -55,6 +81,7 @@ def running(*bundles, held=False, backend="auto", name=None, **settings):
                 http=http,
                 port=port,
                 gate=gate,
+                hangups=hangups,
                 service=service,
                 model=model,
                 generator=generator,

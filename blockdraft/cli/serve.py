@@ -81,7 +81,7 @@ def serve(
     from blockdraft.serving.server import Hangups, Server, listen
     from blockdraft.serving.service import Service
 
-    with closing(Hangups()) as hangups:
+    with Hangups().handled() as hangups:
         with listen(host, port) as listener:  # A busy port is refused before any model is loaded.
             if not replicas:
                 with closing(Service([ModelSource(**model) for model in models], settings)) as service:

@@ -25,14 +25,6 @@ async def read_body(request: Request, settings: Settings) -> bytes:
     return _decompressed(bytes(body), settings) if is_compressed else bytes(body)
 
 
-def require_inputs(count: int, settings: Settings, field: str = "prompt") -> None:
-    if count > settings.max_inputs:
-        cause = f"`{field}` has more than {settings.max_inputs} inputs"
-        raise ApiError(
-            400, f"{cause}, counting each sentence, beam and sample. Send several requests.", field
-        )
-
-
 def _decompressed(body: bytes, settings: Settings) -> bytes:
     """Unpack the body, but never more of it than the limit allows."""
     stream = zlib.decompressobj(zlib.MAX_WBITS + 32)  # This accepts the header of gzip or of zlib.

@@ -21,9 +21,10 @@ from starlette.types import Receive, Scope, Send
 from blockdraft.errors import BlockdraftError, OptionError
 from blockdraft.options import Options
 from blockdraft.results import Chunk
-from blockdraft.serving.body import read_body, require_inputs
+from blockdraft.serving.body import read_body
 from blockdraft.serving.choice import Choice
 from blockdraft.serving.errors import ApiError
+from blockdraft.serving.limits import require_inputs, require_size
 from blockdraft.serving.protocol import MAX_ASKED_TOKENS, as_field, to_api_error
 from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
 from blockdraft.serving.request_log import Entry
@@ -36,7 +37,6 @@ from blockdraft.text.tokenizer import LONG_TEXT
 CLIENT_LEFT = 499
 
 _PIECE_BYTES = 1 << 16
-_ALTERNATIVES_PER_INPUT = 4
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -187,10 +187,19 @@ class _Exchange:
         return await self._event(b"[DONE]", last=True)
 
     async def _prepare(self, adapter: Adapter) -> tuple[Submission, Options]:
-        model, request, sources = adapter.model, adapter.request, count(1)
+        model, request, sources, prompts = adapter.model, adapter.request, count(1), count()
+
+        def refuse_failed(answer: Answer) -> None:
+            index = next(prompts)
+            if answer.error:
+                raise ApiError(400, f"Input {index}: {answer.result().error}", self._inputs_field)
+
         try:
             options = request.options(model.options)
-            self._require_inputs(len(request.prompts) * options.num_hypotheses)
+            check = partial(
+                require_size, request.prompts, options, self._service.settings, self._inputs_field
+            )
+            await asyncio.to_thread(check) if sum(map(len, request.prompts)) > LONG_TEXT else check()
             if options.strict and adapter.warnings:
                 raise ApiError(422, refusal(adapter.warnings[0]).worded(as_field))
             submission = await model.generator.prepare(
@@ -199,16 +208,13 @@ class _Exchange:
                 replace(options, logprobs=True) if request.stops and options.uses_beams else options,
                 streamed=bool(request.stream or request.stops),
                 spelling=partial(as_field, renamed=adapter.renamed),
-                on_source=lambda: self._require_sources(next(sources), options),
+                on_source=lambda: self._require_inputs(next(sources), alternatives=options.top_logprobs),
+                on_answer=refuse_failed,
                 separated=True,
                 reader=adapter.reader,
             )
         except OptionError as error:
             raise to_api_error(error, adapter.renamed) from error
-        for index, answer in enumerate(submission.answers):
-            if not answer.decodings and (cause := answer.result().error):
-                failed = index // options.num_hypotheses
-                raise ApiError(400, f"Input {failed}: {cause}", self._inputs_field)
         return submission, options
 
     async def _parts(
@@ -233,14 +239,6 @@ class _Exchange:
                     if adapter.warnings:
                         part["warnings"] = adapter.warnings + part.get("warnings", [])
                 yield part
-
-    def _require_sources(self, count: int, options: Options) -> None:
-        self._require_inputs(count)
-        if count * options.top_logprobs > (
-            most := _ALTERNATIVES_PER_INPUT * self._service.settings.max_inputs
-        ):
-            cause = f"The inputs times their alternative tokens are more than {most:,}"
-            raise ApiError(400, f"{cause}. Ask for fewer log-probabilities, or send several requests.")
 
     def _note_warnings(self, answer: Answer) -> None:
         for kind in answer.warnings().values():

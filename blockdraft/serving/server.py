@@ -6,8 +6,10 @@ import resource
 import signal
 import socket
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
+from typing import Self
 
 import uvicorn
 
@@ -23,11 +25,17 @@ _BACKLOG = 512
 
 
 class Hangups:
-    """Notes each SIGHUP from the moment that it is made, since by default the signal ends the process."""
+    """Notes each SIGHUP until it is taken. By default the signal would end the process."""
 
-    def __init__(self) -> None:
-        self._is_pending = False
-        self._handler = signal.signal(signal.SIGHUP, self.note)
+    _is_pending = False
+
+    @contextmanager
+    def handled(self) -> Iterator[Self]:
+        earlier = signal.signal(signal.SIGHUP, self.note)
+        try:
+            yield self
+        finally:
+            signal.signal(signal.SIGHUP, earlier)
 
     def note(self, *signalled: object) -> None:
         self._is_pending = True
@@ -37,14 +45,11 @@ class Hangups:
             self._is_pending = False
         return is_pending
 
-    def close(self) -> None:
-        signal.signal(signal.SIGHUP, self._handler)
-
 
 class Server(uvicorn.Server):
     """This server still listens while it drains, so that a load balancer can see `/ready` fail."""
 
-    def __init__(self, service: Service, hangups: Hangups | None = None) -> None:
+    def __init__(self, service: Service, hangups: Hangups) -> None:
         settings = uvicorn.Config(
             create_app(service),
             http=Connection,
@@ -83,7 +88,7 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         service, is_free = self._service, self._reloading is None or self._reloading.done()
-        if is_free and service.state in ("ready", "failed") and self._hangups and self._hangups.take():
+        if is_free and service.state in ("ready", "failed") and self._hangups.take():
             self._reloading = asyncio.create_task(self._reload())
         return await super().on_tick(counter) or (service.draining and not service.requests)
 

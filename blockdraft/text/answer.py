@@ -33,7 +33,7 @@ class Answer:
         rank: int = 0,
         is_document: bool = False,
     ) -> None:
-        self._tokenizer, self._options, self._warnings, self._error = tokenizer, options, warnings, error
+        self._tokenizer, self._options, self._warnings, self.error = tokenizer, options, warnings, error
         self._own, self.rank = [part for part in parts if isinstance(part, Decoding)], rank
         self._joiner = Joiner(parts, tokenizer, options.max_new_tokens, rank, is_document=is_document)
         self.others: list[Answer] = []  # These are the input's further hypotheses.
@@ -161,7 +161,7 @@ class Answer:
             warnings=list(warnings),
             warning_kinds=list(warnings.values()),
         )
-        if error := self._error or next((own.error for own in self._joiner.joined if own.error), None):
+        if error := self.error or next((own.error for own in self._joiner.joined if own.error), None):
             return replace(result, error=worded(error, self.spelling))
         if self._options.strict and warnings:
             self.is_refused = True

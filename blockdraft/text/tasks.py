@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -10,7 +10,7 @@ from itertools import chain
 from blockdraft.bundle.manifest import NO_LANGUAGE, OTHER, Manifest, Purpose
 from blockdraft.bundle.tasks import for_task, task_view
 from blockdraft.errors import Message, OptionError
-from blockdraft.options import Options
+from blockdraft.options import MAX_CHARACTERS, Options
 from blockdraft.runtime.core import Runtime
 from blockdraft.text import notices
 from blockdraft.text.answer import Answer
@@ -165,11 +165,13 @@ def _decodings(
         if len(segments := [piece for piece in document if isinstance(piece, Segment)]) > 1:
             last, samples = segments[-1], [own.with_options(min_new_tokens=None) for own in samples]
     parts: list[list[str | Decoding]] = [[] for _ in samples]
-    for piece in document:
+    for piece in _with_skeleton_joined(document):
         if isinstance(piece, str):  # The skeleton passes through, since a model would invent something.
             for own in parts:
                 own.append(piece)
             continue
+        if len(piece.text) > MAX_CHARACTERS:  # It is refused before the costly work on its spans.
+            require_text(piece.blanked("\0", "\0").replace("\0", ""))
         for _ in range(max(int(options.num_beams), options.num_hypotheses)):
             on_source()
         for sample, own in zip(samples, parts, strict=True):
@@ -180,6 +182,17 @@ def _decodings(
         if samples[0].options.target_prefix:  # It starts only the first segment.
             samples = [sample.with_options(target_prefix=None) for sample in samples]
     return parts
+
+
+def _with_skeleton_joined(document: Iterable[str | Segment]) -> Iterator[str | Segment]:
+    """Join a run of strings, since each costs an output. The first stays apart, as it may be respaced."""
+    strings: list[str] = []
+    for piece in chain(document, [None]):
+        if isinstance(piece, str):
+            strings.append(piece)
+            continue
+        yield from (part for part in (*strings[:1], "".join(strings[1:]), piece) if part)
+        strings.clear()
 
 
 def _at_least(

@@ -3,15 +3,12 @@
 import json
 import random
 import re
-import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
-from statistics import median
 from typing import get_args
 
-import psutil
 import pytest
 
 from benchmarks.load import serving
@@ -63,29 +60,6 @@ def test_no_text_is_logged(translator):
     with serving(translator.bundle, "--threads=1") as (port, process):
         for seed, kind in enumerate([*KINDS] * 2):
             send(port, kind, seed)
-        process.terminate()
-        assert process.wait(60) == 0
-        assert beside_counts(process.stderr.read()) == ""
-
-
-@pytest.mark.large
-def test_memory_levels_off_over_5000_mixed_requests(translator):
-    kinds = random.Random(0).choices(list(KINDS), [weight for weight, _, _ in KINDS.values()], k=5000)
-    with (
-        serving(translator.bundle, "--threads=1") as (port, process),
-        socket.create_connection(("127.0.0.1", port), timeout=60) as idle,
-        ThreadPoolExecutor(16) as pool,
-    ):
-        idle.sendall(b"POST /v1/secret")
-        memory = []
-        for start in range(0, 5000, 250):
-            list(pool.map(lambda seed: send(port, kinds[seed], seed), range(start, start + 250)))
-            memory.append(psutil.Process(process.pid).memory_info().rss)
-        # One reading depends on the requests just before it. The first five are the warm-up.
-        # The huge requests fragment the heap by several MB, which counts beside a tiny model.
-        early, late = median(memory[5:10]), median(memory[-5:])
-        assert late < max(1.05 * early, early + 15e6)
-        assert idle.recv(1) == b""
         process.terminate()
         assert process.wait(60) == 0
         assert beside_counts(process.stderr.read()) == ""

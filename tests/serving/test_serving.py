@@ -100,6 +100,28 @@ def test_a_stop_string_ends_the_text_before_it(site, references):
     assert whole.usage.completion_tokens < 13
 
 
+@pytest.mark.parametrize("search", [{}, {"num_beams": 2}])
+@pytest.mark.parametrize("stop", [None, "\n"])
+def test_the_score_after_a_stop_is_that_of_the_tokens_returned_whatever_is_drafted(site, search, stop):
+    prompt, fields = "\n\n".join(CORPUS[:3]), {"split_sentences": True} | search
+    whole = complete(site, prompt, logprobs=0, extra_body=fields).choices[0]
+    seen = []
+    for drafting in ({"drafter": "none"}, {"drafter": "int8", "block_size": 12}, {}):
+        for stream in (False, True):
+            settings = {"stop": stop or whole.text[6:9], "stream": stream, "extra_body": fields | drafting}
+            reply = complete(site, prompt, logprobs=0, **settings)
+            parts = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+            logprobs = [each for part in parts for each in part.logprobs.token_logprobs]
+            assert logprobs == whole.logprobs.token_logprobs[: len(logprobs)]
+            assert parts[-1].score == pytest.approx(sum(logprobs))
+            seen.append(len(logprobs))
+    assert len(set(seen)) == 1
+    assert 0 < seen[0] <= 13
+    if search:  # A beam has a score even without log-probabilities.
+        bare = complete(site, prompt, stop=settings["stop"], extra_body=fields).choices[0]
+        assert bare.score == pytest.approx(sum(logprobs))
+
+
 @given(
     pieces=st.lists(st.text("ab", max_size=3), max_size=8),
     stops=st.lists(st.text("ab", min_size=1, max_size=4), max_size=3),
@@ -260,7 +282,7 @@ def test_sentences_count_towards_the_limits(model, monkeypatch):
     with running(model.bundle, max_inputs=10, max_queued_inputs=15) as site:
         build, built = site.generator.prompter.build, []
         monkeypatch.setattr(site.generator.prompter, "build", lambda *given: built.append(1) or build(*given))
-        refusal = site.http.post(ROUTE, json=post(20_000, prompts=5))
+        refusal = site.http.post(ROUTE, json=post(2000, prompts=5))
         assert refusal.status_code == 400
         assert "each sentence" in refusal.text
         assert len(built) == 10

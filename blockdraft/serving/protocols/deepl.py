@@ -10,10 +10,11 @@ from msgspec import Meta, Struct
 from starlette import requests
 from starlette.responses import JSONResponse, Response
 
-from blockdraft.serving.body import read_body, require_inputs
+from blockdraft.serving.body import read_body
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import Neutral, form_fields, json_fields, separated, typed, without_neutral
+from blockdraft.serving.limits import require_inputs
 from blockdraft.serving.models import Models
 from blockdraft.serving.protocol import CompletionRequest, plain_request
 from blockdraft.serving.protocols.adapter import LANGUAGE_FIELDS, Adapter, Part, Usage

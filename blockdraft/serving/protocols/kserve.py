@@ -12,10 +12,10 @@ from msgspec import Meta, Struct, field
 from starlette import requests
 from starlette.responses import JSONResponse, Response
 
-from blockdraft.serving.body import require_inputs
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import converted, json_fields, separated
+from blockdraft.serving.limits import require_inputs
 from blockdraft.serving.models import Model, Models
 from blockdraft.serving.protocol import CompletionRequest, plain_request
 from blockdraft.serving.protocols import tensors

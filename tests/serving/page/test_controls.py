@@ -173,6 +173,22 @@ def test_another_model_at_the_same_address_is_shown_before_anything_is_sent(page
     assert "the same text" in run(page, CORPUS[0])
 
 
+def test_a_menu_chooses_among_several_models(page, site, t5, tmp_path):
+    (other := tmp_path / "other <b>").symlink_to(t5.generator.bundle.folder)
+    visit(page, site)
+    expect(page.get_by_label("Model")).to_be_hidden()
+    with running(
+        site.generator.bundle.folder, other, names=["bundle", other.name], options=site.model.options
+    ) as both:
+        visit(page, both)
+        expect(page.get_by_label("From")).to_be_visible()
+        page.get_by_label("Model").select_option(other.name)
+        expect(page.get_by_role("heading", level=1)).to_contain_text(other.name)
+        expect(page.get_by_label("From")).to_be_hidden()
+        assert sent_by(page, CORPUS[0])["model"] == other.name
+        assert outputs(page) == [reference(t5, CORPUS[0]).text] * 2
+
+
 def test_a_result_keeps_its_own_heading_and_says_when_the_form_has_moved_on(page, t5):
     visit(page, t5)
     task, changed = page.get_by_label("Task"), page.get_by_text("You have changed")

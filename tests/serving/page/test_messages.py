@@ -1,6 +1,7 @@
 """The page's errors and notes: what they advise, and where they stand."""
 
 import re
+import signal
 
 from playwright.sync_api import expect
 

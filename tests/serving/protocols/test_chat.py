@@ -22,6 +22,30 @@ def test_the_answer_is_the_librarys_with_usage_and_a_reason(site):
     openai.types.chat.ChatCompletion.model_validate(done.to_dict())  # This checks the object and the role.
 
 
+def test_what_clients_send_by_habit_is_answered(site):
+    [plain] = generated(site, CORPUS[0])
+    [cut] = chat(site, top_p=0.9).choices
+    assert cut.message.content == plain
+    assert "`top_p` had no effect" in cut.warnings[0]
+    assert "`top_p`" not in chat(site, top_p=0.9, temperature=0).to_json()
+    beams = site.generator.generate(CORPUS[0], Options(raw=True, num_beams=3, num_hypotheses=3))[0].hypotheses
+    assert [choice.message.content for choice in chat(site, n=3).choices] == [beam.text for beam in beams]
+    assert [chat(site, max_tokens=4096).choices[0].message.content] == generated(
+        site, CORPUS[0], max_new_tokens=1024
+    )
+
+
+def test_every_field_of_openais_client_is_known(site):
+    for path, kind, asked in (
+        ("/v1/chat/completions", openai.types.chat.completion_create_params, {"messages": ASKED}),
+        ("/v1/completions", openai.types.completion_create_params, {"prompt": "Hi."}),
+    ):
+        fields = dict.fromkeys(kind.CompletionCreateParamsBase.__annotations__, "?")
+        assert len(fields) > 15
+        for name, value in fields.items():
+            assert "unknown field" not in site.http.post(path, json={name: value} | asked).text
+
+
 def test_the_last_user_message_is_the_input_and_others_give_a_warning(site):
     parts = [{"type": "text", "text": text} for text in CORPUS[1:3]]
     earlier = [{"role": "system", "content": "Be brief."}, *ASKED, {"role": "assistant", "content": None}]

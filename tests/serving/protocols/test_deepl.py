@@ -1,3 +1,5 @@
+from functools import partial
+
 import deepl
 import pytest
 
@@ -102,6 +104,69 @@ def test_tags_are_protected_and_ignored_elements_kept(site):
 def test_what_cannot_be_honoured_is_refused_by_name(site, settings, cause):
     with pytest.raises(deepl.DeepLException, match=f"Bad request, message: .*{cause}"):
         translate(site, **{"text": FIRST} | settings)
+
+
+def test_weblates_calls_get_what_it_reads(site):
+    """These are the calls of Weblate 2026.10, in its order, for a string with a placeholder."""
+
+    def listed(resource):
+        return site.http.get("/v3/languages", params={"resource": resource}, headers=HEADERS).json()
+
+    languages = listed("translate_text")
+    assert [each["lang"] for each in languages if each["usable_as_source"]] == ["en"]
+    assert [each["lang"] for each in languages if each["usable_as_target"]] == ["de", "fr"]
+    assert languages[0].keys() == {
+        "lang",
+        "name",
+        "usable_as_source",
+        "usable_as_target",
+        "status",
+        "features",
+    }
+    assert not any("formality" in each["features"] for each in languages)
+    assert listed("glossary") == listed("write") == []
+    pairs = site.http.get("/v2/glossary-language-pairs", headers=HEADERS)  # Weblate 5 asks this instead.
+    assert pairs.json() == {"supported_languages": []}
+    fields = {
+        "text": ['Hello <x id="6"></x> &amp; friends', "test"],
+        "source_lang": "EN",
+        "target_lang": "DE",
+        "formality": "prefer_more",
+        "tag_handling": "xml",
+        "ignore_tags": ["x"],
+        "model_type": "prefer_quality_optimized",
+    }
+    plain, told = (
+        site.http.post("/v2/translate", json=fields | more, headers=HEADERS).json()["translations"]
+        for more in ({}, {"context": "A greeting."})
+    )
+    assert [each["text"] for each in told] == [each["text"] for each in plain]
+    assert '<x id="6"></x>' in told[0]["text"]
+    assert all("`context` had no effect" in each["warnings"][0] for each in told)
+
+
+def test_the_lists_of_version_3_need_the_key_and_a_resource(multilingual):
+    get = partial(multilingual.http.get, headers=HEADERS)
+    assert get("/v3/languages").status_code == get("/v3/languages?resource=x").status_code == 400
+    assert multilingual.http.get("/v3/languages?resource=translate_text").status_code == 403
+    assert [each["name"] for each in get("/v3/languages/resources").json()] == ["translate_text"]
+    listed = get("/v3/languages?resource=translate_text").json()
+    uses = {each["lang"]: (each["usable_as_source"], each["usable_as_target"]) for each in listed}
+    assert [uses[code] for code in ("de", "en", "en-GB")] == [(True, True), (True, True), (False, True)]
+
+
+@pytest.mark.parametrize("place", ["json", "data"])
+@pytest.mark.parametrize("field", ["bad_word", "stop", "target_prefix", "ignore_tags", "context", "user"])
+def test_text_that_spells_a_number_stays_text(site, place, field):
+    fields = {"text": FIRST, "target_lang": "DE", field: "12"}
+    assert site.http.post("/v2/translate", headers=HEADERS, **{place: fields}).status_code == 200
+
+
+def test_a_form_may_repeat_a_ban(site):
+    words = [generated(site, FIRST)[0].split()[0], "12"]
+    form = {"text": FIRST, "target_lang": "DE", "bad_word": words}
+    [translation] = site.http.post("/v2/translate", headers=HEADERS, data=form).json()["translations"]
+    assert [translation["text"]] == generated(site, FIRST, bad_word=words) != generated(site, FIRST)
 
 
 def test_other_errors_have_deepls_form(site):

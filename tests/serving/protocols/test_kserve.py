@@ -1,4 +1,7 @@
 import gzip
+import json
+import subprocess
+import venv
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from tests.servers import eventually, running
 from tests.serving.protocols.conftest import KEY, MAX_BYTES
 from tests.serving.protocols.reference import generated
 from tests.tiny import CORPUS
+from tests.wheels import PIP
 
 HEADERS, ROUTE = {"Authorization": f"Bearer {KEY}"}, "/v2/models/bundle/infer"
 TENSOR = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["Hello."]}
@@ -50,8 +54,56 @@ def test_probes_need_no_key_and_metadata_does(site):
             client.unload_model("bundle")
 
 
+def test_health_has_the_protocols_bodies(site):
+    assert site.http.get("/v2/health/live").json() == {"live": True}
+    assert site.http.get("/v2/health/ready").json() == {"live": True, "ready": True}
+    assert site.http.get("/v2/models/bundle/ready").json() == {"name": "bundle", "ready": True}
+
+
+def test_a_content_type_is_accepted_wherever_it_stands(site):
+    hint = {"parameters": {"content_type": "str"}}
+    body = {
+        "inputs": [TENSOR | {"parameters": {"content_type": "np"}}],
+        "outputs": [{"name": "text_output"} | hint],
+    }
+    answer = site.http.post(ROUTE, json=body | hint).json()
+    assert answer["outputs"][0]["data"] == generated(site, "Hello.")
+    assert answer["id"]
+
+
+KSERVE_SCRIPT = """
+import asyncio, json, sys, numpy as np
+from kserve import InferenceRESTClient, InferInput, InferRequest, RESTConfig
+
+async def main(url, headers):
+    client = InferenceRESTClient(RESTConfig(protocol="v2"))
+    said = [await client.is_server_live(url), await client.is_server_ready(url)]
+    said += [await client.is_model_ready(url, name) for name in ("bundle", "other")]
+    for binary in (False, True):
+        text = InferInput("text_input", [1], "BYTES", parameters={"content_type": "str"})
+        text.set_data_from_numpy(np.array(["Hello."], object), binary_data=binary)
+        settings = {"content_type": "pd", "binary_data_output": binary}
+        request = InferRequest("bundle", [text], parameters=settings)
+        answer = await client.infer(url, request, "bundle", headers)
+        said += answer.outputs[0].data
+    print(json.dumps(said))
+
+asyncio.run(main(sys.argv[1], json.loads(sys.argv[2])))
+"""
+
+
+@pytest.mark.large
+def test_kserves_own_client(site, tmp_path):
+    """It gets an environment of its own, since its pins conflict with ours."""
+    venv.create(tmp_path)
+    python = tmp_path / "bin/python"
+    subprocess.run([*PIP, "--python", python, "install", "--no-compile", "kserve==0.21.0"], check=True)
+    said = subprocess.check_output([python, "-c", KSERVE_SCRIPT, site.url, json.dumps(HEADERS)])
+    assert json.loads(said) == [True, True, True, False, *generated(site, "Hello.") * 2]
+
+
 def test_a_name_with_a_slash_is_live_but_not_ready_until_warm(bundle):
-    with running(bundle, held=True, name="team/en de") as site, connect(site) as client:
+    with running(bundle, held=True, names=["team/en de"]) as site, connect(site) as client:
         assert client.is_server_live()
         assert not client.is_server_ready()
         assert not client.is_model_ready("team/en de")
@@ -101,7 +153,7 @@ def test_a_compressed_body_is_held_to_the_limit_once_unpacked(site):
         ({"model_version": "2"}, "404.*version 1 alone"),
         ({"name": "INPUT0"}, "400.*'INPUT0'.*Send `text_input`"),
         ({"outputs": [triton.InferRequestedOutput("logits")]}, "400.*no output 'logits'"),
-        ({"outputs": [triton.InferRequestedOutput("text_output", class_count=2)]}, "400.*`classification`"),
+        ({"outputs": [triton.InferRequestedOutput("text_output", class_count=2)]}, "400.*classification`"),
         ({"parameters": {"stream": True}}, "400.*`stream`"),
         ({"parameters": {"beam_width": 2}}, "400.*`beam_width`"),
         ({"texts": [b"fine", b"\xff"]}, "400.*Element 1 of `text_input` is not UTF-8"),
