@@ -169,7 +169,7 @@ class Generator:
         task: Callable[[str, Options, Callable[[], None]], Answer],
         on_source: Callable[[], None] = lambda: None,
     ) -> list[Answer]:
-        """This works in a thread, which stops at the next text or source once the caller has been cancelled."""
+        """This works in a thread, which stops at the next text or source once the caller is cancelled."""
         abandoned = threading.Event()
 
         def unless_abandoned(then: Callable[[], Value]) -> Value:

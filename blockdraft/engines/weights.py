@@ -26,8 +26,8 @@ class WeightFile:
 
     def __init__(self, bundle: Bundle, file: File) -> None:
         self._bundle, self.file = bundle, file
-        self._descriptor = os.open(bundle.verified(file), os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        self._stream = bundle.verified(file).open("rb", buffering=0)
+        weakref.finalize(self, self._stream.close)
         self._stamp, self._kept = self._current_stamp(), dict[Weight, NDArray[Any]]()
         self._mappings: list[mmap.mmap] = []
 
@@ -51,7 +51,7 @@ class WeightFile:
 
     def page_out(self) -> None:
         """Call this once weights have been packed, or they would count as resident twice."""
-        for mapping in self._mappings:
+        for mapping in self._mappings if hasattr(mmap, "MADV_DONTNEED") else ():
             mapping.madvise(mmap.MADV_DONTNEED)
 
     def require_unchanged(self) -> None:
@@ -60,7 +60,7 @@ class WeightFile:
             self._bundle.verified(self.file)
 
     def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
+        status = os.fstat(self._stream.fileno())
         return status.st_size, status.st_mtime_ns
 
     def _extent(self, weight: Weight) -> int:
@@ -77,7 +77,13 @@ class WeightFile:
     def _read(self, start: int, size: int) -> NDArray[np.uint8]:
         content, done = np.empty(size, np.uint8), 0
         while done < size:  # One call reads at most 2 GB.
-            if not (count := os.preadv(self._descriptor, [content[done:].data], start + done)):
+            if not (count := self._read_into(content[done:].data, start + done)):
                 raise self._bundle.damaged(f"{self.file.name} was cut while it was being read")
             done += count
         return content
+
+    def _read_into(self, buffer: memoryview, start: int) -> int:
+        if hasattr(os, "preadv"):  # It leaves the file's position alone, which forked processes share.
+            return os.preadv(self._stream.fileno(), [buffer], start)
+        self._stream.seek(start)
+        return self._stream.readinto(buffer)

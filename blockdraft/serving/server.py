@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-import resource
 import signal
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Self
 
@@ -31,11 +30,10 @@ class Hangups:
 
     @contextmanager
     def handled(self) -> Iterator[Self]:
-        earlier = signal.signal(signal.SIGHUP, self.note)
-        try:
+        with ExitStack() as stack:
+            if hasattr(signal, "SIGHUP"):  # Windows has none.
+                stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, self.note))
             yield self
-        finally:
-            signal.signal(signal.SIGHUP, earlier)
 
     def note(self, *signalled: object) -> None:
         self._is_pending = True
@@ -111,8 +109,10 @@ class Server(uvicorn.Server):
 
 
 def listen(host: str, port: int) -> socket.socket:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # The usual 1,024 files would run out before the connections do.
+    with suppress(ImportError, ValueError, OSError):  # The usual 1,024 files are fewer than the connections.
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(4 * MAX_CONNECTIONS, hard)), hard))
     try:
         listener = socket.create_server(
