@@ -1,8 +1,9 @@
 """What a server's models share: the key, the limits, the threads and the metrics."""
 
 import asyncio
+import gc
 import hmac
-import logging
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,12 +13,11 @@ from blockdraft.engines.backends import require_backend
 from blockdraft.engines.budget import ThreadBudget
 from blockdraft.errors import BlockdraftError, OptionError, as_flag, summarise, worded
 from blockdraft.serving.errors import ApiError
+from blockdraft.serving.heap import trim_until
 from blockdraft.serving.metrics import Metrics
 from blockdraft.serving.models import Model, Models, ModelSource, named
 from blockdraft.serving.request_log import RequestLog
 from blockdraft.serving.settings import API_KEY_VARIABLE, Settings
-
-logger = logging.getLogger(__name__)
 
 
 class Service:
@@ -41,7 +41,8 @@ class Service:
                 models.append(self._load(source, bundle, is_one_of_several=len(sources) > 1))
                 on_failure.enter_context(models[-1].generator)
             on_failure.pop_all()
-        self.models = Models(models)
+        self.models, self._closed = Models(models), threading.Event()
+        threading.Thread(target=trim_until, args=(self._closed,), name="blockdraft-heap", daemon=True).start()
 
     def warm_up(self) -> None:
         for model in self.models:
@@ -70,6 +71,7 @@ class Service:
         return said or ["No bundle has changed."]
 
     def close(self) -> None:
+        self._closed.set()
         for model in self.models:
             model.generator.close()
         if self.log:
@@ -159,7 +161,12 @@ class Service:
 
     def _close_if_unused(self, model: Model) -> None:
         if model not in self._users and model not in self.models:
-            asyncio.get_running_loop().run_in_executor(None, model.generator.close)
+            asyncio.get_running_loop().run_in_executor(None, _free, model)
+
+
+def _free(model: Model) -> None:
+    model.generator.close()
+    gc.collect()  # Its finished requests form cycles, which would keep its weights for minutes.
 
 
 def _cause(error: Exception) -> str:

@@ -13,7 +13,9 @@ import pytest
 
 from benchmarks.load import serving
 from tests.servers import clients, eventually
+from tests.serving.conftest import TEXT
 from tests.serving.protocols.test_exchange import PROTOCOLS
+from tests.serving.test_models import completed, copy_over, reloaded
 from tests.tiny import CORPUS
 
 pytestmark = [
@@ -79,6 +81,32 @@ def test_killing_a_replica_under_load_loses_no_answer_silently(translator):
         assert process.wait(120) == 0
     assert all(text == expected and reason for text, expected, reason in answers)
     assert len(failures) <= 12, failures
+
+
+def test_replicas_serve_several_models_and_reload_them(bundles, alone, bundle_copy, tmp_path):
+    live, log = bundle_copy(bundles["de-en"]), tmp_path / "log"
+    flags = "--replicas=2", "--threads=1", "--raw", f"--request-log={log}"
+    with serving(live, bundles["en-de"], *flags) as (port, process), ThreadPoolExecutor(8) as pool:
+        client, http = clients(port)
+
+        def answers(name):
+            return set(pool.map(lambda _: completed(client, name), range(32)))
+
+        assert [answers("copy"), answers("en-de")] == [{alone("de-en")}, {alone("en-de")}]
+        deepl = http.post("/v2/translate", json={"text": TEXT, "target_lang": "DE", "split_sentences": 0})
+        assert deepl.json()["translations"][0]["text"] == alone("en-de")
+        assert http.get("/health", headers={"Host": "evil.example"}).status_code == 403
+        copy_over(bundles["fr-en"], live)
+        meanwhile = [pool.submit(completed, client, "copy") for _ in range(64)]
+        assert reloaded(process) == "Reloaded copy.\n"
+        assert {each.result() for each in meanwhile} <= {alone("de-en"), alone("fr-en")}
+        assert answers("copy") == {alone("fr-en")}
+        (live / "manifest.json").write_text("{")
+        assert reloaded(process).startswith("Could not reload copy")
+        assert answers("copy") == {alone("fr-en")}
+        process.terminate()
+        assert process.wait(120) == 0
+    assert [json.loads(line)["status"] for line in log.read_text().splitlines()] == [200] * 193
 
 
 def test_a_large_file_keeps_its_order(cli, translator, tmp_path):
