@@ -84,7 +84,7 @@ def _export_in_child(request: dict[str, str]) -> None:
             child.terminate()
             child.wait()
             raise
-    if child.returncode:
+    if not Bundle.exists(Path(request["destination"])):  # Its status also fails if nobody read its messages.
         raise CheckpointError(
             refusal.strip()
             or f"The export of {request['checkpoint']} ended with status {child.returncode}. "

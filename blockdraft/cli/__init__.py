@@ -39,6 +39,7 @@ class _Messages(logging.Handler):
 
 def _to_null(descriptor: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+    os.set_inheritable(descriptor, True)
 
 
 class _Commands(click.Group):

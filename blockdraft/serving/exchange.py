@@ -173,10 +173,8 @@ class _Exchange:
             else:
                 last = {part["index"]: part async for part in self._parts(adapter, submission, choices)}
         usage = _usage(submission, choices, options.num_hypotheses)
-        self._entry.prompt_tokens, self._entry.completion_tokens = (
-            usage["prompt_tokens"],
-            usage["completion_tokens"],
-        )
+        self._entry.prompt_tokens = usage["prompt_tokens"]
+        self._entry.completion_tokens = usage["completion_tokens"]
         if not request.stream:
             kept = _best_of(choices, options.num_hypotheses, request.choices(options))
             whole = (last[old] | choices[old].whole() | {"index": new} for new, old in enumerate(kept))

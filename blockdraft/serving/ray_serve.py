@@ -96,6 +96,7 @@ def serve_replicas(
 
 def _reload(handle: Any) -> list[str]:
     """Reload every replica, and return each thing that any of them says, once."""
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)  # A handle reports its first use.
     lines: list[str] = []
     for said in handle.broadcast("reload").results(return_exceptions=True):
         lines += (

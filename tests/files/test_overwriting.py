@@ -165,6 +165,14 @@ def test_a_job_ends_even_if_nobody_reads_its_messages(cli, bundle, folder, redir
     assert (folder / "out").read_text("utf-8") == expected.stdout
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("redirection", ["2>&1 | true", "2>&-"])
+def test_so_does_the_export_of_its_checkpoint(tiny, folder, redirection):
+    done = shell(tiny("bart", max_length=7).checkpoint, "generate {} -i in.txt -o out " + redirection)
+    assert done.returncode == 0
+    assert (folder / "out").read_text("utf-8").count("\n") == 2
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

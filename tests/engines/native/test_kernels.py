@@ -176,6 +176,27 @@ def test_a_bad_call_is_refused(odd, change, fault):
         change(call) or verifier.decoder.program.decode(*call.values())
 
 
+@pytest.mark.parametrize("change", ["cut", "replaced", "written again", "deleted"])
+@pytest.mark.parametrize("has_temporary_folder", [True, False])
+def test_a_loaded_model_does_not_depend_on_its_files(
+    odd, bundle_copy, monkeypatch, caplog, change, has_temporary_folder
+):
+    """The INT8 drafter is packed on first use, which is here after the change."""
+    options, bundle = Options(drafter="int8", block_size=4, max_new_tokens=9), bundle_copy(odd("t5"))
+    [expected] = Generator.load(odd("t5")).generate(CORPUS[0], options)
+    if not has_temporary_folder:
+        monkeypatch.setattr("tempfile.tempdir", str(bundle / "missing"))
+    generator = Generator.load(bundle)
+    for path in bundle.glob("weights*"):
+        content = path.read_bytes()
+        changed = {"cut": b"", "replaced": content[::-1], "written again": content}
+        path.write_bytes(changed[change]) if change in changed else path.unlink()
+    [result] = generator.generate(CORPUS[0], options)
+    assert result.token_ids == expected.token_ids
+    assert any(result.drafted)
+    assert ("has changed on disk" in caplog.text) == (change in ("cut", "replaced"))
+
+
 def test_an_instruction_set_that_is_missing_is_named(odd):
     with pytest.raises(EngineError, match=r"BLOCKDRAFT_ISA is 'sse9'.*portable"):
         trials.load(odd("t5"), "fp32", "sse9")
