@@ -13,7 +13,7 @@ from blockdraft.engines.backends import require_backend
 from blockdraft.engines.budget import ThreadBudget
 from blockdraft.errors import BlockdraftError, OptionError, as_flag, summarise, worded
 from blockdraft.serving.errors import ApiError
-from blockdraft.serving.heap import trim_until
+from blockdraft.serving.heap import keep_small
 from blockdraft.serving.metrics import Metrics
 from blockdraft.serving.models import Model, Models, ModelSource, named
 from blockdraft.serving.request_log import RequestLog
@@ -31,18 +31,17 @@ class Service:
         self.requests = self._inputs = 0
         self.metrics.open_requests.set_function(lambda: self.requests)
         self.metrics.open_inputs.set_function(lambda: self._inputs)
-        self._users, self._reloading = (
-            Counter[Model](),
-            asyncio.Lock(),
-        )  # It counts each model's open requests.
+        self._users = Counter[Model]()  # It counts the open requests that hold each model.
+        self._reloading, self._closed = asyncio.Lock(), threading.Event()
         with ExitStack() as on_failure:
             models = []
+            on_failure.callback(self._closed.set)
+            keep_small(until=self._closed)
             for source, bundle in named(sources).values():
                 models.append(self._load(source, bundle, is_one_of_several=len(sources) > 1))
                 on_failure.enter_context(models[-1].generator)
             on_failure.pop_all()
-        self.models, self._closed = Models(models), threading.Event()
-        threading.Thread(target=trim_until, args=(self._closed,), name="blockdraft-heap", daemon=True).start()
+        self.models = Models(models)
 
     def warm_up(self) -> None:
         for model in self.models:
