@@ -178,10 +178,8 @@ class Generator:
             return then()
 
         def answers() -> list[Answer]:
-            pairs, hook = (
-                with_own_options(texts, self.tasks.checked(options)),
-                partial(unless_abandoned, on_source),
-            )
+            pairs = with_own_options(texts, self.tasks.checked(options))
+            hook = partial(unless_abandoned, on_source)
             return [unless_abandoned(partial(task, *pair, hook)) for pair in pairs]
 
         is_long = sum(20 + len(str(text)) for text in texts) + len(repr(options)) > LONG_TEXT

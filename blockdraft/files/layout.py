@@ -107,9 +107,8 @@ class JsonLines(Layout):
     def reserve(self, output_field: str) -> None:
         if output_field in ("warnings", "error", *SCORE_FIELDS):
             raise FileError(f"{output_field!r} is a field of every result. Name another with --output-field.")
-        self._reserved = (
-            "" if output_field == OUTPUT_FIELD else output_field
-        )  # Our own names are moved aside.
+        # The default is one of our own names, which are moved aside.
+        self._reserved = "" if output_field == OUTPUT_FIELD else output_field
         if self._reserved and output_field in self._first_names:
             raise field_is_taken(self._name, "field", output_field)
 

@@ -9,7 +9,6 @@ from typing import BinaryIO
 
 from filelock import lock_descriptor
 
-from blockdraft.bundle.staging import belongs_to_bundle
 from blockdraft.errors import FileError
 from blockdraft.files.input_file import InputFile
 from blockdraft.files.journal import Entry, Journal
@@ -101,6 +100,8 @@ class Output:
 
 def check_destination(output: str, inputs: Iterable[InputFile | None]) -> None:
     """Refuse a bad output path before any work is done. No flag lets it replace an input or a model."""
+    from blockdraft.bundle.staging import belongs_to_bundle  # This is too slow to import for `--help`.
+
     if output == "-" and sys.stdout is None:
         raise FileError("Standard output is closed. Send it to a file or a pipe.")
     for source in filter(None, inputs):

@@ -99,7 +99,6 @@ def _reload(handle: Any) -> list[str]:
     logging.getLogger("ray.serve").setLevel(logging.WARNING)  # A handle reports its first use.
     lines: list[str] = []
     for said in handle.broadcast("reload").results(return_exceptions=True):
-        lines += (
-            [f"A replica did not reload: {summarise(said)}."] if isinstance(said, BaseException) else said
-        )
+        has_failed = isinstance(said, BaseException)
+        lines += [f"A replica did not reload: {summarise(said)}."] if has_failed else said
     return list(dict.fromkeys(lines))

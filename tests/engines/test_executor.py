@@ -91,7 +91,9 @@ def test_a_damaged_or_outdated_engine_is_refused_and_a_build_fixes_it(machine, b
         engine.write_bytes(content)
         assert cause in refusal(built)
     assert build_engines(built, backend="tensorrt", **SMALL) == [engine]
-    bundle = export_bundle(save_checkpoint(tmp_path / "new", "t5", seed=1), built, drafter="none")
+    bundle = export_bundle(
+        save_checkpoint(tmp_path / "new", "t5", seed=1), built, drafter="none", overwrite=True
+    )
     assert f", and this is {bundle.manifest.precisions['fp32'].encoder.xxh3}" in refusal(built)
 
 

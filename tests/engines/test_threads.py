@@ -32,7 +32,7 @@ def test_the_budget_comes_from_the_container_limit(tmp_path, monkeypatch, files,
 
 def test_every_graph_gets_the_budget_and_stops_spinning_after_its_run(tiny, monkeypatch):
     bundle = tiny("t5").bundle
-    monkeypatch.setattr("blockdraft.generator.available_threads", lambda: 3)
+    monkeypatch.setattr("blockdraft.engines.budget.available_threads", lambda: 3)
     with Generator.load(bundle, backend="onnxruntime") as generator:
         for engine in (generator.runtime.loop.verifier.encoder, generator.runtime.loop.verifier.decoder):
             options = engine._session.get_session_options()
