@@ -167,7 +167,7 @@ def die_first(path, target):
         os.kill(os.getpid(), signal.SIGKILL)
     return replace(path, target)
 pathlib.Path.replace = die_first
-export_bundle(*sys.argv[1:])
+export_bundle(*sys.argv[1:], overwrite=True)
 """
 
 
@@ -180,7 +180,7 @@ def test_a_kill_at_the_last_moment_preserves_the_old_bundle_and_the_next_export_
     )
     assert killed.returncode == -signal.SIGKILL
     assert decode(bundle) == decode(tiny("bart").bundle)
-    exported = export_bundle(tiny("t5").checkpoint, bundle)
+    exported = export_bundle(tiny("t5").checkpoint, bundle, overwrite=True)
     assert decode(bundle) == decode(tiny("t5").bundle)
     expected = {"manifest.json", "notes.txt", *(file.name for file in exported.manifest.files())}
     assert {path.name for path in bundle.iterdir()} == expected
