@@ -5,10 +5,13 @@ import time
 from collections import defaultdict
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from blockdraft.engines.native.program import new_pool
 from blockdraft.engines.threads import available_threads
 from blockdraft.options import MAX_THREADS, require_count
+
+_MAX_OWED_SECONDS = 0.25
 
 
 class ThreadBudget:
@@ -24,6 +27,8 @@ class ThreadBudget:
         # Long sources are encoded beside the turns, but only one at a time in each length class.
         self.encoding = defaultdict[int, threading.Lock](threading.Lock)
         self._changed, self._seconds = threading.Condition(), dict[object, float]()  # Each key is busy.
+        # A model waits for a whole pass of another, and may finish before it has had as much time itself.
+        self._owed = WeakKeyDictionary[object, float]()
         self._holder: object = None
         self._since = 0.0
 
@@ -36,7 +41,8 @@ class ThreadBudget:
         """End the model's turn, if it has one, and wait for its next."""
         with self._changed:
             seconds = self._seconds
-            seconds.setdefault(model, min(seconds.values(), default=0.0))  # Idle time is not saved up.
+            if model not in seconds:  # Idle time is not saved up.
+                seconds[model] = min(seconds.values(), default=0.0) - self._owed.pop(model, 0.0)
             self._end_turn(model)
             self._changed.wait_for(lambda: self._holder is None and seconds[model] == min(seconds.values()))
             self._holder, self._since = model, time.perf_counter()
@@ -45,7 +51,8 @@ class ThreadBudget:
         """Call this when the model has nothing more to do."""
         with self._changed:
             self._end_turn(model)
-            self._seconds.pop(model, None)
+            if (own := self._seconds.pop(model, None)) is not None and self._seconds:
+                self._owed[model] = min(min(self._seconds.values()) - own, _MAX_OWED_SECONDS)
 
     def _end_turn(self, model: object) -> None:
         if self._holder is model:

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import openai
 import psutil
@@ -130,24 +131,27 @@ def test_the_models_share_one_limit_and_never_compute_at_once(site, alone, monke
     assert set(overlaps) == {1}
 
 
-def test_models_share_time_and_not_turns(monkeypatch):
+@pytest.mark.parametrize("passes_per_request", [10_000, 60])
+def test_models_share_time_and_not_turns_even_if_one_pauses_between_requests(monkeypatch, passes_per_request):
     budget, turns, clock = ThreadBudget(1), [], [0]
-    monkeypatch.setattr(
-        "blockdraft.engines.budget.time", type("Clock", (), {"perf_counter": lambda: clock[0]})
-    )
+    large, small = Mock(milliseconds=50), Mock(milliseconds=1)
+    monkeypatch.setattr("blockdraft.engines.budget.time", Mock(perf_counter=lambda: clock[0] / 1000))
 
-    def work(name, cost):
-        while clock[0] < 1000:
-            budget.take_turn(name)
-            eventually(lambda: len(budget._seconds) == 2 or turns)
-            turns.append(name)
-            clock[0] += cost
-        budget.leave(name)
+    def work(model):
+        while clock[0] < 2000:
+            budget.take_turn(model)
+            eventually(lambda: len(budget._seconds) == 2 or clock[0] >= 2000)
+            turns.append(model)
+            clock[0] += model.milliseconds
+            if model is small and turns.count(small) % passes_per_request == 0:
+                budget.leave(small)
+                eventually(lambda: budget._holder is large or clock[0] >= 2000)
+        budget.leave(model)
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(work, ["large", "small"], [50, 1]))
-    assert 9 <= turns.count("large") <= 12
-    assert 450 <= turns.count("small") <= 550
+        list(pool.map(work, [large, small]))
+    assert 19 <= turns.count(large) <= 22
+    assert 900 <= turns.count(small) <= 1050
 
 
 def test_the_models_share_one_pool_of_threads(bundles):
