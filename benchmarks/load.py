@@ -85,7 +85,7 @@ def behind_long(port: int, generator: Generator, texts: list[str]) -> tuple[int,
     alone = {text: min(client.timed(text)[0] for _ in range(2)) for text in texts[:8]}
     long, slowdowns = " ".join(islice(cycle(" ".join(texts).split()), tokens)), []
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(Client(port).timed, long, truncate=True)
+        running = pool.submit(Client(port).timed, long, raw=True, truncate=True)
         for text in cycle(alone):
             slowdowns.append(client.timed(text)[0] / alone[text])
             if running.done():
