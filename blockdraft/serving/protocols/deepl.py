@@ -179,8 +179,8 @@ def _fields(http: requests.Request, body: bytes, max_texts: int) -> dict[str, An
     if http.headers.get("content-type", "").lower().startswith("multipart/"):
         raise ApiError(415, "The body is a multipart form. Send JSON, or a URL-encoded form.")
     is_json = body.lstrip().startswith((b"{", b"["))
-    fields = form_fields(http.scope["query_string"], max_texts)
-    fields |= json_fields(body) if is_json else form_fields(body, max_texts)
+    form = b"&".join(filter(None, (http.scope["query_string"], b"" if is_json else body)))
+    fields = form_fields(form, max_texts) | (json_fields(body) if is_json else {})
     return typed({name: value for name, value in fields.items() if value not in ("", None) or name == "text"})
 
 

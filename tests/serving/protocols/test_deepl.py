@@ -169,6 +169,13 @@ def test_a_form_may_repeat_a_ban(site):
     assert [translation["text"]] == generated(site, FIRST, bad_word=words) != generated(site, FIRST)
 
 
+def test_texts_in_the_query_and_in_the_form_are_all_translated(site):
+    form = {"text": "Good morning.", "target_lang": "DE"}
+    answer = site.http.post("/v2/translate", headers=HEADERS, params={"text": FIRST}, data=form).json()
+    expected = generated(site, FIRST) + generated(site, form["text"])
+    assert [translation["text"] for translation in answer["translations"]] == expected
+
+
 def test_other_errors_have_deepls_form(site):
     wrong = client(site, "wrong")
     for call in (
