@@ -1,4 +1,4 @@
-"""Reading a bundle's weights so that a loaded model no longer depends on its files.
+"""Reading a bundle's weights so that a loaded model does not depend on its files.
 
 A file is never mapped in place: cutting it, as `cp` does before it writes, would kill the process.
 """

@@ -7,8 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from blockdraft.serving.errors import ApiError
-from blockdraft.serving.exchange import CLIENT_LEFT
+from blockdraft.serving.errors import CLIENT_LEFT, ApiError
 from blockdraft.serving.guard import Guard
 from blockdraft.serving.metrics import Totals
 from blockdraft.serving.page import add_page

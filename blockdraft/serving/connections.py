@@ -22,9 +22,8 @@ class Connection(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._timer = self.loop.call_later(IDLE_SECONDS, self._close_if_idle)
-        if (
-            len(self.connections) > MAX_CONNECTIONS
-        ):  # The longest idle makes way, so none can lock others out.
+        # The connection that has been idle longest makes way, so no client can lock others out.
+        if len(self.connections) > MAX_CONNECTIONS:
             others: Any = self.connections
             oldest = min((each for each in others if each._is_idle), key=lambda each: each._timer.when())
             self.connections.discard(oldest)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+CLIENT_LEFT = 499
+
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 
 

@@ -34,8 +34,6 @@ from blockdraft.text.answer import Answer
 from blockdraft.text.notices import refusal
 from blockdraft.text.tokenizer import LONG_TEXT
 
-CLIENT_LEFT = 499
-
 _PIECE_BYTES = 1 << 16
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),

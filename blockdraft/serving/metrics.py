@@ -1,6 +1,7 @@
 """Prometheus metrics. None holds a user's text."""
 
 import logging
+import math
 from collections import Counter as Tally
 from collections.abc import Iterator
 from functools import cache
@@ -67,8 +68,8 @@ class Metrics:
         own.queue.observe(queued := min(request.started_at for request in started) - arrived)
         own.first_token.observe(first := min(request.first_token_at for request in started) - arrived)
         own.tokens_per_pass.observe(tokens / sum(request.verifier_passes for request in started))
-        entry.queue_seconds = min(round(queued, 4), entry.queue_seconds or queued + 1)
-        entry.first_token_seconds = min(round(first, 4), entry.first_token_seconds or first + 1)
+        entry.queue_seconds = min(round(queued, 4), entry.queue_seconds or math.inf)
+        entry.first_token_seconds = min(round(first, 4), entry.first_token_seconds or math.inf)
 
     def count(self, entry: Entry) -> None:
         """Count a request that has ended. Some clients drop warnings, so the operator is told of them."""

@@ -8,6 +8,8 @@ from queue import Full, Queue
 
 import msgspec
 
+from blockdraft.serving.errors import CLIENT_LEFT
+
 logger = logging.getLogger(__name__)
 
 _MAX_WAITING = 10_000  # Beyond so many unwritten lines, new ones are dropped.
@@ -20,7 +22,7 @@ class Entry(msgspec.Struct, kw_only=True):
     id: str
     protocol: str
     model: str | None = None
-    status: int = 499  # This stands unless the client stays for an answer.
+    status: int = CLIENT_LEFT  # This stands unless the client stays for an answer.
     inputs: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0

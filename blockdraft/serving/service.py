@@ -134,10 +134,8 @@ class Service:
         except OptionError as error:
             if not is_one_of_several:
                 raise
-            cause = worded(error.message, as_flag)
-            raise OptionError(
-                f"The flags apply to every model, and do not suit {source.name}. {cause}"
-            ) from error
+            message = f"The flags apply to every model, and do not suit {source.name}. {_cause(error)}"
+            raise OptionError(message) from error
 
     def _warm_up(self, model: Model) -> None:
         model.warm_up()

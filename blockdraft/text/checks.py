@@ -113,7 +113,7 @@ def _copied_run(given: list[str], written: list[str]) -> str:
 def detect_languages(text: str) -> list[str]:
     """Return the ISO 639 codes of a text's languages, or none if they are not clear."""
     codes = {theirs: ours for ours, theirs in _CLD2_CODES.items()}
-    words = " ".join(regex.findall(r"[\p{L}\p{M}]+", regex.sub(r"<[^<>]*>", " ", text)))
+    words = " ".join(_WORD.findall(regex.sub(r"<[^<>]*>", " ", text)))
     return [codes.get(code, code) for code in _languages(words, None)]
 
 
