@@ -48,5 +48,6 @@ $(BIN)/pip:
 .venv/.dev: EXTRAS := dev
 .venv/.dev: PIP_FLAGS := --no-compile
 .venv/.user .venv/.dev: pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/*) | $(BIN)/pip
+	rm -f $(KERNELS)/../*.so
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@

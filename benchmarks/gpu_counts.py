@@ -20,7 +20,7 @@ from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.gpu.limits import Limits
 from blockdraft.engines.precision import choose_precision
-from blockdraft.engines.setup import cpu_name
+from blockdraft.engines.processor import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.engines.threads import available_threads
 from blockdraft.errors import BlockdraftError

@@ -25,7 +25,7 @@ from blockdraft.engines.backends import open_backend
 from blockdraft.engines.budget import ThreadBudget
 from blockdraft.engines.gpu.cuda import Cuda
 from blockdraft.engines.names import MODULES
-from blockdraft.engines.setup import cpu_name
+from blockdraft.engines.processor import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.engines.tensorrt.store import Store
 from blockdraft.errors import BlockdraftError

@@ -13,7 +13,7 @@ from blockdraft.checkpoints import find_bundle
 from blockdraft.cli.progress import with_progress
 from blockdraft.engines.names import BACKENDS, CPU_BACKENDS
 from blockdraft.engines.native.program import instruction_set
-from blockdraft.engines.setup import cpu_name
+from blockdraft.engines.processor import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
 
 SETTLE_SECONDS = 0.05  # lets one side's spinning threads go idle before the next is timed

@@ -18,7 +18,7 @@ import click
 from benchmarks.peers import Output
 from benchmarks.race import precision_flag, race
 from benchmarks.workload import read_inputs
-from blockdraft.engines.setup import cpu_name
+from blockdraft.engines.processor import cpu_name
 
 # Only the public interface, which every revision has.
 WORKER = """

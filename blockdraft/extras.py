@@ -7,6 +7,7 @@ from blockdraft.errors import BlockdraftError
 
 _MODULES = {
     "cpu": ("onnxruntime",),
+    "fairseq": ("sacremoses", "subword_nmt"),
     "gpu": ("onnxruntime", "cuda"),
     "export": ("onnx", "torch", "transformers", "safetensors", "sacrebleu", "rouge_score", "matplotlib"),
     "serve": ("fastapi", "uvicorn", "prometheus_client"),

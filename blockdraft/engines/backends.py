@@ -25,9 +25,9 @@ from blockdraft.engines.gpu.limits import Limits, Role, models_of
 from blockdraft.engines.gpu.probes import check_probes
 from blockdraft.engines.names import BACKENDS, CPU_BACKENDS, MODULES
 from blockdraft.engines.native.engine import NativeEngine
-from blockdraft.engines.native.program import load_programs
+from blockdraft.engines.native.program import load_programs, why_unavailable
 from blockdraft.engines.precision import choose_precision
-from blockdraft.engines.setup import cpu_name
+from blockdraft.engines.processor import cpu_name
 from blockdraft.engines.tensorrt.build import open_store
 from blockdraft.engines.tensorrt.executor import load_engines
 from blockdraft.engines.tensorrt.library import import_tensorrt
@@ -78,6 +78,9 @@ def require_backend(name: str) -> None:
         raise EngineError(f"The backend {name!r} does not exist. Choose from: {', '.join(BACKENDS)}.")
     if name in MODULES:
         import_tensorrt(name)
+    elif name == "cpu" and find_spec("onnxruntime") is None:
+        if reason := why_unavailable():
+            raise EngineError(f"{reason} To decode on ONNX Runtime instead, run: {install_command('cpu')}")
     elif name != "auto":
         require_extra("gpu" if name == "cuda" else "cpu")
     if name == "cuda" and not _has_cuda_provider():
@@ -144,7 +147,12 @@ def open_on_cpu(
 
 
 def _on_onnx_runtime(bundle: Bundle, role: Role, graphs: Graphs, precision: str, threads: int) -> Engine:
-    from blockdraft.engines.onnx_runtime.engine import OnnxRuntimeEngine  # It is an optional dependency.
+    if find_spec("onnxruntime") is None:
+        raise EngineError(
+            f"The {role} of {bundle.folder} has no {precision} program for the fused CPU engine, so it needs "
+            f"ONNX Runtime. Run: {install_command('cpu')}"
+        )
+    from blockdraft.engines.onnx_runtime.engine import OnnxRuntimeEngine
     from blockdraft.engines.onnx_runtime.session import CpuSession
 
     weights = WeightFile(bundle, graphs.weights)
@@ -160,9 +168,9 @@ def _on_onnx_runtime(bundle: Bundle, role: Role, graphs: Graphs, precision: str,
 
 def _cpu_backend(bundle: Bundle, name: str, precision: str, budget: ThreadBudget) -> Backend:
     models = models_of(bundle.manifest, precision)
+    engines = open_on_cpu(bundle, models, precision, budget, fused=name == "cpu")
     if name == "cpu" and precision in CPU_PRECISIONS and not models["verifier"].programs:
         logger.info("Decoding on ONNX Runtime. For the faster fused engine, run: %s", bundle.upgrade_command)
-    engines = open_on_cpu(bundle, models, precision, budget, fused=name == "cpu")
     kind = FUSED if isinstance(engines["verifier"], NativeEngine) else ONNX_RUNTIME
     return Backend(
         bundle, name, Setup(cpu_name(), budget.threads, kind, precision, _drafter_id(models)), engines

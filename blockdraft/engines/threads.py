@@ -1,12 +1,19 @@
 """The thread budget. ONNX Runtime's own default counts the host's cores, even inside a container."""
 
 import os
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 
 def available_threads(root: Path = Path("/")) -> int:
     """Count the physical cores that this process may run on, up to its cgroups' CPU quota."""
+    # A Mac's efficiency cores are left out, since every operation would wait for them.
+    if sys.platform == "darwin" and (
+        count := sysctl("hw.perflevel0.physicalcpu") or sysctl("hw.physicalcpu")
+    ):
+        return int(count)
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores = {
         read_setting(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
@@ -37,4 +44,11 @@ def _quotas(root: Path) -> list[float]:
 def read_setting(path: Path) -> str:
     with suppress(OSError):
         return path.read_text().strip()
+    return ""
+
+
+def sysctl(name: str) -> str:
+    """Return one of macOS's settings, or nothing if there is none of that name."""
+    with suppress(OSError):
+        return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
     return ""

@@ -1,6 +1,7 @@
 """Choosing a bundle's tokenizer."""
 
 from blockdraft.bundle.folder import Bundle
+from blockdraft.extras import require_extra
 from blockdraft.text.tokenizer import ByteTokenizer, NativeTokenizer, PieceTokenizer, Tokenizer
 
 
@@ -13,6 +14,7 @@ def load_tokenizer(bundle: Bundle) -> Tokenizer:
         case "bytes":
             return ByteTokenizer(bundle)
         case "moses":
-            from blockdraft.text.moses import WordTokenizer  # its libraries are slow to import
+            require_extra("fairseq")
+            from blockdraft.text.moses import WordTokenizer
 
             return WordTokenizer(bundle)

@@ -23,6 +23,7 @@ TOPOLOGY = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     ],
 )
 def test_the_budget_comes_from_the_container_limit(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr("sys.platform", "linux")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

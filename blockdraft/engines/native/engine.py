@@ -20,7 +20,14 @@ if TYPE_CHECKING:
     from blockdraft.engines.native._kernels import Program as Kernels
 
 _ENCODED_TOKENS = 512  # A run takes sources until it has this many. More would only leave the CPU's caches.
-_TOKEN_COSTS = {"avx512": 0.12, "avx2": 0.18, "portable": 0.6}  # These hold for weights of 16 bits.
+# A token's cost with weights of 16 bits, and of 8. Arm's are estimates, from its counts of instructions.
+_TOKEN_COSTS = {
+    "avx512": (0.12, 0.102),
+    "avx2": (0.18, 0.153),
+    "neon-dotprod": (0.27, 0.13),
+    "neon": (0.27, 0.35),
+    "portable": (0.6, 0.51),
+}
 _RUN_OVERHEAD_BYTES = 12e6  # Besides its weights, a run takes as long as reading this many bytes.
 
 
@@ -84,9 +91,9 @@ class NativeEngine(Engine):
 
 
 def _roofline(decoder: NativeGraph) -> Roofline:
-    """INT8 multiplies faster too, so its tokens are cheaper than the size of its weights suggests."""
     weight_bytes = decoder.program.weight_bytes / decoder.program.weight_count
-    token = _TOKEN_COSTS[decoder.instruction_set] * (0.85 if weight_bytes < 1.5 else 2 / weight_bytes)
+    in_16_bits, in_int8 = _TOKEN_COSTS[decoder.instruction_set]
+    token = in_int8 if weight_bytes < 1.5 else in_16_bits * 2 / weight_bytes
     return Roofline(0.02, token, 0.35, row=0.08 / weight_bytes, drafter_run=0.04 / weight_bytes)
 
 

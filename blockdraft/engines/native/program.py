@@ -1,7 +1,9 @@
 """Loading a bundle's programs into the kernels."""
 
+import importlib
 import logging
 import os
+import sys
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -65,18 +67,34 @@ class NativeGraph:
         return program
 
 
+def why_unavailable() -> str | None:
+    """Return the reason that the fused engine cannot be used, and the remedy if there is one."""
+    if sys.platform == "win32":
+        return "The fused CPU engine does not run on Windows, except under WSL."
+    try:
+        importlib.import_module("blockdraft.engines.native._kernels")
+    except ModuleNotFoundError:
+        cause = "Blockdraft was installed without its fused CPU engine: no C++ compiler was found, or "
+        cause += "BLOCKDRAFT_NO_ENGINE was set"
+    except ImportError as error:
+        cause = f"The fused CPU engine cannot be loaded: {summarise(error)}"
+    else:
+        return None
+    return (
+        f"{cause}. To build it, install a C++20 compiler and Python's headers, and then Blockdraft again "
+        "with pip's --force-reinstall and --no-cache-dir."
+    )
+
+
 def new_pool(threads: int) -> "Pool | None":
     """Return a pool of threads, or warn and return None if the kernels are not installed."""
-    try:
-        from blockdraft.engines.native._kernels import Pool
-    except ImportError as error:
+    if reason := why_unavailable():
         logger.warning(
-            "Decoding on ONNX Runtime, which is slower, since the fused CPU engine cannot be loaded (%s). To "
-            "build it, install a C++20 compiler and Python's headers, and then Blockdraft again. "
-            "--backend onnxruntime silences this.",
-            summarise(error),
+            "Decoding on ONNX Runtime, which is slower. %s --backend onnxruntime silences this.", reason
         )
         return None
+    from blockdraft.engines.native._kernels import Pool
+
     return Pool(threads)
 
 

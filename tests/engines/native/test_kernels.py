@@ -1,7 +1,6 @@
 """The fused engine, on every instruction set that this machine has."""
 
 import json
-import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +12,11 @@ import pytest
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import checksum
 from blockdraft.engines.native import _kernels
-from blockdraft.engines.rows import Row, Source, Tree
+from blockdraft.engines.rows import Row, Source
 from blockdraft.errors import BundleError, EngineError
 from blockdraft.export import export_bundle
 from tests.drafters import Recorded
-from tests.engines.native import trials
+from tests.engines.native import comparison, trials
 from tests.engines.native.conftest import ODD
 from tests.servers import eventually
 from tests.tiny import CORPUS
@@ -32,26 +31,8 @@ both_precisions = pytest.mark.parametrize("precision", ["fp32", "int8"])
 @both_precisions
 @every_set
 def test_random_shapes_score_as_on_onnx_runtime(odd, family, precision, instruction_set):
-    ours = trials.load(odd(family), precision, instruction_set).runtime.backend.engines["verifier"]
-    theirs = Generator.load(
-        odd(family), backend="onnxruntime", precision=precision, threads=1
-    ).runtime.backend.engines["verifier"]
-    errors = []
-    for seed in range(4):
-        for actual, expected in zip(
-            *(trials.random_passes(side, seed) for side in (ours, theirs)), strict=True
-        ):
-            for name in ("best_scores", "log_sum_exp", "named_logits", "hidden_states", "logits"):
-                errors.append(
-                    np.abs(getattr(actual, name) - getattr(expected, name)).mean() / expected.logits.std()
-                )
-            assert precision == "int8" or (actual.best_ids == expected.best_ids).mean() > 0.95
-    if precision == "fp32":
-        assert max(errors) < 1e-3
-    else:  # where a last bit differs, a value may be quantised a step apart, which random weights amplify
-        assert np.median(errors) < 0.02
-        assert np.quantile(errors, 0.1) < 1e-4
-        assert max(errors) < 0.3
+    scores = comparison.random_scores(trials.load(odd(family), precision, instruction_set), seeds=4)
+    comparison.assert_as_on_onnx_runtime(scores, odd(family), precision, seeds=4)
 
 
 @every_family
@@ -60,34 +41,7 @@ def test_random_shapes_score_as_on_onnx_runtime(odd, family, precision, instruct
 def test_a_tokens_bits_depend_on_neither_its_block_its_branch_its_batch_nor_the_threads(
     odd, family, precision, instruction_set
 ):
-    rng = random.Random(0)
-    source, tokens = trials.random_ids(rng, 37), trials.random_ids(rng, 40)
-
-    def scored(threads, width, neighbours):
-        verifier, passes = (
-            trials.load(odd(family), precision, instruction_set, threads).runtime.backend.engines["verifier"],
-            [],
-        )
-        others = [Row(Source.of_ids(trials.random_ids(rng, rng.randint(1, 150)))) for _ in range(neighbours)]
-        verifier.encode([*others, row := Row(Source.of_ids(source))])
-        for start in range(0, len(tokens), width):
-            tree, nodes = Tree([], []), [-1]
-            for token in tokens[start : start + width]:
-                decoys = rng.randrange(3) if neighbours else 0  # siblings, which leave gaps in its slots
-                tree.tokens += [*trials.random_ids(rng, decoys), token]
-                tree.parents += nodes[-1:] * (decoys + 1)
-                nodes.append(len(tree.tokens) - 1)
-            trees = {other: trials.random_tree(rng, rng.randint(1, 20)) for other in others}
-            scores = verifier.score(trees | {row: tree}, trials.EVERYTHING)[row]
-            passes.append(
-                np.hstack([part[nodes[1:]] for part in scores._replace(named_logits=scores.log_sum_exp)])
-            )
-            verifier.keep(row, nodes[-1:])
-        return np.vstack(passes)
-
-    expected = scored(threads=1, width=1, neighbours=0)
-    for setting in ((2, 40, 0), (3, 7, 2), (2, 1, 5)):
-        np.testing.assert_array_equal(scored(*setting), expected)
+    comparison.assert_same_bits(odd(family), precision, instruction_set)
 
 
 @pytest.mark.parametrize(("family", "size"), [("t5", 2), ("bart", 2), ("t5-1.1", 4)])

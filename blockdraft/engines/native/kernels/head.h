@@ -39,7 +39,7 @@ inline Exponentials reduce_segment(const Head& op, const Read& read, float* logi
     for (const int64_t id : read.banned)
         if (is_here(id)) logits[id - first] = kBanned;
     for (Size start = 0; start < count; start += kLanes) {
-        if (!any_reach(load(logits + start), splat(best.back().score))) continue;
+        if (!Isa::any_reach(load(logits + start), splat(best.back().score))) continue;
         for (Size at = start; at < std::min(start + kLanes, count); ++at)
             offer(best, {logits[at], first + at});
     }

@@ -67,7 +67,7 @@ class Product {
                     finish(token, at, load(&sums[token][lane]) + bias);
                 continue;
             }
-            const Bits zero = (Bits)load(&weight.sums[at]) * (weight.is_rectified ? 0 : 128);
+            const Bits zero = (Bits)load(&weight.sums[at]) * uint32_t(zero_point(weight.is_rectified));
             const Floats scales = load(&weight.scales[at]);
             for (Size token = 0; token < tokens; ++token) {
                 const Floats exact =

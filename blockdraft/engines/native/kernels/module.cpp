@@ -5,6 +5,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
 #include "calls.h"
 
 namespace blockdraft {
@@ -18,6 +22,13 @@ std::vector<const Kernels*> supported() {
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
         found.push_back(&kAvx512);
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2);
+#elif defined(__aarch64__)
+#ifdef __ARM_FEATURE_DOTPROD  // Every Mac has it.
+    found.push_back(&kNeonDotprod);
+#elif defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&kNeonDotprod);
+#endif
+    found.push_back(&kNeon);
 #endif
     found.push_back(&kPortable);
     return found;

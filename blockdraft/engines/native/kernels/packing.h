@@ -46,14 +46,13 @@ void transpose(const Table& weight, Size first, const Place& place) {
 
 // A panel's outputs from `first` on as INT8, in `levels`, with a scale for each.
 inline Table quantise(const Table& weight, Size first, Buffer<int8_t>& levels, Buffer<float>& scales) {
-    constexpr float kLimit = kLanes == 16 ? 127 : 64;  // see `dot_bytes`
     const Size count = std::min(kPanel, weight.rows - first), width = weight.columns;
     for (Size lane = 0; lane < count; ++lane) {
         const auto* row = weight.row<float>(first + lane);
         int8_t* level = at_least(levels, count * width) + lane * width;
         uint32_t peak = std::bit_cast<uint32_t>(1e-20F);  // magnitudes are ordered as their bits are
         for (Size at = 0; at < width; ++at) peak = std::max(peak, std::bit_cast<uint32_t>(std::abs(row[at])));
-        const float factor = 1 / (scales[first + lane] = std::bit_cast<float>(peak) / kLimit);
+        const float factor = 1 / (scales[first + lane] = std::bit_cast<float>(peak) / Isa::kWeightLimit);
         for (Size at = 0; at < width; ++at)
             level[at] = int8_t(std::bit_cast<uint32_t>(row[at] * factor + kRounder));
     }
@@ -69,9 +68,10 @@ inline void pack_panel(Projection& projection, const Table& weight, Size index) 
             return transpose<float>(weight, first, [=](size_t input, Size lane, float value) {
                 static_cast<float*>(panel)[input * kPanel + lane] = value;
             });
-        case Format::bf16:  // a 32-bit lane holds an output of each of the panel's two vectors
+        case Format::bf16:  // See `load_weights`.
             return transpose<float>(weight, first, [=](size_t input, size_t lane, float value) {
-                halves[input * kPanel + lane % kLanes * 2 + lane / kLanes] =
+                const size_t vector = lane / kLanes;
+                halves[input * kPanel + (vector / 2 * kLanes + lane % kLanes) * 2 + vector % 2] =
                     std::bit_cast<uint32_t>(value) >> 16;
             });
         case Format::fp16:

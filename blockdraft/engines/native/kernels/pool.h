@@ -8,7 +8,9 @@
 #include <exception>
 #include <mutex>
 #include <span>
+#include <system_error>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include "memory.h"
@@ -57,6 +59,8 @@ class Workers {
         if (spins > 200) return std::this_thread::yield();
 #ifdef __x86_64__
         __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("isb");  // Most Arm cores do not pause at `yield`.
 #endif
     }
 

@@ -2,12 +2,16 @@
 //
 // An output is summed over its inputs in order, in one lane. So it does not depend on the other tokens.
 
-constexpr Size kPanel = 2 * kLanes;  // outputs
-constexpr Size kSteps = kLine / 4;   // in a line of a token's inputs; a step is one float or four bytes
+constexpr Size kPanel = Isa::kPanelVectors * kLanes;  // outputs
+constexpr Size kSteps = kLine / 4;  // in a line of a token's inputs; a step is one float or four bytes
 
-// Tokens whose sums fit the registers.
-constexpr Size tile_height(Format format) { return kLanes == 16 ? 12 : format == Format::int8 ? 5 : 6; }
+constexpr Size tile_height(Format format) {
+    return format == Format::int8 ? Isa::kInt8Tile : Isa::kFloatTile;
+}
 constexpr Size kTile = tile_height(Format::fp32);
+
+// The INT8 level that stands for an input of 0.
+constexpr int zero_point(bool is_rectified) { return (is_rectified ? 0 : 128) - Isa::kLevelOffset; }
 
 constexpr Size step_bytes(Format format) {
     return format == Format::bf16 || format == Format::fp16 ? 2 * kPanel : 4 * kPanel;
@@ -40,7 +44,8 @@ struct Block {
         Floats peaks = {};
         for (Size at = 0; at < lines * kLine; at += kLanes) peaks = max(abs(load(inputs + at)), peaks);
         scales[token] = std::max(max_of(peaks), 1e-30F) / (is_rectified ? 255.F : 127.F);
-        const Floats factor = splat(1 / scales[token]), zero = splat(kRounder + (is_rectified ? 0.F : 128.F));
+        const Floats factor = splat(1 / scales[token]),
+                     zero = splat(kRounder + float(zero_point(is_rectified)));
         float* line = first_line(token);
         for (Size at = 0; at < lines * kLine; at += kLine, line += kTile * kSteps) {
             for (Size lane = 0; lane < kSteps; lane += kLanes) {
@@ -64,43 +69,56 @@ struct Panel {
     const void* next;  // as many bytes are prefetched from here, while this panel is multiplied
 };
 
+// One of a step's vectors of weights. In BF16 a 32-bit lane holds an output of each of two vectors.
+template <Format kFormat>
+Floats load_weights(const char* step, int vector) {
+    if constexpr (kFormat == Format::bf16) {
+        const auto pairs = (Bits)load(step + vector / 2 * 4 * kLanes);
+        return (Floats)(vector % 2 ? pairs & 0xffff0000 : pairs << 16);
+    } else if constexpr (kFormat == Format::fp16) {
+        return load_halves(step + vector * 2 * kLanes);
+    } else {
+        return load(step + vector * 4 * kLanes);
+    }
+}
+
+// In INT8, `input` holds four levels, and the vectors hold integers.
+template <Format kFormat>
+Floats accumulate(Floats sums, float input, Floats weights) {
+    using Integers = Isa::Integers;
+    if constexpr (kFormat == Format::int8)
+        return (Floats)Isa::dot_bytes((Integers)sums, std::bit_cast<int32_t>(input), (Integers)weights);
+    else return fma(splat(input), weights, sums);
+}
+
 template <Format kFormat, int kHeight>
 void multiply_tile(const float* inputs, Size lines, Panel panel, Size ahead_step, float* out, Size stride) {
+    constexpr int kVectors = Isa::kPanelVectors;
     const auto* weights = static_cast<const char*>(panel.weights);
     auto ahead = reinterpret_cast<uintptr_t>(panel.next);
-    Floats sums[kHeight][2] = {};  // in INT8 they hold integers
+    Floats sums[kHeight][kVectors] = {};
     for (Size line = 0; line < lines; ++line, inputs += (kTile - 1) * kSteps) {
 #pragma GCC unroll 2
         for (Size step = 0; step < kSteps; ++step, ++inputs, weights += panel.step, ahead += ahead_step) {
             for (Size at = 0; at < step_bytes(kFormat); at += kLine)
                 __builtin_prefetch(reinterpret_cast<const void*>(ahead + at), 0, 2);
-            Floats low, high;
-            if constexpr (kFormat == Format::bf16) {
-                const auto pairs = (Bits)load(weights);
-                low = (Floats)(pairs << 16), high = (Floats)(pairs & 0xffff0000);
-            } else if constexpr (kFormat == Format::fp16) {
-                low = load_halves(weights), high = load_halves(weights + 2 * kLanes);
-            } else {
-                low = load(weights), high = load(weights + 4 * kLanes);
-            }
+            Floats loaded[kVectors];
+#pragma GCC unroll 4
+            for (int vector = 0; vector < kVectors; ++vector)
+                loaded[vector] = load_weights<kFormat>(weights, vector);
 #pragma GCC unroll 12
             for (int token = 0; token < kHeight; ++token) {
-                if constexpr (kFormat == Format::int8) {
-                    const Ints levels = std::bit_cast<int32_t>(inputs[token * kSteps]) + Ints{};
-                    sums[token][0] = (Floats)dot_bytes((Ints)sums[token][0], levels, (Ints)low);
-                    sums[token][1] = (Floats)dot_bytes((Ints)sums[token][1], levels, (Ints)high);
-                } else {
-                    const Floats input = splat(inputs[token * kSteps]);
-                    sums[token][0] = fma(input, low, sums[token][0]);
-                    sums[token][1] = fma(input, high, sums[token][1]);
-                }
+#pragma GCC unroll 4
+                for (int vector = 0; vector < kVectors; ++vector)
+                    sums[token][vector] =
+                        accumulate<kFormat>(sums[token][vector], inputs[token * kSteps], loaded[vector]);
             }
         }
     }
 #pragma GCC unroll 12
     for (int token = 0; token < kHeight; ++token, out += stride) {
-        store(out, sums[token][0]);
-        store(out + kLanes, sums[token][1]);
+#pragma GCC unroll 4
+        for (int vector = 0; vector < kVectors; ++vector) store(out + vector * kLanes, sums[token][vector]);
     }
 }
 

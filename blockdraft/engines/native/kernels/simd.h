@@ -1,10 +1,10 @@
-// Vectors of the compiler's own, and the few operations for which an instruction set has something better.
+// Vectors of the compiler's own, and arithmetic on them.
 
-constexpr Size kLanes = VECTOR_BYTES / 4;
+constexpr Size kLanes = Isa::kLanes;
 
-using Floats = float __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
-using Ints = int32_t __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
-using Bits = uint32_t __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
+using Floats = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 inline Floats load(const void* from) { return *static_cast<const Floats*>(from); }
 inline void store(void* to, Floats values) { *static_cast<Floats*>(to) = values; }
@@ -16,52 +16,14 @@ inline float widen(uint16_t half) {
     return std::bit_cast<float>((half & 0x8000U) << 16 | (half & 0x7fffU) << 13) * 0x1p112F;
 }
 
-// `dot_bytes` adds to each lane the products of its four unsigned and four signed bytes. Export keeps
-// weights within 64, so that the sum of two products fits 16 bits.
-#if VECTOR_BYTES == 64
-inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-inline Floats load_halves(const void* from) {
-    return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256((const __m256i*)from));
-}
-inline Ints dot_bytes(Ints sums, Ints levels, Ints weights) {
-    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)levels, (__m512i)weights);
-}
-inline bool any_reach(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
-#elif VECTOR_BYTES == 32
-inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-inline Floats load_halves(const void* from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)); }
-inline Ints dot_bytes(Ints sums, Ints levels, Ints weights) {
-    const __m256i pairs = _mm256_maddubs_epi16((__m256i)levels, (__m256i)weights);
-    return (Ints)((Bits)sums + (Bits)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-}
-inline bool any_reach(Floats a, Floats b) { return _mm256_movemask_ps((Floats)(a >= b)); }
-#else
-inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-inline Floats load_halves(const void* from) {
-    const auto* halves = static_cast<const uint16_t*>(from);
-    const Bits bits = {halves[0], halves[1], halves[2], halves[3]};
-    return (Floats)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112F;
-}
-inline Ints dot_bytes(Ints sums, Ints levels, Ints weights) {
-    using Words = uint16_t __attribute__((vector_size(VECTOR_BYTES)));
-    using Shorts = int16_t __attribute__((vector_size(VECTOR_BYTES)));
-    const Words low = (Words)((Shorts)((Words)weights << 8) >> 8), high = (Words)((Shorts)weights >> 8);
-    const Bits pairs = (Bits)(((Words)levels & 255) * low + ((Words)levels >> 8) * high);
-    return (Ints)((Bits)sums + (Bits)(((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16)));
-}
-inline bool any_reach(Floats a, Floats b) {
-    const Ints above = a >= b;
-    return above[0] | above[1] | above[2] | above[3];
-}
-#endif
+inline Floats fma(Floats a, Floats b, Floats c) { return Isa::fma(a, b, c); }
+inline Floats load_halves(const void* from) { return Isa::load_halves(from); }
 
 // Combines the lanes as a tree, in a fixed order.
-template <class Combine, size_t... kLane>
-float fold(Floats x, const Combine& combine, std::index_sequence<kLane...>) {
-    if constexpr (kLanes > 8) x = combine(x, __builtin_shufflevector(x, x, (kLane ^ 8) % kLanes...));
-    if constexpr (kLanes > 4) x = combine(x, __builtin_shufflevector(x, x, (kLane ^ 4) % kLanes...));
-    x = combine(x, __builtin_shufflevector(x, x, (kLane ^ 2)...));
-    return combine(x, __builtin_shufflevector(x, x, (kLane ^ 1)...))[0];
+template <size_t kDistance = kLanes / 2, class Combine, size_t... kLane>
+float fold(Floats x, const Combine& combine, std::index_sequence<kLane...> lanes) {
+    if constexpr (kDistance == 0) return x[0];
+    else return fold<kDistance / 2>(combine(x, Floats{x[kLane ^ kDistance]...}), combine, lanes);
 }
 
 inline Floats add(Floats a, Floats b) { return a + b; }

@@ -1,0 +1,10 @@
+#ifdef __aarch64__
+#include "neon.h"
+
+namespace blockdraft {
+using Isa = Neon;
+}
+#include "kernels.h"
+
+const blockdraft::Kernels blockdraft::kNeon{"neon", pack, run};
+#endif
