@@ -1,4 +1,4 @@
-# Images that run bundles. Neither can export or train, and neither holds an engine: see docs/serving.md.
+# Images that run bundles. None can export or train, and none holds an engine: see docs/serving.md.
 
 FROM python:3.12.11-bookworm AS wheel
 COPY pyproject.toml setup.py README.md LICENSE /src/
@@ -15,13 +15,28 @@ USER 10001
 WORKDIR /home/blockdraft
 ENTRYPOINT ["blockdraft"]
 
+FROM nvidia/cuda:12.9.1-runtime-ubuntu24.04 AS gpu-cu12
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends "python3-venv=3.12.*" \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH
+COPY constraints.txt /src/
+COPY --from=wheel /wheels /wheels
+RUN sed -i "/^cuda-bindings/d" /src/constraints.txt \
+    && pip install --no-cache-dir --constraint /src/constraints.txt \
+        "$(echo /wheels/*.whl)[serve,tensorrt-cu12]" cuda-bindings==12.9.11 tensorrt-cu12==11.4.0.106 \
+    && useradd --create-home --uid 10001 blockdraft
+USER 10001
+WORKDIR /home/blockdraft
+ENTRYPOINT ["blockdraft"]
+
 FROM nvidia/cuda:13.0.2-runtime-ubuntu24.04 AS gpu
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends "python3-venv=3.12.*" \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
-# The wheels run on any CUDA 13 driver, 580 or later. A base image refuses those older than its own CUDA.
-ENV PATH=/opt/venv/bin:$PATH NVIDIA_REQUIRE_CUDA="cuda>=13.0"
+ENV PATH=/opt/venv/bin:$PATH
 COPY constraints.txt /src/
 COPY --from=wheel /wheels /wheels
 RUN pip install --no-cache-dir --constraint /src/constraints.txt "$(echo /wheels/*.whl)[serve,tensorrt]" \

@@ -2,21 +2,16 @@
 
 import math
 import re
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import msgspec
-
 from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.gpu.limits import Limits
-from blockdraft.engines.tensorrt.build import BuildJob, profile_for
-from blockdraft.engines.tensorrt.compile import compile_graph
+from blockdraft.engines.tensorrt.build import BuildJob, compile_in_child, profile_for
 
 _LAYER = re.compile(
-    r"^Name: (\S+), LayerType: (\w+), Inputs: (.*), Constants: (.*), Outputs: (.*), Tactic", re.M
+    r"^(?:DEBUG: )?Name: (\S+), LayerType: (\w+), Inputs: (.*), Constants: (.*), Outputs: (.*), Tactic", re.M
 )
 _TENSOR = re.compile(r"Name: (\S+), Dimensions: \[([-\d,]*)\].*?Datatype: (\w+)")
 _ONLY_MOVES = re.compile(r"__myl_(Slic|Tran|Resh|Move)+_")
@@ -54,17 +49,17 @@ class Layer:
         )
 
 
-def decoder_layers(bundle: Bundle, precision: str) -> list[Layer]:
+def decoder_layers(bundle: Bundle, precision: str, form: str = "full") -> list[Layer]:
     """Those that launch a kernel, at the default limits."""
     graph = bundle.folder / bundle.manifest.precisions[precision].decoder.name
     profile = profile_for(Limits.of(bundle.manifest).axes(bundle.manifest, "verifier"))
     with TemporaryDirectory() as folder:
-        job = BuildJob("tensorrt-rtx", str(graph.resolve()), f"{folder}/engine", "", profile)
-        command = [sys.executable, "-m", "benchmarks.engine_log", msgspec.json.encode(job)]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
-    if done.returncode:
-        raise SystemExit(f"The builder failed: {done.stderr[-500:]}")
-    found = _LAYER.findall(done.stdout + done.stderr)
+        log = Path(folder, "log")
+        job = BuildJob(
+            "tensorrt-rtx", str(graph), f"{folder}/engine", "", profile, str(log), form, logs_layers=True
+        )
+        compile_in_child(job)
+        found = _LAYER.findall(log.read_text())
     return [
         Layer(name, kind, *map(_tensors, lists)) for name, kind, *lists in found if kind not in _NO_KERNEL
     ]
@@ -75,7 +70,3 @@ def _tensors(listed: str) -> Tensors:
         name: ([int(size) for size in sizes.split(",") if size], kind)
         for name, sizes, kind in _TENSOR.findall(listed)
     }
-
-
-if __name__ == "__main__":
-    compile_graph(msgspec.json.decode(sys.argv[1], type=BuildJob), verbose=True)

@@ -8,7 +8,6 @@ from blockdraft.errors import BlockdraftError
 _MODULES = {
     "cpu": ("onnxruntime",),
     "fairseq": ("sacremoses", "subword_nmt"),
-    "gpu": ("onnxruntime", "cuda"),
     "export": ("onnx", "torch", "transformers", "safetensors", "sacrebleu", "rouge_score", "matplotlib"),
     "serve": ("fastapi", "uvicorn", "prometheus_client"),
     "ray": ("ray",),
@@ -28,7 +27,7 @@ def require_extra(*extras: str) -> None:
     if lacking := [extra for extra in extras if missing[extra]]:
         modules = ", ".join(name for extra in lacking for name in missing[extra])
         raise BlockdraftError(f"This needs {modules}. Run: {install_command(*lacking)}")
-    if {"cpu", "gpu"}.intersection(extras) and all(map(_is_installed, _RUNTIMES)):
+    if "cpu" in extras and all(map(_is_installed, _RUNTIMES)):
         raise BlockdraftError(
             f"{' and '.join(_RUNTIMES)} are both installed, and they overwrite each other. Run: "
             f"pip uninstall -y {' '.join(_RUNTIMES)} && {install_command('cpu')} (or gpu in place of cpu)"

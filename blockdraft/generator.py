@@ -44,11 +44,14 @@ class Generator:
         precision: str | None = None,
         threads: int | ThreadBudget | None = None,
         engine_dir: str | Path | None = None,
+        device_index: int = 0,
     ) -> None:
         budget = threads if isinstance(threads, ThreadBudget) else ThreadBudget(threads)
         self.bundle, self.threads = bundle, budget.threads
         self.tokenizer = load_tokenizer(bundle)
-        opened = open_backend(bundle, backend, precision, budget, Path(engine_dir) if engine_dir else None)
+        opened = open_backend(
+            bundle, backend, precision, budget, Path(engine_dir) if engine_dir else None, device_index
+        )
         self.backend, self.setup, self.precision = opened.name, opened.setup, opened.setup.precision
         self.runtime = Runtime(opened, MatchKeys(self.tokenizer), self.tokenizer.pad, budget)
         self.prompter = Prompter(self.runtime, self.tokenizer)
@@ -65,11 +68,19 @@ class Generator:
         task: str | None = None,
         prefix: str | None = None,
         engine_dir: str | Path | None = None,
+        device_index: int = 0,
     ) -> Self:
         """Open a bundle, or a checkpoint, which is exported on first use, with a default task or prefix."""
-        require_backend(backend)  # before an export that could not be used
+        require_backend(backend, device_index)  # before an export that could not be used
         bundle = find_bundle(model, task=task, prefix=prefix, precision=precision or "fp32")
-        return cls(bundle, backend=backend, precision=precision, threads=threads, engine_dir=engine_dir)
+        return cls(
+            bundle,
+            backend=backend,
+            precision=precision,
+            threads=threads,
+            engine_dir=engine_dir,
+            device_index=device_index,
+        )
 
     def generate(self, texts: str | Iterable[str], options: Options | None = None) -> list[Result]:
         """Return a result for each text, in order. One that fails has `error` set and affects no other."""

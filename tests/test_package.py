@@ -5,114 +5,187 @@ import re
 import shutil
 import subprocess
 import sys
-import tomllib
 import venv
+import zipfile
+from pathlib import Path
 
 import pytest
 
 from blockdraft import extras
 from blockdraft.cli import main
+from blockdraft.engines.native.program import why_unavailable
+from blockdraft.export import export_bundle
 from tests.tiny import CORPUS
-from tests.wheels import PIP, ROOT, build_wheel
+from tests.tiny_fairseq import save_translator
+from tests.wheels import PIP, PROJECT, ROOT, build_wheel, copy_source
 
-NO_GPU = "(no usable GPU|CUDA cannot be loaded).*driver 580"
+large, on_linux = pytest.mark.large, pytest.mark.skipif(sys.platform != "linux", reason="it is for Linux")
+NO_GPU = "(no usable GPU|CUDA cannot be loaded).*(pip install|CUDA_VISIBLE_DEVICES)"
 
 
 @pytest.fixture(scope="module")
-def bare(tmp_path_factory):
-    """This environment has no extra, and the wheel that a machine without a compiler builds."""
-    folder = tmp_path_factory.mktemp("installed")
-    venv.create(folder / "venv")
-    install(folder / "venv", build_wheel(folder, isolated=True, CC="missing", CXX="missing"))
-    return folder / "venv"
+def without_engine(tmp_path_factory):
+    """This is the wheel that a machine without a compiler builds."""
+    return build_wheel(tmp_path_factory.mktemp("wheel"), isolated=True, CC="missing", CXX="missing")
 
 
-def install(environment, *arguments):
-    pinned = ["--no-compile", "--constraint", ROOT / "constraints.txt"]
-    subprocess.run([*PIP, "--python", environment, "install", *pinned, *arguments], check=True)
+class Environment:
+    """A new virtual environment. Its commands find no compiler, no GPU and no network."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder)
+        pins = (ROOT / "constraints.txt").read_text()
+        (folder / "pins").write_text(re.sub(r"^cuda-bindings.*", "", pins, flags=re.MULTILINE))
+
+    def install(self, *requirements):
+        command = [*PIP, "--python", self.folder, "install", "--constraint", self.folder / "pins"]
+        subprocess.run([*command, *requirements], check=True)
+
+    def run(self, *arguments):
+        settings = {"HF_HUB_OFFLINE": "1", "HOME": os.devnull, "PATH": "", "CUDA_VISIBLE_DEVICES": ""}
+        command = [self.folder / "bin/blockdraft", *arguments]
+        return subprocess.run(command, capture_output=True, encoding="utf-8", cwd=self.folder, env=settings)
 
 
 @pytest.fixture
-def with_extra(bare, tmp_path):
-    """Install an extra's packages beside that environment, and return what runs the command with them."""
-
-    def add(extra, without=r"$^"):
-        listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][
-            extra
-        ]
-        install(
-            bare, "--target", tmp_path / extra, *filter(None, (re.sub(without, "", line) for line in listed))
-        )
-        settings = {"HF_HUB_OFFLINE": "1", "HOME": os.devnull, "PYTHONPATH": str(tmp_path / extra)}
-        settings["CUDA_VISIBLE_DEVICES"] = ""
-        return lambda *arguments: subprocess.run(
-            [bare / "bin/blockdraft", *arguments],
-            capture_output=True,
-            encoding="utf-8",
-            cwd=tmp_path,
-            env=settings,
-        )
-
-    yield add
-    for folder in tmp_path.iterdir():  # they are large
-        shutil.rmtree(folder, ignore_errors=True)
+def clean(tmp_path):
+    yield Environment(tmp_path / "venv")
+    shutil.rmtree(tmp_path / "venv")  # It is large.
 
 
-@pytest.mark.large
-@pytest.mark.skipif(sys.platform != "linux", reason="the GPU packages are for Linux")
+@large
+@on_linux
+@pytest.mark.parametrize("extra", ["tensorrt-rtx", "tensorrt-rtx-cu12"])
+def test_an_rtx_extra_alone_builds_engines_and_refuses_to_run_them(tiny, without_engine, clean, extra):
+    clean.install("--no-compile", f"{without_engine}[{extra}]")
+    bundle, cuda = tiny("t5", "fp32,fp16").bundle, 12 if extra.endswith("cu12") else 13
+    installed = clean.run("report").stdout
+    assert re.findall(r"(?:cuda-bindings |rtx_cu(?=\d+ ))(\d+)", installed) == [str(cuda)] * 2
+    assert "onnxruntime" not in installed
+    assert clean.run("build", bundle, "--engine-dir=engines").returncode == 0
+    done = clean.run("generate", bundle, "Hi", "--backend=tensorrt-rtx", "--engine-dir=engines")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert re.fullmatch(f"Error: .*{NO_GPU}.*\n", done.stderr), done.stderr
+
+
+@large
+@on_linux
 @pytest.mark.parametrize(
-    ("extra", "backend", "without", "refusal"),
+    ("extra", "backend", "refusal"),
     [
-        ("tensorrt-rtx", "tensorrt-rtx", r"$^", NO_GPU),
-        # Both leave out what cannot be installed here: 2 GB of libraries, and a package that is not on PyPI.
-        ("gpu", "cuda", r"\[cuda,cudnn]", NO_GPU),
-        ("tensorrt", "tensorrt", r"^tensorrt.*", "tensorrt cannot be loaded.*blockdraft.tensorrt"),
+        ("gpu", "cuda", NO_GPU),
+        ("tensorrt", "tensorrt", "tensorrt cannot be loaded.*pip install"),
+        ("tensorrt-cu12", "tensorrt", "tensorrt cannot be loaded.*pip install"),
     ],
-    ids=["tensorrt-rtx", "gpu", "tensorrt"],
+    ids=["gpu", "tensorrt", "tensorrt-cu12"],
 )
-def test_a_gpu_extra_alone_imports_and_refuses_clearly(
-    tiny, with_extra, tmp_path, extra, backend, without, refusal
-):
-    run, bundle = with_extra(extra, without), tiny("t5", max_length=14).bundle
-    assert not list(tmp_path.glob("*/onnxruntime-*"))
-    done = run("generate", bundle, "Hi", "--backend", backend)
+def test_another_gpu_extra_imports_and_refuses_clearly(tiny, without_engine, clean, extra, backend, refusal):
+    """This leaves out 2 GB of CUDA's libraries, and TensorRT, whose libraries are not on PyPI."""
+    listed = PROJECT["project"]["optional-dependencies"][extra]
+    others = [line.replace("[cuda,cudnn]", "") for line in listed if not line.startswith(("tens", "block"))]
+    clean.install("--no-compile", without_engine, *others)
+    done = clean.run("generate", tiny("t5").bundle, "Hi", "--backend", backend)
     assert done.returncode == 1
-    assert "Traceback" not in done.stderr
-    assert re.search(refusal, done.stderr), done.stderr
-    if extra == "tensorrt-rtx":
-        assert run("build", bundle, "--engine-dir=engines").returncode == 0
+    assert re.fullmatch(f"Error: .*{refusal}.*\n", done.stderr), done.stderr
 
 
-@pytest.mark.large
-def test_with_cpu_alone_the_wheel_is_small_and_decodes_offline_from_a_read_only_bundle(
-    cli, tiny, bare, with_extra, bundle_copy, tmp_path
+@large
+@on_linux
+def test_the_repaired_wheel_alone_is_small_and_decodes_offline_from_a_read_only_bundle(
+    cli, tiny, clean, bundle_copy, tmp_path
 ):
-    run = with_extra("cpu")
-    installed = [path for folder in (bare, tmp_path / "cpu") for path in folder.rglob("*") if path.is_file()]
-    sizes = {re.split("site-packages/|/cpu/", path.as_posix())[-1]: path.stat().st_size for path in installed}
-    assert sum(sizes.values()) < 215e6  # This is without bytecode. CLD2 and pyromark take 17 MB of it.
-    assert {"py.typed", "page.html", "main.js", "page.css", "report.html"} <= {
-        path.name for path in installed if "blockdraft" in path.parts[-4:]
-    }
-    assert not [path for path in installed if path.parts[-2:] == ("torch", "version.py")]
+    tools = Path(sys.executable).parent
+    repair = [
+        tools / "auditwheel",
+        "repair",
+        "-w",
+        tmp_path / "repaired",
+        build_wheel(tmp_path, isolated=True),
+    ]
+    subprocess.run(repair, check=True, env=os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"})
+    [wheel] = (tmp_path / "repaired").iterdir()
+    assert "manylinux" in wheel.name
+    assert ("-cp312-abi3-" in wheel.name) == (sys.version_info >= (3, 12))
+    names = {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
+    assert {"py.typed", "page.html", "main.js", "page.css", "report.html"} <= names
+    assert len([name for name in names if ".so" in name]) == 1  # No library had to be added.
+    clean.install("--only-binary=:all:", wheel)
+    files = [path for path in (clean.folder / "lib").rglob("*") if path.is_file()]
+    assert any(path.suffix == ".pyc" for path in files)
+    assert sum(path.stat().st_size for path in files) < 150e6
 
-    bundle = bundle_copy(tiny("t5", max_length=14).bundle)
+    bundle = bundle_copy(tiny("t5", "fp32,fp16", calm=True, max_length=14).bundle)
     # Root can write anywhere, so the times are compared too.
     before = {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]}
     bundle.chmod(0o555)
-    done = run("generate", bundle, CORPUS[0])
+    done = clean.run("generate", bundle, CORPUS[0])
     assert done.stdout == cli("generate", bundle, CORPUS[0]).stdout != ""
-    assert done.stderr.count("install a C++20 compiler") == 1
+    assert "ONNX Runtime" not in done.stderr
     assert {path: path.stat().st_mtime_ns for path in [bundle, *bundle.iterdir()]} == before
     bundle.chmod(0o755)
-    assert run("--version").stdout.startswith("blockdraft, version ")
-    for extra, arguments in {
-        "export": ["export", "model", "-o", "out"],
-        "serve": ["serve", bundle],
-        "ray": ["generate", bundle, "Hi", "--replicas=2"],
-        "gpu": ["generate", bundle, "Hi", "--backend=cuda"],
-    }.items():
-        assert run(*arguments).stderr.endswith(f"Run: pip install 'blockdraft[{extra}]'\n")
+    assert clean.run("--version").stdout.startswith("blockdraft, version ")
+    assert "with 3 of 3 equal" in clean.run("report", bundle).stdout
+    paper = export_bundle(save_translator(tmp_path / "paper")[0], tmp_path / "fairseq").folder
+    for extra, arguments in [
+        ("cpu,export", ["export", "model", "-o", "out"]),
+        ("serve", ["serve", bundle]),
+        ("ray", ["generate", bundle, "Hi", "--replicas=2"]),
+        ("gpu", ["generate", bundle, "Hi", "--backend=cuda"]),
+        ("cpu", ["generate", bundle, "Hi", "--backend=onnxruntime"]),
+        ("cpu", ["generate", bundle, "Hi", "--precision=fp16"]),
+        ("fairseq", ["generate", paper, "Hi"]),
+    ]:
+        assert clean.run(*arguments).stderr.endswith(f"pip install 'blockdraft[{extra}]'\n")
+    clean.install("--no-compile", f"{wheel}[cpu]")
+    assert clean.run("generate", paper, "Hi", "--raw", "--backend=onnxruntime").returncode == 0
+
+
+@large
+def test_without_a_compiler_it_says_so_and_decodes_on_onnx_runtime(cli, tiny, without_engine, clean):
+    arguments = ["generate", tiny("t5", max_length=14).bundle, CORPUS[0]]
+    clean.install("--no-compile", without_engine)
+    assert re.fullmatch(
+        r"Error: .*no C\+\+ compiler was found.*blockdraft\[cpu]'\n", clean.run(*arguments).stderr
+    )
+    clean.install("--no-compile", f"{without_engine}[cpu]")
+    done = clean.run(*arguments)
+    assert done.stdout == cli(*arguments).stdout != ""
+    assert done.stderr.count("install a C++20 compiler") == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="nothing is compiled there")
+def test_a_compiler_that_fails_is_an_error_with_its_output_and_a_way_round(tmp_path, capfd):
+    (compiler := tmp_path / "c++").write_text(
+        "#!/bin/sh\necho 'fatal error: Python.h is missing' >&2; exit 1\n"
+    )
+    compiler.chmod(0o755)
+    with pytest.raises(subprocess.CalledProcessError):
+        build_wheel(tmp_path / "first", CXX=str(compiler))
+    printed = capfd.readouterr().err
+    assert "fatal error: Python.h is missing" in printed
+    assert "set BLOCKDRAFT_NO_ENGINE=1" in printed
+    wheel = build_wheel(tmp_path / "second", CXX=str(compiler), BLOCKDRAFT_NO_ENGINE="1")
+    assert wheel.name.endswith("py3-none-any.whl")
+
+
+def test_a_source_archive_has_the_kernels_even_if_it_was_made_without_a_compiler(tmp_path):
+    command, source = [sys.executable, "setup.py", "--quiet", "sdist", "--formats=zip"], copy_source(tmp_path)
+    subprocess.run(command, check=True, cwd=source, env=os.environ | {"CXX": "missing"})
+    names = {Path(name).name for name in zipfile.ZipFile(next(source.glob("dist/*"))).namelist()}
+    assert names >= set(os.listdir(source / "blockdraft/engines/native/kernels"))
+
+
+@pytest.mark.parametrize(
+    ("platform", "cause"), [("win32", "does not run on Windows"), ("linux", "no C++ compiler was found")]
+)
+def test_the_reason_for_having_no_fused_engine_is_true(monkeypatch, platform, cause):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "blockdraft.engines.native._kernels", None)
+        patch.setattr("sys.platform", platform)
+        reason = why_unavailable()
+    assert cause in reason
+    assert ("compiler" in reason) == (platform == "linux")
 
 
 def test_both_onnx_runtimes_at_once_are_refused_with_the_fix(cli, tiny, tmp_path, monkeypatch):

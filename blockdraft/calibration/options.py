@@ -19,6 +19,7 @@ class CalibrationOptions:
     backend: str = "auto"
     threads: int | None = None
     engine_dir: str | None = None
+    device_index: int = 0
     decoding: Options = field(default_factory=Options)  # Its languages and lengths apply.
 
     def __post_init__(self) -> None:

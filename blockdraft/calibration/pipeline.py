@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from msgspec import structs
 
@@ -25,6 +26,7 @@ from blockdraft.calibration.tuning import tune
 from blockdraft.engines.backends import default_backend, require_backend
 from blockdraft.engines.names import CPU_BACKENDS, MODULES
 from blockdraft.engines.tensorrt.build import build_engines
+from blockdraft.engines.tensorrt.store import plainest_form
 from blockdraft.errors import CalibrationError, CheckpointError
 from blockdraft.export.attach import drafter_for
 from blockdraft.export.checks.parity import load_origin
@@ -55,7 +57,7 @@ def calibrate_bundle(
     started, options = time.monotonic(), options or CalibrationOptions()
     options = replace(options, decoding=replace(options.decoding, raw=True, truncate=True))
     folder = Bundle.open(bundle).folder
-    require_backend(options.backend)
+    require_backend(options.backend, options.device_index)
     lines = read_samples(InputFile.of(samples), None if references is None else InputFile.of(references))
     if options.max_quality_loss is not None and len(lines) < MIN_SAMPLES:
         raise CalibrationError(
@@ -215,6 +217,9 @@ class _Job:
         # The stored costs are left out, since those of another setup would give a warning at each load.
         calibration = Calibration(tunings=self.manifest.calibration.tunings)
         bundle = self._staging.preview(structs.replace(self.manifest, calibration=calibration))
+        settings: dict[str, Any] = {"precision": precision, "device_index": self._options.device_index}
         if backend in MODULES:  # engines for the staged graphs, deleted along with them
-            build_engines(bundle.folder, backend=backend, precision=precision)
-        return Generator(bundle, backend=backend, precision=precision, threads=self._options.threads)
+            folder = Path(self._options.engine_dir) if self._options.engine_dir else None
+            form = plainest_form(self._original, backend, folder)
+            build_engines(bundle.folder, backend=backend, graphs=form, **settings)
+        return Generator(bundle, backend=backend, threads=self._options.threads, **settings)

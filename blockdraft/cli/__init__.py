@@ -16,6 +16,7 @@ from blockdraft.cli.check import check
 from blockdraft.cli.export import export
 from blockdraft.cli.generate import generate
 from blockdraft.cli.info import info
+from blockdraft.cli.report import report
 from blockdraft.cli.score import score
 from blockdraft.cli.serve import serve
 from blockdraft.cli.train import train
@@ -26,6 +27,7 @@ _SECTIONS: dict[str, list[click.Command]] = {
     "Use a model": [generate, serve, score],
     "Make a bundle": [export, info, check, upgrade],
     "Make it faster": [bench, train, attach, calibrate, build],
+    "Report a fault": [report],
 }
 
 

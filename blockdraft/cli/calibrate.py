@@ -48,7 +48,7 @@ _DECODING = ("source_lang", "target_lang", "max_new_tokens", "min_new_tokens", "
 )
 @Section.PRESETS.option("--preset", metavar="NAME", help="Store the preset under this name instead of fast.")
 @checkpoint_flag
-@shared_flags(*_DECODING, "backend", "threads", "engine_dir")
+@shared_flags(*_DECODING, "backend", "threads", "engine_dir", "device_index")
 def calibrate(
     bundle: str,
     samples: str,

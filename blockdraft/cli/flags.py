@@ -68,6 +68,7 @@ _HELP = {
         "threads": "Use this many threads. The default is the number of physical cores available.",
         "batch_size": "Decode at most this many inputs together. The default is {}.",
         "batch_tokens": "Limit a batch's rows times its longest source to this. The default is {}.",
+        "device_index": "Use this one of the visible GPUs. The default is the first, which is 0.",
         "engine_dir": "Keep TensorRT engines in this folder instead of in the bundle.",
     },
 }
@@ -83,12 +84,13 @@ _PARSING: dict[str, dict[str, Any]] = {
     "backend": {"type": click.Choice(BACKENDS), "default": "auto"},
     "precision": {"type": click.Choice(PRECISIONS)},
     "threads": {"type": click.IntRange(1, MAX_THREADS)},
+    "device_index": {"type": click.IntRange(0, MAX_COUNT), "default": 0},
     "engine_dir": {"metavar": "FOLDER"},
 }
 _SECTIONS = {name: section for section, sentences in _HELP.items() for name in sentences}
 _TYPES = {field.name: (get_args(field.type) or [field.type])[0] for field in fields(Options)}
 # The task and prefix go to the loader, so that a server's defaults and a job's settings name them once.
-_LOADING = ("backend", "precision", "threads", "task", "prefix", "engine_dir")
+_LOADING = ("backend", "precision", "threads", "task", "prefix", "engine_dir", "device_index")
 _ON_FOR_TRANSLATORS = ("split_sentences", "protect")
 _SCORING = ("task", "source_lang", "target_lang", "strict", "truncate", "top_logprobs")
 
@@ -208,6 +210,8 @@ def ray_flags(command: Callback) -> Callback:
     def check(**flags: Any) -> None:
         if flags["ray_address"] and not flags["replicas"]:
             raise click.UsageError("--ray-address needs --replicas. Say how many copies of the model to run.")
+        if flags["replicas"] and click.get_current_context().params["device_index"]:
+            raise click.UsageError("Ray gives each of the --replicas its GPU. Leave out --device-index.")
         command(**flags)
 
     return _with_flags(check, _RAY)

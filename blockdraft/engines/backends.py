@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,7 @@ from blockdraft.engines.base import Engine, Graph
 from blockdraft.engines.budget import ThreadBudget
 from blockdraft.engines.costs import costs_on, onnx_runtime_roofline, warn_of_other_setup
 from blockdraft.engines.gpu.cuda import Cuda, Device
+from blockdraft.engines.gpu.driver import installation_advice
 from blockdraft.engines.gpu.engine import Gpu, GpuEngine
 from blockdraft.engines.gpu.graph import DeviceGraph
 from blockdraft.engines.gpu.graph_cache import GraphCache
@@ -72,7 +74,7 @@ class Backend:
             self.gpu.device.close()
 
 
-def require_backend(name: str) -> None:
+def require_backend(name: str, device_index: int = 0) -> None:
     """Refuse a backend that this machine cannot run, whatever the bundle."""
     if name not in BACKENDS:
         raise EngineError(f"The backend {name!r} does not exist. Choose from: {', '.join(BACKENDS)}.")
@@ -81,29 +83,37 @@ def require_backend(name: str) -> None:
     elif name == "cpu" and find_spec("onnxruntime") is None:
         if reason := why_unavailable():
             raise EngineError(f"{reason} To decode on ONNX Runtime instead, run: {install_command('cpu')}")
+    elif name == "cuda" and find_spec("onnxruntime") is None:
+        raise EngineError(f"The cuda backend needs onnxruntime-gpu. {installation_advice(name)}")
     elif name != "auto":
-        require_extra("gpu" if name == "cuda" else "cpu")
+        require_extra("cpu")
     if name == "cuda" and not _has_cuda_provider():
         raise EngineError(
-            "This onnxruntime has no CUDA provider. Run: pip uninstall -y onnxruntime && "
-            + install_command("gpu")
+            "This onnxruntime has no CUDA provider, so remove it with `pip uninstall -y onnxruntime`. "
+            + installation_advice(name)
         )
     if name not in ("auto", *CPU_BACKENDS):
-        Cuda()
+        Cuda(name, device_index)
 
 
 def open_backend(
-    bundle: Bundle, name: str, precision: str | None, budget: ThreadBudget, engine_dir: Path | None
+    bundle: Bundle,
+    name: str,
+    precision: str | None,
+    budget: ThreadBudget,
+    engine_dir: Path | None,
+    device_index: int = 0,
 ) -> Backend:
-    require_backend(name)
+    require_backend(name, device_index)
     if name != "auto":
         precision = choose_precision(bundle, precision, name)
         if name in CPU_BACKENDS:
             return _cpu_backend(bundle, name, precision, budget)
-        return _gpu_backend(bundle, name, precision, engine_dir)
+        with ThreadPoolExecutor(1) as loader:  # The caller's thread keeps its own current device.
+            return loader.submit(_gpu_backend, bundle, name, precision, engine_dir, device_index).result()
     for candidate in _gpu_candidates(bundle, engine_dir):
         try:
-            backend = open_backend(bundle, candidate, precision, budget, engine_dir)
+            backend = open_backend(bundle, candidate, precision, budget, engine_dir, device_index)
             break
         except EngineError as error:
             logger.warning("Not using %s: %s", candidate, str(error))
@@ -177,8 +187,10 @@ def _cpu_backend(bundle: Bundle, name: str, precision: str, budget: ThreadBudget
     )
 
 
-def _gpu_backend(bundle: Bundle, name: str, precision: str, engine_dir: Path | None) -> Backend:
-    manifest, models = bundle.manifest, models_of(bundle.manifest, precision)
+def _gpu_backend(
+    bundle: Bundle, name: str, precision: str, engine_dir: Path | None, device_index: int
+) -> Backend:
+    manifest, models, plainer_build = bundle.manifest, models_of(bundle.manifest, precision), None
     load: Callable[[Device], Sequence[DeviceGraph]]
     if name == "cuda":
         from blockdraft.engines.onnx_runtime.cuda import load_sessions
@@ -186,14 +198,15 @@ def _gpu_backend(bundle: Bundle, name: str, precision: str, engine_dir: Path | N
         limits = Limits.of(manifest, max_new_tokens=max(Limits.of(manifest).max_new_tokens, _CUDA_NEW_TOKENS))
         load = partial(load_sessions, bundle, models.values())
     else:
-        store = open_store(bundle, name, precision, engine_dir)
+        store = open_store(bundle, name, precision, engine_dir, device_index)
         records = store.records()
+        plainer_build = store.plainer_build(records)
         limits, load = next(iter(records.values())).limits, partial(load_engines, store, records)
-    device = Device(Cuda())
+    device = Device(Cuda(name, device_index))
     try:
         graphs: Sequence[DeviceGraph] = load(device)
         engines: dict[Role, Engine] = {}
-        gpu = Gpu(device, limits, GraphCache(device))
+        gpu = Gpu(device, limits, GraphCache(device), plainer_build)
         for role, encoder, decoder in zip(models, graphs[::2], graphs[1::2], strict=True):
             _require_contract(bundle, role, precision, encoder, decoder)
             engines[role] = GpuEngine(encoder, decoder, manifest, gpu, role)

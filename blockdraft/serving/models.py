@@ -31,12 +31,13 @@ class ModelSource:
     task: str | None = None
     prefix: str | None = None
     name: str | None = None
+    device_index: int = 0
 
     def bundle(self) -> Bundle:
         return find_bundle(self.model, task=self.task, prefix=self.prefix, precision=self.precision or "fp32")
 
     def load(self, bundle: Bundle, threads: int | ThreadBudget) -> Generator:
-        flags = {name: getattr(self, name) for name in ("backend", "precision", "engine_dir")}
+        flags = {name: getattr(self, name) for name in ("backend", "precision", "engine_dir", "device_index")}
         return Generator(bundle, threads=threads, **flags)
 
 

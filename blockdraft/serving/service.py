@@ -25,7 +25,8 @@ class Service:
 
     def __init__(self, sources: Sequence[ModelSource], settings: Settings) -> None:
         self.settings, self.metrics, self._budget = settings, Metrics(), ThreadBudget(sources[0].threads)
-        require_backend(sources[0].backend)  # This is checked before an export that could not be used.
+        # This is checked before an export that could not be used.
+        require_backend(sources[0].backend, sources[0].device_index)
         self.log = RequestLog(settings.request_log) if settings.request_log else None
         self.draining = self._warm = False
         self.requests = self._inputs = 0

@@ -1,6 +1,7 @@
 """`cuda.bindings.runtime` on host memory. Work waits in its stream until a synchronisation."""
 
 import enum
+import threading
 from collections import Counter
 from functools import partial
 from types import SimpleNamespace
@@ -23,8 +24,9 @@ def require(condition, message):
 class Machine:
     """The simulated GPU's state, and what tests ask about it."""
 
-    def __init__(self, name="Simulated 1"):
-        self.name = name
+    def __init__(self, name="Simulated 1", index=0):
+        self.name, self.index = name, index  # The GPUs before this index must not be used.
+        self.thread = threading.local()  # It has `device` once the thread has set one.
         self.memory = SortedDict()  # address: (kind, bytes)
         self.streams = {}  # handle: the work that waits in it
         self.graphs = {}  # handle: its work
@@ -36,6 +38,9 @@ class Machine:
 
     def leaks(self):
         return [*self.memory, *self.streams, *self.graphs]
+
+    def require_current(self):
+        require(getattr(self.thread, "device", None) == self.index, "this thread has not chosen this GPU")
 
     def handle(self):
         return next(self._handles)
@@ -59,6 +64,7 @@ class Machine:
     def submit_prepared(self, stream, prepare):
         """`prepare(replayed)` gives the work each time that it really enters the stream."""
         require(stream in self.streams, "the default stream, or an unknown one")
+        self.require_current()
         if self.capture is None:
             self.streams[stream].append(prepare(False))
         else:
@@ -77,7 +83,13 @@ class Machine:
 
 class CudaRuntime:
     cudaError_t = enum.IntEnum(
-        "cudaError_t", {"cudaSuccess": 0, "cudaErrorMemoryAllocation": 2, "cudaErrorIllegalState": 401}
+        "cudaError_t",
+        {
+            "cudaSuccess": 0,
+            "cudaErrorMemoryAllocation": 2,
+            "cudaErrorInsufficientDriver": 35,
+            "cudaErrorIllegalState": 401,
+        },
     )
     cudaMemcpyKind = enum.IntEnum(
         "cudaMemcpyKind", "cudaMemcpyHostToDevice cudaMemcpyDeviceToHost cudaMemcpyDeviceToDevice"
@@ -102,6 +114,8 @@ class CudaRuntime:
                 return self.cudaError_t.cudaErrorMemoryAllocation, None
             if name == "cudaStreamEndCapture" and self._machine.capture is None:
                 return self.cudaError_t.cudaErrorIllegalState, None
+            if not name.startswith(("cudaGet", "cudaSetDevice")):
+                self._machine.require_current()
             result = member(*arguments)
             return self.cudaError_t.cudaSuccess, *([] if result is None else [result])
 
@@ -111,10 +125,14 @@ class CudaRuntime:
         return b"out of memory"
 
     def cudaGetDeviceCount(self):
-        return 1
+        return self._machine.index + 1
+
+    def cudaSetDevice(self, device):
+        self._machine.thread.device = device
 
     def cudaGetDeviceProperties(self, device):
-        return SimpleNamespace(name=self._machine.name.encode(), major=9, minor=0)
+        name = self._machine.name if device == self._machine.index else "Another"
+        return SimpleNamespace(name=name.encode(), major=9, minor=0)
 
     def cudaMalloc(self, size):
         return self._allocate(size, "device")
@@ -238,4 +256,7 @@ class RealMachine:
         prepare(False)()
 
     def require_no_capture(self, action):
+        pass
+
+    def require_current(self):
         pass

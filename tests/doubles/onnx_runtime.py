@@ -21,6 +21,7 @@ class CudaSession(InferenceSession):
         if self._graphs is not None and not self.places_all_nodes:
             raise RuntimeError("the graph has nodes on the CPU")
         if settings:
+            require(int(settings["device_id"]) == self.machine.index, "a session is on another GPU")
             sess_options.intra_op_num_threads = tensorrt.THREADS
         super().__init__(graph, sess_options, providers=["CPUExecutionProvider"])
 
@@ -68,5 +69,6 @@ class _Binding:
 
     def _bind(self, method, name, device_type, device_id, element_type, shape, buffer_ptr):
         require(device_type == "cuda", f"{name} would be copied from or to the host")
+        require(device_id == self._machine.index, f"{name} is said to be on another GPU")
         self._machine.view(buffer_ptr, math.prod(shape) * element_type.itemsize)
         self.bound[method, name] = element_type, shape, buffer_ptr

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import onnx
 
 from blockdraft.engines.onnx_runtime.session import CpuSession
 from blockdraft.engines.tensorrt.build import BuildJob
-from blockdraft.engines.tensorrt.compile import signature
+from blockdraft.engines.tensorrt.compile import rewritten
 from tests.doubles.cuda import require
 
 ExecutionContextAllocationStrategy = enum.IntEnum("ExecutionContextAllocationStrategy", {"USER_MANAGED": 2})
@@ -24,21 +23,22 @@ THREADS = 1
 def compile_at_once(job):
     """In place of `compile_in_child`."""
     Path(job.engine).write_bytes(msgspec.json.encode(job))
-    return signature(onnx.load(job.graph, load_external_data=False))
+    return rewritten(job)[1]
 
 
-class Logger:
-    ERROR = 1
+class ILogger:
+    Severity = enum.IntEnum("Severity", {"ERROR": 1, "VERBOSE": 4})
 
-    def __init__(self, min_severity):
-        pass
+
+_loggers = []  # As in the real library, only the first counts.
 
 
 class Runtime:
     _machine, _is_rtx = None, False  # set by a subclass
 
     def __init__(self, logger):
-        pass
+        _loggers.append(weakref.ref(logger))
+        _log(ILogger.Severity.VERBOSE, "A runtime was made.")
 
     def deserialize_cuda_engine(self, serialized_engine):
         if _fails(self._machine, "deserialize_cuda_engine"):
@@ -209,6 +209,14 @@ class _Run:
             machine.write_back(self._addresses[name], arrays[self._addresses[name]])
 
 
+def _log(severity, message):
+    require(_loggers[0]() is not None, "the first logger has been freed")
+    _loggers[0]().log(severity, message)
+
+
 def _fails(machine, function):
+    machine.require_current()
     machine.calls[function] += 1
-    return machine.failing.get(function) == machine.calls[function]
+    if fails := machine.failing.get(function) == machine.calls[function]:
+        _log(ILogger.Severity.ERROR, f"Error Code 1:\n{function} went wrong.")
+    return fails

@@ -30,7 +30,7 @@ def test_in_steady_state_a_pass_is_one_launch_and_one_wait_and_the_cache_stays_o
         generator.generate_from_ids(sources * 2, options)
         results, calls, bus_bytes = measure(machine, lambda: generator.generate_from_ids(sources, options))
     passes = sum(result.verifier_passes for result in results)
-    assert calls.keys() == {"cudaGraphLaunch", "cudaMemcpy2DAsync", "cudaStreamSynchronize"}
+    assert calls.keys() == {"cudaGraphLaunch", "cudaMemcpy2DAsync", "cudaSetDevice", "cudaStreamSynchronize"}
     assert calls["cudaStreamSynchronize"] == passes
     assert calls["cudaGraphLaunch"] == passes + 100
     assert (

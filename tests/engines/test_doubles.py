@@ -11,6 +11,7 @@ import pytest
 
 from blockdraft.engines.gpu.cuda import Cuda, Device
 from blockdraft.engines.tensorrt.build import BuildJob
+from blockdraft.engines.tensorrt.log import trt_logger
 from tests.backends import simulated
 from tests.doubles import tensorrt
 from tests.doubles.cuda import CudaRuntime, Machine, Misuse
@@ -24,7 +25,7 @@ def assert_within(double, real):
         if not name.startswith("_") or name == "__init__"
     }
     for name, member in (double.__members__ if issubclass(double, enum.Enum) else members).items():
-        if name == "__init__" and double not in (tensorrt.Logger, tensorrt.Runtime):
+        if name == "__init__" and double is not tensorrt.Runtime:
             continue  # the library makes these itself
         theirs = getattr(real, name)
         if inspect.isclass(member):
@@ -55,7 +56,7 @@ def test_the_cuda_double_is_within_cuda_bindings():
     [
         name
         for name, member in vars(tensorrt).items()
-        if inspect.isclass(member) and re.match("I[A-Z]|Logger|Runtime|.*Strategy", name)
+        if inspect.isclass(member) and re.match("I[A-Z]|Runtime|.*Strategy", name)
     ],
 )
 def test_the_tensorrt_double_is_within_tensorrt_rtx(name):
@@ -69,8 +70,8 @@ class Rig:
     def __init__(self, graph):
         with simulated(Machine()) as self.machine:
             self.device = Device(Cuda())
-        self.runtime = type("Runtime", (tensorrt.Runtime,), {"_machine": self.machine})(None)
-        job = BuildJob("tensorrt", str(graph), "", "", {"batch": (1, 1, 2), "source": (1, 4, 8)})
+        self.runtime = type("Runtime", (tensorrt.Runtime,), {"_machine": self.machine})(trt_logger(tensorrt))
+        job = BuildJob("tensorrt", str(graph), "", "", {"batch": (1, 1, 2), "source": (1, 4, 8)}, "")
         self.engine = self.runtime.deserialize_cuda_engine(msgspec.json.encode(job))
         self.context, self.spare = self.new_context(), self.device.allocate((1024,), np.uint8)
         self.pinned = self.device.allocate_pinned(1024)

@@ -1,8 +1,11 @@
 """What the runtime asks of TensorRT and CUDA, and how it chooses and refuses them, against the doubles."""
 
+import gc
 import logging
+import re
 import shutil
 import sys
+from pathlib import Path
 
 import onnxruntime
 import pytest
@@ -12,7 +15,7 @@ from blockdraft.engines.rows import Row, Source, Tree
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.errors import EngineError, OptionError
 from blockdraft.export import attach_drafter, export_bundle
-from tests.backends import simulated
+from tests.backends import simulated, simulated_provider
 from tests.doubles.cuda import Machine
 from tests.drafters import accepted_tokens, full_ids
 from tests.engines.conftest import SMALL
@@ -23,6 +26,7 @@ from tests.tiny import CORPUS, save_checkpoint
     "function",
     [
         "cudaGetDeviceProperties",
+        "cudaSetDevice",
         "cudaStreamCreateWithFlags",
         "cudaMalloc",
         "cudaMallocHost",
@@ -42,6 +46,41 @@ def test_any_failed_call_becomes_a_message_and_leaks_nothing(machine, built, fun
     with pytest.raises(EngineError), Generator.load(built, backend="tensorrt") as generator:
         generator.generate(CORPUS)
     assert not machine.leaks()
+
+
+@pytest.mark.parametrize("function", ["deserialize_cuda_engine", "set_input_shape", "execute_async_v3"])
+def test_a_failure_quotes_tensorrt_and_keeps_its_log_even_after_a_model_is_closed(
+    cli, machine, built, function
+):
+    Generator.load(built, backend="tensorrt").close()
+    gc.collect()
+    machine.failing[function] = machine.calls[function] + 1
+    done = cli("generate", built, "Hi", "--backend=tensorrt")
+    assert done.stdout == ""
+    quoted = re.search(
+        rf'Error: .*"Error Code 1: {function} went wrong." \(the whole log is (.*?)\)', done.stderr
+    )
+    assert Path(quoted[1]).read_text().count("DEBUG: A runtime was made.") >= 2
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "cuda"])
+def test_another_gpu_can_be_chosen_and_the_callers_own_stays(cli, model, tmp_path, backend):
+    with simulated(Machine("Second", index=1)) as machine, simulated_provider(machine):
+        flags = ["--device-index=1", "--engine-dir", tmp_path]
+        cli("build", model.bundle, *flags)
+        assert cli("check", model.bundle, "--backend", backend, *flags).stdout.startswith(
+            "2 of 2 inputs match"
+        )
+        assert not hasattr(machine.thread, "device")
+        assert (
+            "--device-index is 2. The visible GPUs are numbered 0 to 1"
+            in cli("build", model.bundle, "--device-index=2").stderr
+        )
+    assert not machine.leaks()
+
+
+def test_replicas_choose_no_gpu(cli, model):
+    assert "Leave out --device-index" in cli("serve", model.bundle, "--replicas=2", "--device-index=1").stderr
 
 
 def test_freed_pinned_memory_is_never_touched(machine, built):

@@ -1,14 +1,14 @@
 """`build` runs the real TensorRT-RTX builder, which needs no GPU. The engines are not run."""
 
+import gc
 import json
+import re
 import sys
 from collections import Counter
 from importlib.util import find_spec
 from unittest.mock import patch
 
-import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 from benchmarks.engine_log import decoder_layers
@@ -18,6 +18,7 @@ from blockdraft.engines.gpu.limits import Limits
 from blockdraft.engines.tensorrt.build import BuildJob, build_engines, compile_in_child
 from blockdraft.engines.tensorrt.compile import compile_graph
 from blockdraft.engines.tensorrt.library import import_tensorrt
+from blockdraft.engines.tensorrt.log import runtime_errors, trt_logger
 from blockdraft.engines.tensorrt.rewrites import accumulate_in_fp32
 from blockdraft.errors import EngineError
 from blockdraft.export import export_bundle
@@ -34,6 +35,8 @@ def build(bundle, folder, **settings):
     with patch("blockdraft.engines.tensorrt.build.compile_in_child", compile_graph):
         engines = build_engines(bundle, backend="tensorrt-rtx", engine_dir=folder / "engines", **settings)
     assert {engine.read_bytes()[:4] for engine in engines} == {b"vtrt"}  # This is the format's magic number.
+    forms = {json.loads(engine.with_suffix(".json").read_text())["form"] for engine in engines}
+    assert forms == {"full"} or "graphs" in settings  # Otherwise a plainer graph would hide a failure.
     return [engine.stem for engine in engines]
 
 
@@ -109,18 +112,21 @@ def test_with_fp32_sums_every_weight_stays_fp16_and_no_layer_writes_a_whole_cach
     ]
 
 
-def test_every_fp16_product_asks_for_fp32_sums_and_computes_the_same(tiny):
-    bundle = Bundle.open(tiny("bart", "fp32,fp16").bundle)
-    model, outputs = onnx.load(bundle.folder / bundle.manifest.precisions["fp16"].encoder.name), []
-    for _ in range(2):
-        feed = {"source_ids": np.array([[5, 6, 7]]), "source_lengths": np.array([3])}
-        outputs.append(onnxruntime.InferenceSession(model.SerializeToString()).run(["encoder_states"], feed))
-        accumulate_in_fp32(model)
-    np.testing.assert_allclose(*outputs, atol=0.02)
-    graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
-    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
-    products = [node for node in graph.node if node.op_type in ("Gemm", "MatMul")]
-    assert {types[node.output[0]] for node in products} == {onnx.TensorProto.FLOAT}
+@pytest.mark.parametrize("family", large_except(FAMILIES, "t5", "bart"))
+@pytest.mark.parametrize("form", ["no-casts", "no-slice"])
+def test_the_plainer_graphs_compile(tiny, family, form, tmp_path):
+    assert len(build(tiny(family, "fp32,fp16").bundle, tmp_path, graphs=form)) == 2
+    record = json.loads(next(tmp_path.rglob("verifier-decoder-fp16.json")).read_text())
+    assert record["form"] == form
+    assert record["inputs"]["attention_mask"][0][-1] == ("window" if form == "no-casts" else "capacity")
+
+
+def test_attention_in_fp32_compiles(tiny, tmp_path):
+    """It is meant for TensorRT 11.3 and later, but only RTX can be tried."""
+    with patch(
+        "blockdraft.engines.tensorrt.compile.accumulate_in_fp32", lambda model, **_: accumulate_in_fp32(model)
+    ):
+        assert len(build(tiny("t5", "fp32,fp16").bundle, tmp_path)) == 2
 
 
 def test_rtx_is_told_not_to_allocate_as_it_runs(tiny, tmp_path):
@@ -142,15 +148,33 @@ def test_t5_small_compiles_in_fp16(tmp_path):
     assert len(build(tmp_path / "bundle", tmp_path)) == 2
 
 
-def test_what_the_builder_rejects_becomes_a_message(tiny, tmp_path):
-    bundle = Bundle.open(tiny("t5").bundle)
-    axes = Limits.of(bundle.manifest).axes(bundle.manifest, "verifier")
-    profile = {axis: (1, size, size) for axis, size in axes.items()}  # a cache that cannot be aliased
-    graph = bundle.folder / bundle.manifest.precisions["fp32"].decoder.name
-    with pytest.raises(EngineError, match="builder failed on decoder"):
-        compile_in_child(
-            BuildJob("tensorrt-rtx", str(graph), str(tmp_path / "engine"), str(tmp_path / "cache"), profile)
-        )
+@pytest.mark.parametrize("fault", ["parsing", "building"])
+def test_a_failure_is_told_in_the_builders_words_and_its_log_is_kept(tmp_path, capfd, fault):
+    """No size in the profile fits the shape, which the builder finds only after parsing."""
+    operation = {"parsing": "NoSuchOperation(x)", "building": "Reshape(x, shape)"}[fault]
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["" : 20]>
+        graph (float[batch, 4] x) => (float[7, 4] y) <int64[2] shape = {{7, 4}}> {{ y = {operation} }}"""
+    )
+    onnx.save(model, graph := tmp_path / "decoder.onnx")
+    log = tmp_path / "log"
+    job = BuildJob("tensorrt-rtx", str(graph), str(tmp_path / "engine"), "", {"batch": (1, 1, 2)}, str(log))
+    words = {"parsing": "NoSuchOperation", "building": "Error Code.*(?i:reshape)"}[fault]
+    with pytest.raises(
+        EngineError, match=f"builder failed on decoder.onnx: .*{words}.*The whole log is {log}"
+    ):
+        compile_in_child(job)
+    assert re.search(f"^DEBUG: .*^ERROR: [^\n]*{words}", log.read_text(), re.MULTILINE | re.DOTALL)
+    assert capfd.readouterr().out == ""
+
+
+def test_the_real_runtimes_errors_are_quoted_and_never_printed(capfd):
+    trt = import_tensorrt("tensorrt-rtx")
+    for _ in range(2):
+        assert trt.Runtime(trt_logger(trt)).deserialize_cuda_engine(b"not an engine" * 99) is None
+        assert "deserializeCudaEngine: Error Code 1: Serialization" in runtime_errors()
+        gc.collect()
+    assert capfd.readouterr().out == ""
 
 
 def test_a_crash_becomes_a_message_and_leaves_no_engine(tiny, tmp_path, monkeypatch):
@@ -161,4 +185,4 @@ def test_a_crash_becomes_a_message_and_leaves_no_engine(tiny, tmp_path, monkeypa
     monkeypatch.setattr(sys, "executable", str(crasher))
     with pytest.raises(EngineError, match=r"crashed \(Segmentation fault"):
         build_engines(bundle, backend="tensorrt-rtx", engine_dir=tmp_path / "engines")
-    assert not list(tmp_path.rglob("verifier*"))
+    assert not list(tmp_path.rglob("verifier*.[epj]*"))  # Only its log is left.

@@ -1,4 +1,4 @@
-"""The first visible GPU, through `cuda-bindings`: one stream, its memory and its graphs."""
+"""A GPU, through `cuda-bindings`: one stream, its memory and its graphs."""
 
 import ctypes
 import importlib
@@ -11,28 +11,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from blockdraft.engines.gpu.driver import installation_advice
 from blockdraft.engines.gpu.graph import CudaGraph, DeviceArray
-from blockdraft.errors import EngineError, summarise
-from blockdraft.extras import install_command
+from blockdraft.errors import EngineError, OptionError, summarise
 
 
 class Cuda:
-    def __init__(self) -> None:
+    """One of the visible GPUs. Making this leaves the thread's current device alone."""
+
+    def __init__(self, backend: str = "tensorrt", index: int = 0) -> None:
+        """`backend` only chooses the extra that an error names."""
         try:
             self.api: Any = importlib.import_module("cuda.bindings.runtime")
             status, count = self.api.cudaGetDeviceCount()
         except (ImportError, RuntimeError) as error:
             raise EngineError(
-                f"CUDA cannot be loaded: {summarise(error)}. Install NVIDIA driver 580 or later, and run: "
-                + install_command("gpu")
+                f"CUDA cannot be loaded: {summarise(error)}. {installation_advice(backend)}"
             ) from error
         if status or not count:
-            raise EngineError(
-                f"There is no usable GPU: {self._explain(status) if status else 'none is visible'}. "
-                "Check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` shows driver 580 or later, "
-                "or use --backend cpu."
+            remedy = (
+                installation_advice(backend)
+                if status == self.api.cudaError_t.cudaErrorInsufficientDriver
+                else "Check CUDA_VISIBLE_DEVICES and `nvidia-smi`, or use --backend cpu."
             )
-        properties = self.call("cudaGetDeviceProperties", 0)
+            cause = self._explain(status) if status else "none is visible"
+            raise EngineError(f"There is no usable GPU: {cause}. {remedy}")
+        if index not in range(count):
+            raise OptionError.invalid(
+                "device_index", index, f"The visible GPUs are numbered 0 to {count - 1}"
+            )
+        self.index, properties = index, self.call("cudaGetDeviceProperties", index)
         self.gpu = f"{properties.name.decode()} (SM {properties.major}.{properties.minor})"
 
     def call(self, function: str, *arguments: object) -> Any:
@@ -54,11 +62,19 @@ class Device:
     """All work goes in order on one stream. Memory that is allocated here lives until `close`."""
 
     def __init__(self, cuda: Cuda) -> None:
-        self.name, self._call, self._api = cuda.gpu, cuda.call, cuda.api
+        self.name, self.index, self._cuda, self._api = cuda.gpu, cuda.index, cuda, cuda.api
         self._cleanup, self._closed = ExitStack(), False
         self._stream = self._call("cudaStreamCreateWithFlags", self._api.cudaStreamNonBlocking)
         self._cleanup.callback(self._call, "cudaStreamDestroy", self._stream)
         self.stream, self.synchronisations = int(self._stream), 0
+
+    def _call(self, function: str, *arguments: object) -> Any:
+        """The current device belongs to a thread, and a user's drafter may change it, so it is always set.
+
+        TensorRT and ONNX Runtime find it set too, since a copy or an allocation precedes their calls.
+        """
+        self._cuda.call("cudaSetDevice", self.index)
+        return self._cuda.call(function, *arguments)
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
         """Zeroed, and aligned to 256 bytes as all of CUDA's allocations are."""

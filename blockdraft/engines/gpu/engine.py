@@ -29,6 +29,7 @@ class Gpu:
     device: Device
     limits: Limits
     graphs: GraphCache
+    plainer_build: str | None = None  # This command builds engines to try if these give wrong answers.
 
 
 class GpuEngine(Engine):

@@ -33,10 +33,11 @@ def check_probes(verifier: Engine, bundle: Bundle, gpu: Gpu, backend: str, preci
     gpu.graphs.clear()
     gpu.graphs.captures = False
     if _first_fault(verifier, bundle, gpu, precision):
+        plainer = f"Try plainer graphs with `{gpu.plainer_build}`, or use" if gpu.plainer_build else "Use"
         raise EngineError(
             f"The {backend} backend gives wrong answers in {precision} on {gpu.device.name}: on the "
-            f"bundle's probes, {fault}. Use another --backend or --precision, and report this with the "
-            "output of `python -m benchmarks.gpu_report`."
+            f"bundle's probes, {fault}. {plainer} another --backend or --precision. Please report this with "
+            "the output of `blockdraft report`."
         )
     logger.warning("Decoding goes on without CUDA graphs, which is slower. With them, %s.", fault)
 

@@ -26,7 +26,11 @@ class CudaSession:
 
     def __init__(self, graph: Path, device: Device) -> None:
         self._device = device
-        settings = {"user_compute_stream": str(device.stream), "use_tf32": "0"}
+        settings = {
+            "device_id": str(device.index),
+            "user_compute_stream": str(device.stream),
+            "use_tf32": "0",
+        }
         self._refusal: str | None = None
         try:
             self._session = open_session(graph, 1, (CUDA_PROVIDER, settings | {"enable_cuda_graph": "1"}))
@@ -68,7 +72,7 @@ class CudaSession:
             bound = self._session.io_binding()
             for name, array in binding.arrays.items():
                 bind = bound.bind_input if name in self.inputs else bound.bind_output
-                bind(name, "cuda", 0, array.dtype, array.shape, array.address)
+                bind(name, "cuda", self._device.index, array.dtype, array.shape, array.address)
             self._bindings[binding] = bound
         with as_engine_error():
             self._session.run_with_iobinding(self._bindings[binding], options)

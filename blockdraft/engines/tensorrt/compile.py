@@ -1,5 +1,10 @@
-"""The child process of `build`: one graph to one engine. It prints the graph's signature as JSON."""
+"""The child process of `build`: one graph to one engine.
 
+It prints the graph's signature as JSON, and everything else to standard error, which is the build's log.
+"""
+
+import logging
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,9 +14,11 @@ import msgspec
 import onnx
 
 from blockdraft.bundle.contract import Tensor
+from blockdraft.engines.gpu.cuda import Cuda
 from blockdraft.engines.tensorrt.build import BuildJob, Signature
 from blockdraft.engines.tensorrt.library import import_tensorrt
-from blockdraft.engines.tensorrt.rewrites import accumulate_in_fp32, pin_axes
+from blockdraft.engines.tensorrt.log import LINE_FORMAT, trt_logger
+from blockdraft.engines.tensorrt.rewrites import accumulate_in_fp32, pin_axes, read_whole_cache
 
 
 def signature(model: onnx.ModelProto) -> Signature:
@@ -27,13 +34,23 @@ def signature(model: onnx.ModelProto) -> Signature:
     return describe(model.graph.input), describe(model.graph.output)
 
 
-def compile_graph(job: BuildJob, *, verbose: bool = False) -> Signature:
-    """If `verbose`, the builder's log lists every layer of the engine."""
-    trt, model = import_tensorrt(job.backend), onnx.load(job.graph, load_external_data=False)
-    inputs, outputs = signature(model)
+def rewritten(job: BuildJob) -> tuple[onnx.ModelProto, Signature]:
+    """Return the graph in the job's form, without its weights."""
+    model = onnx.load(job.graph, load_external_data=False)
+    if job.form == "no-slice":
+        read_whole_cache(model)
+    described = signature(model)
     pin_axes(model, job.profile)
-    accumulate_in_fp32(model)
-    logger = trt.Logger(trt.Logger.VERBOSE if verbose else trt.Logger.ERROR)
+    if job.form == "full":
+        accumulate_in_fp32(model, in_attention=job.fp32_attention)
+    return model, described
+
+
+def compile_graph(job: BuildJob) -> Signature:
+    trt, (model, (inputs, outputs)) = import_tensorrt(job.backend), rewritten(job)
+    if job.backend == "tensorrt":  # It builds for the current device. RTX needs none.
+        Cuda(job.backend, job.device_index).call("cudaSetDevice", job.device_index)
+    logger = trt_logger(trt)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
@@ -47,7 +64,7 @@ def compile_graph(job: BuildJob, *, verbose: bool = False) -> Signature:
         profile.set_shape(name, *map(tensor.sized, sizes))
     config.add_optimization_profile(profile)
     config.clear_flag(trt.BuilderFlag.TF32)  # FP32 is asked for where the precision matters
-    if verbose:
+    if job.logs_layers:
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     if job.backend == "tensorrt-rtx":  # it times nothing, and by default may allocate as it runs
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
@@ -72,4 +89,7 @@ def _attach_timing_cache(config: Any, path: Path) -> Any:
 
 
 if __name__ == "__main__":
-    print(msgspec.json.encode(compile_graph(msgspec.json.decode(sys.argv[1], type=BuildJob))).decode())
+    with os.fdopen(os.dup(1), "wb") as result:
+        os.dup2(2, 1)  # The compiler inside TensorRT may print by itself.
+        logging.basicConfig(level=logging.DEBUG, format=LINE_FORMAT)
+        result.write(msgspec.json.encode(compile_graph(msgspec.json.decode(sys.argv[1], type=BuildJob))))

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from blockdraft.engines.gpu.cuda import Device
+from blockdraft.engines.gpu.driver import installation_advice
 from blockdraft.engines.gpu.graph import Binding, CudaGraph, DeviceArray, Work
 from blockdraft.engines.tensorrt.library import import_tensorrt
+from blockdraft.engines.tensorrt.log import runtime_errors, trt_logger
 from blockdraft.engines.tensorrt.runtime_cache import RuntimeCache
 from blockdraft.engines.tensorrt.store import Record, Store
 from blockdraft.errors import EngineError
@@ -118,15 +120,19 @@ class _Context:
 def load_engines(store: Store, records: dict[Path, Record], device: Device) -> list[TensorRTGraph]:
     """They take turns on one stream, so one scratch buffer serves them all."""
     trt, is_rtx = import_tensorrt(store.backend), store.backend == "tensorrt-rtx"
-    logger = trt.Logger(trt.Logger.ERROR)
-    owners = [trt.Runtime(logger), logger]  # which must outlive the engines
+    try:
+        owners = [trt.Runtime(trt_logger(trt))]  # It must outlive the engines.
+    except TypeError as error:  # The bindings raise this when TensorRT makes no object.
+        raise EngineError(
+            f"{store.backend} cannot start: {runtime_errors()}. {installation_advice(store.backend)}"
+        ) from error
     device.on_close(owners.clear)
     engines = {path: owners[0].deserialize_cuda_engine(path.read_bytes()) for path in records}
     if failed := [path for path, engine in engines.items() if engine is None]:
         cards = " (an RTX card of the 30 series or later)" * is_rtx
         raise store.refusal(
-            f"{store.backend} cannot load {failed[0]}: {device.name} may be full, or not a GPU that it "
-            f"supports{cards}. If it is neither, delete the engine"
+            f"{store.backend} cannot load {failed[0]}: {runtime_errors()}. {device.name} may be full, or "
+            f"not a GPU that it supports{cards}. If it is neither, delete the engine"
         )
     scratch = device.allocate(
         (max(1, *(engine.device_memory_size_v2 for engine in engines.values())),), "uint8"
@@ -141,5 +147,5 @@ def load_engines(store: Store, records: dict[Path, Record], device: Device) -> l
 def _require(succeeded: bool, action: str) -> None:
     if not succeeded:
         raise EngineError(
-            f"TensorRT could not {action}; its log above says why. Free GPU memory, or build again."
+            f"TensorRT could not {action}: {runtime_errors()}. Free GPU memory, or build again."
         )

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from blockdraft.bundle.contract import Tensor
 from blockdraft.bundle.folder import Bundle, checksum
 from blockdraft.bundle.manifest import File
 from blockdraft.engines.gpu.limits import Limits, Role, models_of
-from blockdraft.errors import EngineError
+from blockdraft.engines.names import GRAPH_FORMS
+from blockdraft.errors import EngineError, as_flag
 
 ANY_GPU = "any RTX GPU"  # TensorRT-RTX compiles for the card when the engine is loaded
-REVISION = 2  # of what `compile` does to a graph. Older engines still load, and `build` replaces them
+REVISION = 3  # This counts changes to `rewrites`. Older engines still load, and `build` replaces them.
 
 Profile = dict[str, tuple[int, int, int]]  # the min, opt and max size of each axis
 
@@ -30,6 +32,11 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     size: int
     xxh3: str
     revision: int = 1
+    form: str = "full"
+
+    def __post_init__(self) -> None:
+        if self.form not in GRAPH_FORMS:
+            raise ValueError("the form is unknown")
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Store:
     version: str
     gpu: str
     engine_dir: Path | None
+    device_index: int = 0
 
     @staticmethod
     def root(bundle: Bundle, engine_dir: Path | None) -> Path:
@@ -58,6 +66,11 @@ class Store:
             for role, graphs in models_of(self.bundle.manifest, self.precision).items()
             for part in ("encoder", "decoder")
         }
+
+    def forms(self, engine: Path) -> list[str]:
+        """Return the forms that differ for this engine. Only a verifier's decoder slices its cache."""
+        count = 1 if self.precision == "fp32" else 3 if engine.name.startswith("verifier-decoder") else 2
+        return list(GRAPH_FORMS)[:count]
 
     def runtime_cache(self, engine: Path, gpu: str) -> Path:
         """The kernels that TensorRT-RTX has compiled for one kind of card."""
@@ -93,13 +106,35 @@ class Store:
         return records
 
     def refusal(self, cause: str) -> EngineError:
-        command = ["blockdraft", "build", self.bundle.folder, "--backend", self.backend]
-        command += [
-            "--precision",
-            self.precision,
-            *(["--engine-dir", self.engine_dir] if self.engine_dir else []),
-        ]
-        return EngineError(f"{cause}. Run: {shlex.join(map(str, command))}")
+        return EngineError(f"{cause}. Run: {self._build_command()}")
+
+    def plainer_build(self, records: dict[Path, Record]) -> str | None:
+        """Return the command that builds the verifier's next form, if it has one, for the same limits."""
+        verifier = list(records.items())[:2]
+        if all(record.form == self.forms(engine)[-1] for engine, record in verifier):
+            return None
+        record, forms = verifier[1][1], list(GRAPH_FORMS)  # The decoder has all of the forms.
+        plainer = forms[min(forms.index(record.form) + 1, len(forms) - 1)]
+        usual = msgspec.structs.asdict(Limits.of(self.bundle.manifest))
+        limits = {
+            name: size for name, size in msgspec.structs.asdict(record.limits).items() if size != usual[name]
+        }
+        return self._build_command(**limits, graphs=plainer)
+
+    def _build_command(self, **flags: object) -> str:
+        own = {"backend": self.backend, "precision": self.precision, "engine_dir": self.engine_dir}
+        given = own | {"device_index": self.device_index} | flags
+        words = [word for name, value in given.items() if value for word in (as_flag(name), str(value))]
+        return shlex.join(["blockdraft", "build", str(self.bundle.folder), *words])
+
+
+def plainest_form(bundle: Bundle, backend: str, engine_dir: Path | None) -> str:
+    """Return the plainest form that any of the bundle's engines has needed."""
+    forms = {"full"}
+    for path in (Store.root(bundle, engine_dir) / backend).glob("*/verifier-*.json"):
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            forms.add(msgspec.json.decode(path.read_bytes(), type=Record).form)
+    return max(forms, key=list(GRAPH_FORMS).index)
 
 
 def _slug(gpu: str) -> str:

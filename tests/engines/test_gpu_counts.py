@@ -1,4 +1,4 @@
-"""The GPU's counts and its report, on a tiny model and the doubles."""
+"""The GPU's counts, on a tiny model and the doubles."""
 
 import json
 from importlib.util import find_spec
@@ -6,9 +6,8 @@ from importlib.util import find_spec
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import gpu_counts, gpu_report
+from benchmarks import gpu_counts
 from blockdraft.export import export_bundle
-from tests.engines.test_probes import damage
 from tests.tiny import CORPUS
 
 
@@ -32,19 +31,3 @@ def test_the_counts(arguments, monkeypatch):
     assert counts["draft_synchronisations"] == 1
     assert counts["layers"] > 20
     assert counts["weight_bytes_per_pass"] > 0
-
-
-@pytest.mark.parametrize("backend", ["tensorrt", "cuda"])
-def test_the_report_has_every_section(arguments, cuda_provider, backend):
-    printed = CliRunner().invoke(gpu_report.main, [*arguments, "--limit=4", "--backend", backend]).stdout
-    assert printed.count(": matches") == 4, printed
-    assert "FAILED" not in printed, printed
-    for part in ("onnxruntime", "Simulated 1", "probes are right", "runs replayed", "Drafted: median"):
-        assert part in printed
-
-
-def test_the_report_shows_where_an_engine_is_wrong(arguments, machine, monkeypatch):
-    damage(monkeypatch, "best_scores", lambda values: values + 3)
-    printed = CliRunner().invoke(gpu_report.main, arguments).stdout
-    for part in ("wrong answers", "hidden_states: matches", "best_scores: DIFFERS, mean error 3"):
-        assert part in printed
