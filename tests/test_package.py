@@ -173,7 +173,7 @@ def test_a_source_archive_has_the_kernels_even_if_it_was_made_without_a_compiler
     command, source = [sys.executable, "setup.py", "--quiet", "sdist", "--formats=zip"], copy_source(tmp_path)
     subprocess.run(command, check=True, cwd=source, env=os.environ | {"CXX": "missing"})
     names = {Path(name).name for name in zipfile.ZipFile(next(source.glob("dist/*"))).namelist()}
-    assert names >= set(os.listdir(source / "blockdraft/engines/native/kernels"))
+    assert names >= {path.name for path in (source / "blockdraft/engines/native/kernels").iterdir()}
 
 
 @pytest.mark.parametrize(

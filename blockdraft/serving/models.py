@@ -11,7 +11,7 @@ from blockdraft.errors import Message, OptionError
 from blockdraft.generator import Generator
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.settings import Settings
-from blockdraft.text.checks import detect_languages
+from blockdraft.text.detection import detect_language, is_detectable
 from blockdraft.text.directions import Directions, with_direction
 from blockdraft.text.prompt import with_any_language
 
@@ -125,15 +125,15 @@ class Models:
             pairs = "; ".join(model.directions.summary for model in self if model.directions.targets)
             remedy = f"Choose from: {pairs}" if pairs else "Name one as `model`"
             raise ApiError(400, f"No model here is known to translate {pair}. {remedy}."[:4000], fields[1])
-        if (
-            source is None
-            and len(fits) > 1
-            and len({code for fit in fits.values() for code in fit.sources}) > 1
-        ):
-            found = detect_languages(" ".join(texts)[:_DETECTED_CHARACTERS])
-            readable = [code for code in found if any(each.directions.fit(code, target) for each in fits)]
-            if len(readable) != 1:
-                cause = f"Several models translate into {target!r}, and the text's language is not clear"
+        sources = {code for fit in fits.values() for code in fit.sources}
+        if source is None and len(fits) > 1 and len(sources) > 1:
+            several = f"Several models translate into {target!r}"
+            if not all(map(is_detectable, sources)):
+                cause = f"{several}, from languages that cannot all be detected"
                 raise ApiError(400, f"{cause}. Give `{fields[0]}`.", fields[0])
-            return self.choose(None, readable[0], target, texts, fields)
+            found = detect_language(" ".join(texts)[:_DETECTED_CHARACTERS])
+            if found is None or not any(each.directions.fit(found, target) for each in fits):
+                cause = f"{several}, and the text's language is not clear"
+                raise ApiError(400, f"{cause}. Give `{fields[0]}`.", fields[0])
+            return self.choose(None, found, target, texts, fields)
         return min(fits, key=lambda model: fits[model].rank), source

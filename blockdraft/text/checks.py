@@ -4,20 +4,19 @@ from collections import Counter
 from enum import Enum
 from typing import NamedTuple
 
-import pycld2
 import regex
 from langcodes import tag_distance
 
 from blockdraft.bundle.manifest import Purpose
+from blockdraft.text.detection import MIN_BYTES, WORD, guess, is_detectable
 from blockdraft.text.sentences import has_words
 
-_WORD = regex.compile(r"[\p{L}\p{M}]+")
 # Unlike speech, a quoted title has no punctuation at its end, and may stay in its own language.
 _TITLE = regex.compile(r"""(?<=\w,? )["“„«'\u2018] ?([^"“”„«»\n]{1,120}?\w) ?["“”»'\u2019](?!\w)""")
 _COPIED_WORDS = 6
-_CLD2_CODES = {"he": "iw", "jv": "jw", "nb": "no", "fil": "tl"}
-_DETECTED = {code for name, code in pycld2.LANGUAGES if name in pycld2.DETECTED_LANGUAGES}
-_MIN_LETTERS_OF_A_THIRD_LANGUAGE = 60  # A shorter text is too often taken for a neighbouring language.
+# A wrong language needs such a lead over the target. The less likely the mistake, the more it needs.
+_LEAD_OF_A_COPY, _LEAD_OF_SOURCE_OR_ENGLISH, _LEAD_OF_A_SIMILAR_SOURCE, _LEAD_OF_A_THIRD = 0.7, 1.1, 2.8, 4.4
+_SURE_LEAD = 1.2  # A language with this lead over the runner-up is beyond doubt.
 _LOOP_TOKENS = 4  # A loop repeats a run of this many tokens.
 
 
@@ -79,26 +78,31 @@ def _repeats(tokens: list[int]) -> int:
 def _is_wrong_language(source: str, output: str, purpose: Purpose) -> bool:
     titles = {title[1] for title in _TITLE.finditer(source)}
     output = _TITLE.sub(lambda title: "" if title[1] in titles else title[0], output)
-    given, written = _WORD.findall(source), _WORD.findall(output)
-    own, target = (
-        code and _CLD2_CODES.get(code, code) for code in (purpose.source_language, purpose.target_language)
-    )
+    given, written = WORD.findall(source), WORD.findall(output)
+    own, target = purpose.source_language, purpose.target_language
     if [*map(str.casefold, given)] == [*map(str.casefold, written)]:  # Names and single words may be copied.
         is_prose = len(given) > 1 and any(len(word) > 1 and not word[0].isupper() for word in given[1:])
-        return is_prose and target not in _languages(" ".join(given), target)
-    if target is not None and target not in _DETECTED:
-        return False
-    if own in _languages(_copied_run(given, written), target)[:1]:
-        return True
+        copy = guess(" ".join(given))
+        return is_prose and not (copy.is_language(target) and copy.lead() > _SURE_LEAD)
     names = {word for word in given[1:] if word[0].isupper()}
-    words = " ".join(word for word in written if word not in names)
-    if not (found := _languages(words, target)) or target in found:
+    found = guess(" ".join(word for word in written if word not in names))
+    is_own, lead = found.is_language(own), found.lead(target)
+    if target is not None and not is_detectable(target):
+        return found.size >= MIN_BYTES and found.language == "en" and lead > _LEAD_OF_A_COPY
+    if run := _copied_run(given, written):
+        copy = guess(run)
+        if copy.is_language(own) and copy.lead(target) > _LEAD_OF_A_COPY:
+            return True
+    if found.size < MIN_BYTES or found.is_language(target):
         return False
-    if found[0] == own or (target is not None and found[0] == "en"):
-        return True
-    if target is None or len(words) < _MIN_LETTERS_OF_A_THIRD_LANGUAGE:
-        return False
-    return tag_distance(target, found[0]) > 25  # This is CLDR's bound for languages that are not alike.
+    if target is None:
+        return is_own and lead > _LEAD_OF_SOURCE_OR_ENGLISH
+    is_similar = tag_distance(target, found.language) <= 25  # This is CLDR's bound for alike languages.
+    if found.language == "en" or (is_own and not is_similar):
+        return lead > _LEAD_OF_SOURCE_OR_ENGLISH
+    if is_own:
+        return lead > _LEAD_OF_A_SIMILAR_SOURCE
+    return not is_similar and lead > _LEAD_OF_A_THIRD and found.lead() > _SURE_LEAD
 
 
 def _copied_run(given: list[str], written: list[str]) -> str:
@@ -108,17 +112,3 @@ def _copied_run(given: list[str], written: list[str]) -> str:
     )
     shared = (run for run in {*runs} & {*copies} if sum(map(str.islower, run)) >= _COPIED_WORDS - 1)
     return " ".join(min(shared, default=()))
-
-
-def detect_languages(text: str) -> list[str]:
-    """Return the ISO 639 codes of a text's languages, or none if they are not clear."""
-    codes = {theirs: ours for ours, theirs in _CLD2_CODES.items()}
-    words = " ".join(_WORD.findall(regex.sub(r"<[^<>]*>", " ", text)))
-    return [codes.get(code, code) for code in _languages(words, None)]
-
-
-def _languages(words: str, hint: str | None) -> list[str]:
-    """Return the languages that CLD2 is sure of, the commonest first."""
-    hints = {"hintLanguage": hint} if hint in _DETECTED else {}
-    is_reliable, _, found = pycld2.detect(words, isPlainText=True, **hints)
-    return [code.partition("-")[0] for _, code, _, _ in found if code != "un"] if is_reliable else []

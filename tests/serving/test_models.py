@@ -83,6 +83,16 @@ def test_a_pair_that_no_model_has_or_an_unclear_source_is_refused(site):
     assert [each["lang"] for each in listed if each["usable_as_source"]] == ["de", "en", "fr"]
 
 
+def test_the_source_is_not_guessed_if_a_model_reads_a_language_that_cannot_be_detected(bundles, tiny):
+    """mBART-50 reads Burmese, which the detector would take for another language."""
+    with running(bundles["de-en"], tiny("mbart50", max_length=14).bundle, options=RAW) as site:
+        assert (
+            "cannot all be detected. Give `source_lang`"
+            in translated(site, CORPUS[1], target_lang="EN")["message"]
+        )
+        assert translated(site, CORPUS[1], source_lang="DE", target_lang="EN")["translations"]
+
+
 def test_a_models_own_pair_wins_over_anothers_task_and_over_a_model_of_many(tiny, tmp_path):
     tasks = {
         f"translation_en_to_{code}": {"prefix": f"translate English to {name}: "}
