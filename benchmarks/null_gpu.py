@@ -27,10 +27,12 @@ _ROUNDS = 30
 
 
 class _NullCuda(SimpleNamespace):
-    def __init__(self) -> None:
+    def __init__(self, machine: Machine) -> None:
         names = {name: member for name, member in vars(CudaRuntime).items() if name.startswith("cuda")}
         super().__init__(**names | {name: _succeed for name in names if hasattr(names[name], "__code__")})
-        self.cudaGetDeviceProperties = CudaRuntime(Machine()).cudaGetDeviceProperties
+        double = CudaRuntime(machine)
+        self.cudaGetDeviceProperties = double.cudaGetDeviceProperties
+        self.cudaSetDevice = double.cudaSetDevice  # TensorRT's double checks that the thread has chosen.
         self.cudaMallocHost, self._pinned = self._allocate, []
 
     def _allocate(self, size: int) -> tuple[int, int]:
@@ -52,8 +54,8 @@ def _succeed(*arguments: object) -> tuple[int, int]:
 @contextmanager
 def _null_generator(bundle: Bundle, precision: str, engine_dir: str) -> Iterator[Generator]:
     with (
-        simulated(Machine()),
-        patch.dict(sys.modules, {"cuda.bindings.runtime": _NullCuda()}),
+        simulated(machine := Machine()),
+        patch.dict(sys.modules, {"cuda.bindings.runtime": _NullCuda(machine)}),
         patch.object(tensorrt.IExecutionContext, "execute_async_v3", _succeed),
         patch("blockdraft.engines.backends.check_probes"),
     ):
