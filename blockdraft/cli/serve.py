@@ -81,15 +81,16 @@ def serve(
     from blockdraft.serving.server import Hangups, Server, listen
     from blockdraft.serving.service import Service
 
-    with Hangups().handled() as hangups:
-        with listen(host, port) as listener:  # A busy port is refused before any model is loaded.
-            if not replicas:
-                with closing(Service([ModelSource(**model) for model in models], settings)) as service:
-                    Server(service, hangups).serve_on(listener)
-                return
-            port = listener.getsockname()[1]
+    # A busy port is refused before any model is loaded.
+    with Hangups().handled() as hangups, listen(host, port) as listener:
+        if not replicas:
+            with closing(Service([ModelSource(**model) for model in models], settings)) as service:
+                Server(service, hangups).serve_on(listener)
+            return
         from blockdraft.serving.ray_cluster import Replica, cluster
         from blockdraft.serving.ray_serve import serve_replicas
 
         with cluster(ray_address):
+            port = listener.getsockname()[1]
+            listener.close()  # The port was held until now, since a starting cluster takes many free ones.
             serve_replicas([Replica(**model) for model in models], settings, replicas, (host, port), hangups)

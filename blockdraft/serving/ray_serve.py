@@ -74,8 +74,9 @@ def serve_replicas(
     try:
         serve.start(http_options={"host": host, "port": port}, logging_config={"enable_access_log": False})
     except (RayError, TimeoutError) as error:
+        cause = getattr(error, "cause", error)  # Ray wraps what its proxy raised.
         raise BlockdraftError(
-            f"Ray Serve did not start: {summarise(error)}. Check --port and the machine's load."
+            f"Ray Serve did not start: {summarise(cause)}. Check --port and the machine's load."
         ) from error
     try:
         try:

@@ -120,3 +120,19 @@ def test_a_large_file_keeps_its_order(cli, translator, tmp_path):
     assert done.returncode == 1, done.stderr
     assert done.stdout == cli(*flags).stdout
     assert "Line 302: " in done.stderr
+
+
+def test_a_port_that_is_taken_while_ray_starts_is_named():
+    script = """
+import socket
+from blockdraft import BlockdraftError
+from blockdraft.serving.ray_cluster import cluster
+from blockdraft.serving.ray_serve import serve_replicas
+with socket.create_server(("127.0.0.1", 0)) as taken, cluster(None):
+    try:
+        serve_replicas([], None, 2, taken.getsockname(), None)
+    except BlockdraftError as error:
+        print(error)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "Failed to bind to address '127.0.0.1:" in done.stdout, done.stderr
