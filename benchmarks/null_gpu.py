@@ -30,10 +30,13 @@ class _NullCuda(SimpleNamespace):
     def __init__(self, machine: Machine) -> None:
         names = {name: member for name, member in vars(CudaRuntime).items() if name.startswith("cuda")}
         super().__init__(**names | {name: _succeed for name in names if hasattr(names[name], "__code__")})
-        double = CudaRuntime(machine)
-        self.cudaGetDeviceProperties = double.cudaGetDeviceProperties
-        self.cudaSetDevice = double.cudaSetDevice  # TensorRT's double checks that the thread has chosen.
+        self.cudaGetDeviceProperties = CudaRuntime(machine).cudaGetDeviceProperties
+        self.cudaSetDevice, self._thread = self._set_device, machine.thread
         self.cudaMallocHost, self._pinned = self._allocate, []
+
+    def _set_device(self, index: int) -> tuple[int]:
+        self._thread.device = index  # TensorRT's double checks this.
+        return (0,)
 
     def _allocate(self, size: int) -> tuple[int, int]:
         self._pinned.append(np.zeros(size, np.uint8))
