@@ -81,9 +81,10 @@ def _is_wrong_language(source: str, output: str, purpose: Purpose) -> bool:
     given, written = WORD.findall(source), WORD.findall(output)
     own, target = purpose.source_language, purpose.target_language
     if [*map(str.casefold, given)] == [*map(str.casefold, written)]:  # Names and single words may be copied.
-        is_prose = len(given) > 1 and any(len(word) > 1 and not word[0].isupper() for word in given[1:])
+        if not any(len(word) > 1 and not word[0].isupper() for word in given[1:]):
+            return False
         copy = guess(" ".join(given))
-        return is_prose and not (copy.is_language(target) and copy.lead() > _SURE_LEAD)
+        return not (copy.is_language(target) and copy.lead() > _SURE_LEAD)
     names = {word for word in given[1:] if word[0].isupper()}
     found = guess(" ".join(word for word in written if word not in names))
     is_own, lead = found.is_language(own), found.lead(target)

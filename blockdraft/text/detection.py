@@ -26,7 +26,8 @@ class Guess(NamedTuple):
 
     def lead(self, over: str | None = None) -> float:
         """Return the lead over a language, or over the runner-up if the model does not know that one."""
-        return self.leads.get(_canonical(over or ""), sorted(self.leads.values())[1])
+        code = _canonical(over or "")
+        return self.leads[code] if code in self.leads else sorted(self.leads.values())[1]
 
 
 def guess(words: str) -> Guess:
