@@ -69,24 +69,26 @@ class _Exchange:
         self._require_inputs = partial(require_inputs, settings=service.settings, field=self._inputs_field)
 
     async def run(self) -> None:
-        service, entry = self._service, self._entry
+        """Answer the request. It is counted before its client can read the outcome and then the metrics."""
+        service, entry, failure = self._service, self._entry, None
         try:
             await self._answer()
             entry.status = 200
         except (requests.ClientDisconnect, OSError):
             pass
         except Exception as error:
-            response = self._protocol.error_response(
+            failure = self._protocol.error_response(
                 error if isinstance(error, ApiError) else self._fault(error)
             )
-            entry.status = response.status_code
-            with suppress(OSError, TimeoutError):
-                await asyncio.wait_for(self._refuse(response), 1)  # The client may have stopped reading.
+            entry.status = failure.status_code
         finally:
             entry.seconds = round(time.perf_counter() - self._arrived, 4)
             service.metrics.count(entry)
             if service.log:
                 service.log.write(entry)
+        if failure is not None:
+            with suppress(OSError, TimeoutError):
+                await asyncio.wait_for(self._refuse(failure), 1)  # The client may have stopped reading.
 
     async def _answer(self) -> None:
         service = self._service

@@ -1,7 +1,11 @@
 """A damaged answer is counted and logged, since some clients drop its warning, and `strict` fails it."""
 
-import pytest
+import asyncio
 
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from blockdraft.serving.exchange import _Exchange
 from tests.servers import running
 
 SECRET = "The secret ferry leaves at noon."
@@ -15,9 +19,15 @@ def site(tiny):
 
 
 def counted(site):
-    return site.service.metrics.registry.get_sample_value(
-        "blockdraft_warnings_total", {"model": "bundle", "kind": "untranslated"}
+    """Ask the server, since this thread could read the registry before the server's has written it."""
+    families = text_string_to_metric_families(site.http.get("/metrics").text)
+    (count,) = (
+        sample.value
+        for family in families
+        for sample in family.samples
+        if sample.name == "blockdraft_warnings_total" and sample.labels["kind"] == "untranslated"
     )
+    return count
 
 
 def test_warnings_are_counted_by_kind_and_logged_without_the_text(tiny, caplog):
@@ -40,3 +50,17 @@ def test_strict_fails_an_answer_with_a_warning_and_streams_none_of_it(site):
     assert "`strict`" in refused.json()["error"]["message"]
     assert counted(site) == before + 1
     assert '"choices"' not in site.http.post("/v1/completions", json=fields | {"stream": True}).text
+
+
+def test_a_refusal_is_counted_before_it_is_sent(site, monkeypatch):
+    refuse = _Exchange._refuse
+
+    async def refuse_and_linger(exchange, response):
+        await refuse(exchange, response)
+        await asyncio.sleep(0.5)
+
+    monkeypatch.setattr(_Exchange, "_refuse", refuse_and_linger)
+    before = counted(site)
+    fields, headers = {"prompt": SECRET, "strict": True}, {"Connection": "close"}
+    assert site.http.post("/v1/completions", json=fields, headers=headers).status_code == 422
+    assert counted(site) == before + 1
