@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 from blockdraft.errors import Message, OptionError
 
-DRAFTERS = ("auto", "none", "copy", "int8", "model")
+DRAFTERS = ("auto", "none", "copy", "int4", "int8", "model")  # "int8" is another name for "int4".
 MAX_BEAMS = 32
 MAX_THREADS = 1024
 MAX_COUNT = 2**62  # Any count fits the 64 bits that the libraries take.

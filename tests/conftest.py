@@ -72,7 +72,9 @@ class Exported:
         key = repr((inputs.input_ids.tolist(), sorted(settings.items())))
         if key not in self._answers:
             with torch.inference_mode():
-                self._answers[key] = self.model.generate(**inputs, num_beams=1, do_sample=False, **settings)
+                self._answers[key] = self.model.generate(
+                    **inputs, **{"num_beams": 1, "do_sample": False} | settings
+                )
         return self._answers[key][0, 1:].tolist()
 
     def logits(self, source_ids, decoder_ids):

@@ -70,6 +70,8 @@ class Backend:
             check_probes(self.engines["verifier"], self.bundle, self.gpu, self.name, self.setup.precision)
 
     def close(self) -> None:
+        for engine in self.engines.values():
+            engine.close()
         if self.gpu:
             self.gpu.device.close()
 

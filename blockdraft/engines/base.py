@@ -20,6 +20,9 @@ _MAX_LOGITS = 1 << 25  # A pass on the CPU computes at most this many, which bou
 _WIDTH_IN_ANY_BATCH = 64
 
 Arrays = Mapping[str, NDArray[Any]]
+Prediction = tuple[
+    list[int], list[float]
+]  # These are the best next tokens and their probabilities, descending.
 
 
 class Graph(Protocol):
@@ -56,12 +59,34 @@ class Blocks(NamedTuple):
     starts: list[int]
     paths: list[list[int]] | None = None  # The verifier takes a path for each token; see `Row`.
 
+    def last_places(self) -> NDArray[np.int64]:
+        """Return the reads, [rows, 1], for a prediction after each whole block."""
+        return np.array([[len(tokens) - 1] for tokens in self.tokens], np.int64)
 
-class Quantised(NamedTuple):
-    """The same model with INT8 weights. It runs on the rows of the engine that it came from."""
 
-    engine: "Engine"
-    price: float  # The time of one of its passes, in passes of the full model.
+class ChainLimits(NamedTuple):
+    """Where one row's chain of drafted tokens is not worth following any further."""
+
+    steps: int
+    prob: float  # The chain is accepted up to its start with this probability.
+    odds_factor: float  # This times a drafter's odds gives the odds of a token's acceptance.
+    rival: float  # It ends once another branch is likelier, as one is with this. If negative, there are none.
+    final_tokens: Sequence[int]
+
+
+class SelfDrafter(Protocol):
+    """The verifier's decoder in 4 bits. It runs on the verifier's own rows."""
+
+    price: float  # This is the time of one of its runs, in passes of the verifier.
+
+    def is_ready(self) -> bool:
+        """Return whether it can draft without a wait. If not, start to pack its weights."""
+
+    def prepare(self) -> None:
+        """Wait until its weights are packed."""
+
+    def draft(self, blocks: Blocks, limits: list[ChainLimits], threshold: float) -> list[list[Prediction]]:
+        """This is `Engine.draft`."""
 
 
 class Engine(ABC):
@@ -81,7 +106,6 @@ class Engine(ABC):
         """Run one pass over a tree for each row. Unless `keep` follows, the next pass overwrites it."""
         rows = self.rows_to_run(list(trees))
         batch = [trees[row] for row in rows]
-        head = head.covering({tree.head for tree in batch}, self.model.candidates)
         width = max(self._min_width, *(len(tree.tokens) for tree in batch))
         inputs, outputs = self._head_arrays(batch, width, head)
         paths = [row.place(tree) for row, tree in zip(rows, batch, strict=True)]
@@ -128,12 +152,31 @@ class Engine(ABC):
         """
         raise NotImplementedError
 
-    def quantised(self) -> Quantised | None:
-        """Return the same model in INT8, if this engine can run that on its own cache."""
+    def draft(self, blocks: Blocks, limits: list[ChainLimits], threshold: float) -> list[list[Prediction]]:
+        """Return a step drafter's prediction after each row's block.
+
+        An engine may go on to predict what follows each best token, which then enters the cache. It stops
+        at a row's limits, and once the path probabilities of all rows that go on sum to under `threshold`.
+        """
+        return self.predict(blocks, blocks.last_places())
+
+    def predict(self, blocks: Blocks, reads: NDArray[np.int64]) -> list[list[Prediction]]:
+        """Run a drafter once, and return its predictions after these places in each row's block."""
+        shape = *reads.shape, self.decoder.outputs[contract.BEST_IDS].width
+        ids, probs = np.empty(shape, np.int64), np.empty(shape, np.float32)
+        self.run(blocks, {contract.READS: reads}, {contract.BEST_IDS: ids, contract.BEST_PROBS: probs})
+        return [list(zip(*row, strict=True)) for row in zip(ids.tolist(), probs.tolist(), strict=True)]
+
+    def self_drafter(self) -> SelfDrafter | None:
+        """Return the verifier as its own drafter, if this engine has that."""
         return None
 
-    def prepare(self) -> None:  # noqa: B027
-        """Do now whatever would otherwise delay the first run."""
+    def in_int8(self) -> "Engine":
+        """Return the same model with INT8 weights, if this engine can run that on its own rows."""
+        return self
+
+    def close(self) -> None:  # noqa: B027
+        """End whatever it does in the background."""
 
     def to_host(self, states: Features | None) -> NDArray[np.float32]:
         """Return states that `encode` has just returned, as an array."""
@@ -145,6 +188,7 @@ class Engine(ABC):
 
     def _head_arrays(self, batch: list[Tree], width: int, head: Head) -> tuple[Arrays, Arrays]:
         """Return the rule lists of a pass and room for its outputs, all [rows, width, n]."""
+        head = head.covering({tree.head for tree in batch}, self.model.candidates)
         decoder, vocabulary = self.decoder, self.model.target_vocabulary
         inputs = {contract.BANNED: _id_lists([tree.banned for tree in batch], width, vocabulary)}
         if contract.PENALISED in decoder.inputs:

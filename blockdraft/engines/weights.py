@@ -8,8 +8,8 @@ import mmap
 import os
 import tempfile
 import weakref
-from contextlib import suppress
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,11 @@ from blockdraft.bundle.program import Weight
 _CHUNK_BYTES = 1 << 20
 
 
+class Snapshot(NamedTuple):
+    mapping: mmap.mmap
+    descriptor: int  # The mapped file stays open for as long as the mapping lives.
+
+
 class WeightFile:
     """It stays open, so weights can still be read once a new export has removed it."""
 
@@ -29,7 +34,7 @@ class WeightFile:
         self._stream = bundle.verified(file).open("rb", buffering=0)
         weakref.finalize(self, self._stream.close)
         self._stamp, self._kept = self._current_stamp(), dict[Weight, NDArray[Any]]()
-        self._mappings: list[mmap.mmap] = []
+        self.snapshots: dict[int, Snapshot] = {}  # The key is the offset of what each one copies.
 
     def array(self, weight: Weight, *, lasting: bool) -> NDArray[Any]:
         """Return a copy of the weight. A `lasting` one is made once, since layers may share it."""
@@ -41,17 +46,20 @@ class WeightFile:
 
     def snapshot(self, start: int, size: int) -> mmap.mmap | NDArray[np.uint8]:
         """Map a nameless temporary copy, so that only the pages that are used become resident."""
-        with suppress(OSError), tempfile.TemporaryFile() as copy:
+        with suppress(OSError), ExitStack() as on_failure:
+            copy = on_failure.enter_context(tempfile.TemporaryFile())
             for at in range(0, size, _CHUNK_BYTES):
                 copy.write(self._read(start + at, min(_CHUNK_BYTES, size - at)).data)
             copy.flush()
-            self._mappings.append(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
-            return self._mappings[-1]
+            mapping = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+            weakref.finalize(mapping, on_failure.pop_all().close).atexit = False
+            self.snapshots[start] = Snapshot(mapping, copy.fileno())
+            return mapping
         return self._read(start, size)  # There is no room for a temporary file.
 
     def page_out(self) -> None:
         """Call this once weights have been packed, or they would count as resident twice."""
-        for mapping in self._mappings if hasattr(mmap, "MADV_DONTNEED") else ():
+        for mapping, _ in self.snapshots.values() if hasattr(mmap, "MADV_DONTNEED") else ():
             mapping.madvise(mmap.MADV_DONTNEED)
 
     def require_unchanged(self) -> None:

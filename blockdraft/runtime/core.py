@@ -14,7 +14,7 @@ from blockdraft.options import DecodingOptions
 from blockdraft.runtime import settings
 from blockdraft.runtime.drafting.base import CallerDrafter, Proposer
 from blockdraft.runtime.drafting.copy import CopyDrafter
-from blockdraft.runtime.drafting.int8 import Int8Drafter
+from blockdraft.runtime.drafting.int4 import Int4Drafter
 from blockdraft.runtime.drafting.lookahead import LookaheadDrafter
 from blockdraft.runtime.drafting.networks import network_drafter
 from blockdraft.runtime.drafting.planner import Planner
@@ -31,7 +31,7 @@ from blockdraft.runtime.sources import SourceLimits
 _LOOKAHEAD = LookaheadDrafter()
 _MISSING = {
     "model": "This bundle has no trained drafter. Make one with `blockdraft train`",
-    "int8": "The int8 drafter is for fp32 on the fused CPU engine. Decode on that",
+    "int4": "The int4 drafter runs on the fused CPU engine. Decode on that",
 }
 
 
@@ -46,8 +46,8 @@ class Runtime:
         self.sources = SourceLimits(self.bundle.manifest.model, self.capabilities, pad)
         self.planner = Planner(*backend.costs(), self.capabilities)
         self.drafters: dict[str, Proposer] = {"copy": CopyDrafter(match_keys)}
-        if self.setup.precision == "fp32" and (quantised := verifier.quantised()):
-            self.drafters["int8"] = Int8Drafter(quantised)
+        if decoder := verifier.self_drafter():
+            self.drafters["int4"] = Int4Drafter(decoder)
         self._start_loop(budget)
         try:
             if engine := backend.engines.get("drafter"):
@@ -106,14 +106,10 @@ class Runtime:
         return Request(new_search, [] if options.uses_beams else drafters)
 
     def prepare_drafters(self, options: DecodingOptions) -> None:
-        """Pack the INT8 drafter's weights now, if these options may use them, rather than in a request."""
-        drafter = self.drafters.get("int8")
-        if (
-            isinstance(drafter, Int8Drafter)
-            and not options.uses_beams
-            and drafter in self._drafters_for(options)
-        ):
-            drafter.engine.prepare()
+        """Pack the 4-bit drafter's weights now, if these options may use them."""
+        for drafter in [] if options.uses_beams else self._drafters_for(options):
+            if isinstance(drafter, Int4Drafter):
+                drafter.decoder.prepare()
 
     def close(self) -> None:
         """End the loop, and let go of the weights even if the caller keeps this object."""
@@ -134,7 +130,7 @@ class Runtime:
             return self._automatic_drafters(options)
         if choice == "none":
             return []
-        if choice not in self.drafters:
+        if (choice := "int4" if choice == "int8" else choice) not in self.drafters:
             choices = ", ".join(["auto", "none", *self.drafters])
             raise OptionError(f"{_MISSING[choice]}, or choose from: {choices}.", "drafter")
         return [self.drafters[choice]]
@@ -148,6 +144,6 @@ class Runtime:
         if is_relaxed:  # Lookahead's guesses are too poor to be let through.
             return drafters
         drafters.append(_LOOKAHEAD)
-        if "int8" in self.drafters and not (options.block_size or options.samples):
-            drafters.append(self.drafters["int8"])  # It is expensive, so it must be right.
+        if "int4" in self.drafters and not (options.block_size or options.samples):
+            drafters.append(self.drafters["int4"])  # It is expensive, so it must be right.
         return drafters

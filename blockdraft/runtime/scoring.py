@@ -61,8 +61,8 @@ class Scorer:
         """Within this, the fused engine runs INT8 copies of FP32 weights, for all the generator's callers."""
         loop = self._runtime.loop
         verifier = loop.verifier
-        if self._runtime.setup.precision == "fp32" and (quantised := verifier.quantised()):
-            loop.verifier = quantised.engine
+        if self._runtime.setup.precision == "fp32":
+            loop.verifier = verifier.in_int8()
         try:
             yield
         finally:

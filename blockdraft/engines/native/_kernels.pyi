@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -17,9 +17,12 @@ class Row:
 class Program:
     """It also has a method to add each kind of `Operation`."""
 
-    weight_count: int
-    weight_bytes: int
-    def __init__(self, pool: Pool, instruction_set: str, quantises: bool = False) -> None: ...
+    weight_counts: list[int]
+    is_screening: bool
+    def __init__(
+        self, pool: Pool, instruction_set: str, bits: int | None = None, screens: bool = True
+    ) -> None: ...
+    def maps(self, content: NDArray[Any], descriptor: int, /) -> None: ...
     def encode(self, rows: list[Row], states: _Arrays, /) -> None: ...
     def decode(
         self,
@@ -31,3 +34,14 @@ class Program:
         outputs: _Arrays,
         /,
     ) -> None: ...
+    def draft(
+        self,
+        rows: list[Row],
+        blocks: list[list[int]],
+        starts: list[int],
+        limits: Sequence[tuple[int, float, float, float, Sequence[int]]],
+        threshold: float,
+        candidates: int,
+        temperature: float,
+        /,
+    ) -> list[list[tuple[list[int], list[float]]]]: ...

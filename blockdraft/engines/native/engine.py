@@ -1,6 +1,6 @@
 """The fused CPU engine. Each row owns its cache, so nothing is padded, copied or shared between threads."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
@@ -9,12 +9,12 @@ import numpy as np
 
 from blockdraft.bundle import contract
 from blockdraft.bundle.manifest import Manifest
-from blockdraft.engines.base import Arrays, Blocks, Capabilities, Engine, Quantised
+from blockdraft.engines.base import Arrays, Blocks, Capabilities, ChainLimits, Engine, Prediction
 from blockdraft.engines.costs import Roofline
 from blockdraft.engines.memory import source_bytes
-from blockdraft.engines.native.program import NativeGraph
-from blockdraft.engines.rows import Features, Row
-from blockdraft.errors import EngineError, summarise
+from blockdraft.engines.native.int4 import Int4Decoder
+from blockdraft.engines.native.program import NativeGraph, call
+from blockdraft.engines.rows import Features, Head, Row, Tree
 
 if TYPE_CHECKING:
     from blockdraft.engines.native._kernels import Program as Kernels
@@ -28,7 +28,7 @@ _TOKEN_COSTS = {
     "neon": (0.27, 0.35),
     "portable": (0.6, 0.51),
 }
-_RUN_OVERHEAD_BYTES = 12e6  # Besides its weights, a run takes as long as reading this many bytes.
+_FEWEST_CANDIDATES = 2  # The lookahead drafter reads so many.
 
 
 class NativeEngine(Engine):
@@ -36,10 +36,10 @@ class NativeEngine(Engine):
     decoder: NativeGraph
 
     def __init__(
-        self, encoder: NativeGraph, decoder: NativeGraph, manifest: Manifest, *, quantises: bool = False
+        self, encoder: NativeGraph, decoder: NativeGraph, manifest: Manifest, bits: int | None = None
     ) -> None:
         super().__init__(encoder, decoder, manifest.model)
-        self._manifest, self._quantises = manifest, quantises
+        self._manifest, self._bits, self._self_drafter = manifest, bits, Int4Decoder(decoder)
         self.capabilities = Capabilities(
             roofline=_roofline(decoder),
             max_source_tokens=manifest.model.max_source_tokens,
@@ -57,21 +57,41 @@ class NativeEngine(Engine):
             starts = [0] * len(rows)
         masks = [_as_bytes(own) for own in paths or ()]
         caches = [row.cache for row in rows]
-        _call(self._kernels(self.decoder).decode, caches, tokens, starts, masks, inputs, outputs)
+        call(self._kernels(self.decoder).decode, caches, tokens, starts, masks, inputs, outputs)
 
-    def quantised(self) -> Quantised:
-        program = self.decoder.program
-        price = (_RUN_OVERHEAD_BYTES + program.weight_count) / (_RUN_OVERHEAD_BYTES + program.weight_bytes)
-        return Quantised(NativeEngine(self.encoder, self.decoder, self._manifest, quantises=True), price)
+    def draft(self, blocks: Blocks, limits: list[ChainLimits], threshold: float) -> list[list[Prediction]]:
+        caches, count = [row.cache for row in blocks.rows], self.decoder.outputs[contract.BEST_IDS].width
+        return call(
+            self.decoder.program.draft, caches, blocks.tokens, blocks.starts, limits, threshold, count, 1
+        )
 
-    def prepare(self) -> None:
-        self._kernels(self.decoder)
+    def self_drafter(self) -> Int4Decoder:
+        return self._self_drafter
+
+    def in_int8(self) -> "NativeEngine":
+        return NativeEngine(self.encoder, self.decoder, self._manifest, bits=8)
+
+    def close(self) -> None:
+        self._self_drafter.close()
+
+    def _head_arrays(self, batch: list[Tree], width: int, head: Head) -> tuple[Arrays, Arrays]:
+        """Each candidate costs time here, and a row's log-sum-exp depends on whether it needs all logits."""
+        heads = {tree.head for tree in batch}
+        if head.candidates is None and all(own.candidates for own in heads):
+            head = head._replace(candidates=min(_FEWEST_CANDIDATES, self.model.target_vocabulary))
+        inputs, outputs = super()._head_arrays(batch, width, head)
+        if len(heads) > 1:
+            wanted = [
+                [head.logprobs or tree.head.logprobs, head.logits or tree.head.logits] for tree in batch
+            ]
+            inputs = {**inputs, "wanted": np.array(wanted, np.int64)}
+        return inputs, outputs
 
     def _move_slots(self, row: Row, moves: dict[int, int]) -> None:
         row.cache.move_slots([*moves.items()])
 
     def _kernels(self, graph: NativeGraph) -> "Kernels":
-        return graph.quantised if self._quantises else graph.program
+        return graph.in_bits(self._bits) if self._bits else graph.program
 
     def _encode(self, rows: list[Row]) -> list[Features | None]:
         """The sources lie back to back, so features and states are [1, tokens, width]."""
@@ -83,7 +103,7 @@ class NativeEngine(Engine):
             arrays[contract.VERIFIER_STATES] = np.concatenate(features)[None]
         if output := self.encoder.outputs.get(contract.ENCODER_STATES):
             arrays[contract.ENCODER_STATES] = np.empty((1, ends[-1], output.width), np.float32)
-        _call(self._kernels(self.encoder).encode, [row.cache for row in rows], arrays)
+        call(self._kernels(self.encoder).encode, [row.cache for row in rows], arrays)
         return [
             arrays[contract.ENCODER_STATES][0, start:stop] if output else None
             for start, stop in pairwise(ends)
@@ -91,9 +111,12 @@ class NativeEngine(Engine):
 
 
 def _roofline(decoder: NativeGraph) -> Roofline:
-    weight_bytes = decoder.program.weight_bytes / decoder.program.weight_count
-    in_16_bits, in_int8 = _TOKEN_COSTS[decoder.instruction_set]
-    token = in_int8 if weight_bytes < 1.5 else in_16_bits * 2 / weight_bytes
+    weight_bytes = decoder.weight_bytes / decoder.weight_count
+    integers, (in_16_bits, in_int8) = (
+        decoder.integer_count / decoder.weight_count,
+        _TOKEN_COSTS[decoder.instruction_set],
+    )
+    token = (integers * in_int8 + (1 - integers) * 2 * in_16_bits) / weight_bytes
     return Roofline(0.02, token, 0.35, row=0.08 / weight_bytes, drafter_run=0.04 / weight_bytes)
 
 
@@ -112,12 +135,3 @@ def _encoder_runs(rows: Sequence[Row]) -> Iterator[list[Row]]:
         if (tokens := tokens + row.source.length) >= _ENCODED_TOKENS or row is rows[-1]:
             yield run
             run, tokens = [], 0
-
-
-def _call(kernels: Callable[..., None], *arguments: object) -> None:
-    try:
-        kernels(*arguments)
-    except (ValueError, MemoryError) as error:
-        raise EngineError(
-            f"The CPU engine failed: {summarise(error)}. If memory ran out, lower --batch-tokens."
-        ) from error

@@ -4,16 +4,17 @@ import importlib
 import logging
 import os
 import sys
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
+import numpy as np
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Graphs
-from blockdraft.bundle.program import Program, Programs, Weight
+from blockdraft.bundle.program import Operation, Program, Programs, Weight
 from blockdraft.engines.weights import WeightFile
-from blockdraft.errors import BundleError, EngineError, summarise
+from blockdraft.errors import BundleError, ClosedError, EngineError, summarise
 
 if TYPE_CHECKING:
     from blockdraft.engines.native._kernels import Pool
@@ -24,7 +25,15 @@ logger = logging.getLogger(__name__)
 ISA_VARIABLE = "BLOCKDRAFT_ISA"
 REFUSALS = (ValueError, TypeError, OverflowError, msgspec.DecodeError)  # A damaged program raises these.
 
-_READ_IN_PLACE = ("table", "unquantised")  # The kernels pack or copy any other weight that is large.
+_FORMAT_BYTES = {
+    "fp32": 4,
+    "bf16": 2,
+    "fp16": 2,
+    "int8": 1,
+    "int4": 17 / 32,
+}  # These are in the kernels' order.
+
+Value = TypeVar("Value")
 
 
 class NativeGraph:
@@ -34,37 +43,61 @@ class NativeGraph:
         from blockdraft.engines.native._kernels import Row as Cache
 
         self.inputs, self.outputs, self.new_cache = program.inputs, program.outputs, Cache
-        self.instruction_set = instruction_set()
+        self.instruction_set, self.is_closed = instruction_set(), False
         self._operations, self._weights, self._pool = program.operations, weights, pool
-        self.program = self._build(quantises=False)
+        self.program = self._build(None)
+        counts = dict(zip(_FORMAT_BYTES, self.program.weight_counts, strict=True))
+        # A greedy pass reads this many weights, of which so many are integers, in so many bytes.
+        self.weight_count, self.integer_count = sum(counts.values()), counts["int8"]
+        self.weight_bytes = sum(count * _FORMAT_BYTES[name] for name, count in counts.items())
+        self.int4_bytes = self.weight_count * _FORMAT_BYTES["int4"]
+        self.quantised: dict[int, Kernels] = {}  # The key is the bits of a weight.
 
-    @cached_property
-    def quantised(self) -> "Kernels":
-        """Return the same program with INT8 weights, which are packed on first use."""
-        try:
-            return self._build(quantises=True)
-        except BundleError:
-            logger.warning("The bundle has changed on disk, which makes drafting slower. Load it again.")
-            return self.program
+    def in_bits(self, bits: int) -> "Kernels":
+        """Return the same program with integer weights, which are packed on first use."""
+        if bits not in self.quantised:
+            try:
+                self.quantised[bits] = self._build(bits)
+            except BundleError:
+                logger.warning("The bundle has changed on disk, which makes drafting slower. Load it again.")
+                self.quantised[bits] = self.program
+        return self.quantised[bits]
 
-    def _build(self, *, quantises: bool) -> "Kernels":
+    def _build(self, bits: int | None) -> "Kernels":
         from blockdraft.engines.native._kernels import Program as Kernels
 
-        program = Kernels(self._pool, self.instruction_set, quantises)
+        program = Kernels(self._pool, self.instruction_set, bits)
         for operation in self._operations:
-            # A head that is quantised here scores its candidates again with the weight that it was given.
-            in_place = ("weight",) if quantises and operation.kind == "head" else _READ_IN_PLACE
-            arguments = {
-                name: self._weights.array(value, lasting=name in in_place)
-                if isinstance(value, Weight)
-                else value
-                for name, value in operation.arguments.items()
-            }
-            getattr(program, operation.kind)(**arguments)
-            if "weight" in arguments:
-                self._weights.page_out()
+            if self.is_closed:
+                raise ClosedError("The model was closed while its weights were being packed.")
+            getattr(program, operation.kind)(**self._arguments(program, operation, bits))
         self._weights.require_unchanged()
         return program
+
+    def _arguments(self, program: "Kernels", operation: Operation, bits: int | None) -> dict[str, object]:
+        """Read an operation's weights. The kernels pack or copy any large one that does not have to last."""
+        given, lasting = dict(operation.arguments), {"table", "unquantised"}
+        if bits and "unquantised" in given:
+            given["weight"] = given.pop("unquantised")
+            given.pop("scales", None)
+        if operation.kind == "head" and "scales" not in given and (bits or not given.get("gives_probs")):
+            lasting.add("weight")  # It scores its candidates again with this.
+        arguments: dict[str, object] = dict(given)
+        for name, value in given.items():
+            if isinstance(value, Weight):
+                arguments[name] = self._weights.array(value, lasting=name in lasting)
+                if name in lasting and (snapshot := self._weights.snapshots.get(value.offset)):
+                    program.maps(np.frombuffer(snapshot.mapping, np.uint8), snapshot.descriptor)
+        return arguments
+
+
+def call(kernels: Callable[..., Value], *arguments: object) -> Value:
+    try:
+        return kernels(*arguments)
+    except (ValueError, MemoryError) as error:
+        raise EngineError(
+            f"The CPU engine failed: {summarise(error)}. If memory ran out, lower --batch-tokens."
+        ) from error
 
 
 def why_unavailable() -> str | None:

@@ -16,12 +16,12 @@ class AcceptanceStats:
 
     def __init__(self, *, warmed_up: bool = False) -> None:
         self.acceptance_rate = 0.7  # This counts the first tokens of recent drafts.
-        self._shift, self._odds_factor = 0.0, 1.0
+        self._shift, self.odds_factor = 0.0, 1.0
         self._seen = 100 if warmed_up else 0
         self._backoff = self._skipped = 0  # It sits out so many steps, and has sat out so many.
 
     def prob(self, confidence: float) -> float:
-        odds = confidence * self._odds_factor
+        odds = confidence * self.odds_factor
         return odds / (odds + 1 - confidence)
 
     def path_probs(self, draft: Draft) -> list[float]:
@@ -44,7 +44,7 @@ class AcceptanceStats:
             self._seen += 1
             step = max(_MIN_LEARNING_RATE, self._seen**-0.5) * (is_hit - self.prob(confidence))
             self._shift = min(max(self._shift + step, _SHIFT_RANGE[0]), _SHIFT_RANGE[1])
-            self._odds_factor = math.exp(self._shift)
+            self.odds_factor = math.exp(self._shift)
 
     def should_draft(self, break_even: float) -> bool:
         """Back off exponentially while the acceptance rate is below `break_even`. A hit ends that."""

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from blockdraft.engines.base import ChainLimits, Prediction
 from blockdraft.runtime.drafting.acceptance import AcceptanceEstimate
 from blockdraft.runtime.drafting.draft import Draft
 from blockdraft.runtime.search.sequence import Sequence
 
 MAX_CONFIDENCE = 0.99  # only a forced token is certain
-
-Prediction = tuple[list[int], list[float]]  # the best next tokens and their probabilities, descending
 
 
 class FrontierNode(NamedTuple):
@@ -50,6 +49,11 @@ class DraftBuilder:
         if ids and (children := self._allowed(ids, probs)):
             self._push(len(self.draft.tokens) - 1, children, self.path, 1.0, self.prob)
         return self._take_likeliest() and self.room > 0
+
+    def chain_limits(self) -> ChainLimits:
+        rival = -self._frontier[0].cost if self._frontier else 0.0 if self.branching else -1.0
+        odds_factor = self.estimate.stats.odds_factor if self.estimate else 1.0
+        return ChainLimits(self.room, self.prob, odds_factor, rival, self.final_tokens)
 
     def add_leaves(self) -> None:
         """Fill the remaining room from the frontier, which needs no more runs."""

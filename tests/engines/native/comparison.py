@@ -13,7 +13,7 @@ import numpy as np
 from blockdraft import Generator
 from blockdraft.engines.native import _kernels
 from blockdraft.engines.rows import Row, Source, Tree
-from tests.engines.native import trials
+from tests.engines.native import heads, trials
 
 SAVED_SEEDS = 2
 
@@ -68,12 +68,39 @@ def assert_same_bits(bundle, precision, instruction_set, settings=((2, 40, 0), (
         np.testing.assert_array_equal(scored(*setting), expected)
 
 
+def assert_nibbles_multiply(instruction_set):
+    """Compare a 4-bit product with NumPy's. Each output and each line has a size of its own."""
+    rng = np.random.default_rng(0)
+    inputs, bias = rng.standard_normal((13, 200), np.float32), rng.standard_normal(70, np.float32)
+    weight = rng.standard_normal((70, 200), np.float32) * np.float32(4) ** (np.arange(200) // 64 % 3)
+    weight = (weight * rng.uniform(0.1, 10, (70, 1))).astype(np.float32)
+    for is_rectified in (False, True):
+        given = np.maximum(inputs, 0) if is_rectified else inputs
+        program = _kernels.Program(_kernels.Pool(2), instruction_set, bits=4)
+        program.lookup(table=given)
+        program.linear(0, weight, bias=bias, is_rectified=is_rectified)
+        program.output(1)
+        outputs = []
+        for count in range(1, 14):  # Each height of a tile has a kernel of its own.
+            outputs.append(np.zeros((1, count, 70), np.float32))
+            program.encode([_kernels.Row(list(range(count)))], {"encoder_states": outputs[-1]})
+        for output in outputs:
+            np.testing.assert_array_equal(output[0], outputs[-1][0, : output.shape[1]])
+        sizes = np.sqrt(given**2 @ weight.T**2)
+        errors = (outputs[-1][0] - given @ weight.T - bias) / sizes
+        assert 0.05 < errors.std() < 0.1
+        assert np.abs(errors).max() < 0.4
+
+
 def main(output, *bundles):
     best, scores = _kernels.instruction_sets()[0], {}
     for bundle in bundles:
         for precision in ("fp32", "int8"):
             assert_same_bits(bundle, precision, best, settings=((2, 40, 0), (3, 7, 2)))
             scores[bundle, precision] = random_scores(trials.load(bundle, precision, best), SAVED_SEEDS)
+    assert_nibbles_multiply(best)
+    for spoil in heads.SCREENED:
+        assert heads.assert_screen_is_exact(spoil, 0, best)[0]
     Path(output).write_bytes(pickle.dumps((_kernels.__file__, best, scores)))
 
 

@@ -9,7 +9,7 @@ from tests.tiny import save_checkpoint
 # The family, the bits that its weights need, and sizes that fill no vector, panel or segment.
 ODD = {
     "t5": (torch.bfloat16, {"d_model": 70, "d_kv": 21, "num_heads": 3, "d_ff": 201, "vocab_size": 1100}),
-    "t5-1.1": (torch.float32, {"d_model": 130, "d_kv": 40, "num_heads": 2, "d_ff": 1024}),
+    "t5-1.1": (torch.float32, {"d_model": 130, "d_kv": 40, "num_heads": 2, "d_ff": 1024, "vocab_size": 4133}),
     "bart": (torch.float16, {"d_model": 68, "encoder_ffn_dim": 99, "decoder_ffn_dim": 33}),
 }
 

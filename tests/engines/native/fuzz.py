@@ -147,7 +147,7 @@ class Writer:
     def load(self):
         program = msgspec.convert({"inputs": {}, "outputs": {}, "operations": self.operations}, Program)
         graph = NativeGraph(program, WeightFile(BUNDLE, WEIGHTS), self.choose.of(POOLS))
-        return graph.quantised if self.choose.below(4) == 1 else graph.program
+        return graph.in_bits(bits) if (bits := self.choose.of([0, 4, 0, 8, 0])) else graph.program
 
 
 def tensor(choose, shape, dtype, limit=2):
@@ -204,12 +204,18 @@ def decoder_call(choose, vocabulary, cross, hidden):
         blocks = [ids(choose, choose.of([columns, 1]), vocabulary) for _ in rows]
         starts = [choose.number(choose.of([lengths[row], lengths[row] // 2])) for row in rows]
         paths = [tree(choose, *pair) for pair in zip(starts, map(len, blocks), strict=True)]
+        if not choose.below(4):
+            limits = [(choose.below(5), 1.0, choose.of(FLOATS), choose.of(FLOATS), [2]) for _ in rows]
+            program.draft(
+                rows, blocks, starts, limits, choose.of(FLOATS), choose.number(best), choose.of(FLOATS)
+            )
         given = {"reads": 1, "banned": 3, "penalised": 2, "named_ids": 2}
         inputs = {
             name: tensor(choose, [count, columns, size], np.int64, 1 if name == "reads" else vocabulary)
             for name, size in given.items()
             if choose.below(2)
         }
+        inputs |= {"wanted": tensor(choose, [count, 2], np.int64)} if choose.below(2) else {}
         optional = {"log_sum_exp": 1, "hidden_states": hidden, "logits": vocabulary}
         wanted = {name: size for name, size in optional.items() if choose.below(2)}
         wanted["best_scores" if kind == "logits" else "best_chances"] = best
@@ -243,7 +249,7 @@ def tree(choose, start, count):
 def run_one(data):
     choose = Choices(data)
     os.environ[ISA_VARIABLE] = choose.of(_kernels.instruction_sets())
-    vocabulary, hidden = choose.of([5, 33, 1, 513, 1100]), choose.of(SIZES)
+    vocabulary, hidden = choose.of([5, 33, 1, 513, 1100, 4100]), choose.of(SIZES)
     cross = choose.of([1, 3]), choose.of(SIZES)
     outcome = "refused at load"
     with suppress(*REFUSALS):
@@ -283,7 +289,7 @@ if __name__ == "__main__":
     BUNDLE, WEIGHTS, OUTCOMES = Bundle(Path(), None), write_weights(), Counter()
     POOLS = [_kernels.Pool(1), _kernels.Pool(2)]
     tempfile.tempdir = "missing"  # Weights then stay on the heap, where the sanitizer sees an overrun.
-    for function in (WeightFile._extent, WeightFile.array, NativeGraph._build):
+    for function in (WeightFile._extent, WeightFile.array, NativeGraph._build, NativeGraph._arguments):
         atheris.instrument_func(function)
     Path("corpus").mkdir()
     for seed in range(50):

@@ -44,10 +44,15 @@ def test_a_tokens_bits_depend_on_neither_its_block_its_branch_its_batch_nor_the_
     comparison.assert_same_bits(odd(family), precision, instruction_set)
 
 
+@every_set
+def test_a_product_in_4_bits_is_as_near_as_they_allow(instruction_set):
+    comparison.assert_nibbles_multiply(instruction_set)
+
+
 @pytest.mark.parametrize(("family", "size"), [("t5", 2), ("bart", 2), ("t5-1.1", 4)])
 def test_weights_take_16_bits_only_if_that_is_exact(odd, family, size):
-    program = Generator.load(odd(family), threads=1).runtime.backend.engines["verifier"].decoder.program
-    assert program.weight_bytes == size * program.weight_count
+    encoder = Generator.load(odd(family), threads=1).runtime.backend.engines["verifier"].encoder
+    assert encoder.weight_bytes == size * encoder.weight_count
 
 
 @pytest.mark.parametrize("kind", ["step", "block", "sibling", "fairseq"])
@@ -135,7 +140,7 @@ def test_a_bad_call_is_refused(odd, change, fault):
 def test_a_loaded_model_does_not_depend_on_its_files(
     odd, bundle_copy, monkeypatch, caplog, change, has_temporary_folder
 ):
-    """The INT8 drafter is packed on first use, which is here after the change."""
+    """The 4-bit drafter is packed on first use, which is here after the change."""
     options, bundle = Options(drafter="int8", block_size=4, max_new_tokens=9), bundle_copy(odd("t5"))
     [expected] = Generator.load(odd("t5")).generate(CORPUS[0], options)
     if not has_temporary_folder:

@@ -56,6 +56,7 @@ def main(bundles):
                     random_passes(generator.runtime.loop.verifier, 0)
                     for options in (
                         Options(block_size=5, max_new_tokens=9),
+                        Options(drafter="int4", block_size=5, max_new_tokens=9),
                         Options(num_beams=3, max_new_tokens=9),
                     ):
                         assert not any(

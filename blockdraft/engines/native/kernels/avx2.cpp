@@ -28,5 +28,5 @@ struct Isa {
 #include "kernels.h"
 END_TARGET
 
-const blockdraft::Kernels blockdraft::kAvx2{"avx2", pack, run};
+const blockdraft::Kernels blockdraft::kAvx2{"avx2", narrowest_format, pack, run};
 #endif

@@ -27,5 +27,5 @@ struct Isa {
 #include "kernels.h"
 END_TARGET
 
-const blockdraft::Kernels blockdraft::kAvx512{"avx512", pack, run};
+const blockdraft::Kernels blockdraft::kAvx512{"avx512", narrowest_format, pack, run};
 #endif

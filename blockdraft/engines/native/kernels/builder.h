@@ -12,11 +12,15 @@ using Weights = std::optional<Vector<float>>;
 
 class Program {
   public:
-    // One that `quantises` packs FP32 weights as INT8.
-    Program(std::shared_ptr<Pool> pool, const Kernels& kernels, bool quantises)
-        : kernels(kernels), pool_(std::move(pool)), quantises_(quantises) {}
+    // With a `quantised` format, every weight is packed in that. INT4 is packed while another program decodes,
+    // so it leaves the pool's threads alone.
+    Program(std::shared_ptr<Pool> pool, const Kernels& kernels, std::optional<Format> quantised, bool screens)
+        : kernels(kernels), pool_(std::move(pool)), quantised_(quantised), screens_(screens) {}
 
     Threads threads() const { return {pool_->workers(), pool_->threads}; }
+
+    // Tables inside `content` will be read from this file, which it maps, and which stays open as long as it.
+    void maps(const Vector<uint8_t>& content, int descriptor) { mappings_.push_back({content, descriptor}); }
 
     void lookup(Size input, const Array& table, bool by_position, float scale, Size skipped_token,
                 bool replaces) {
@@ -43,6 +47,7 @@ class Program {
             {"none", none}, {"relu", relu}, {"gelu", gelu}, {"gelu_tanh", gelu_tanh}, {"silu", silu}};
         require(kActivations.contains(activation), "an activation is unknown");
         Projection packed = make_projection(use(input), weight, scales, bias);
+        pack(packed, as_table(weight), scales, false);
         packed.norm = make_norm(norm, norm_weight, norm_bias, epsilon, packed.inputs);
         packed.is_rectified = is_rectified;
         const Size width = packed.outputs;
@@ -88,13 +93,24 @@ class Program {
     void head(Size input, const Array& weight, const Weights& scales, const Weights& bias, float scale,
               float penalty, const std::optional<Array>& unquantised, bool gives_probs) {
         Head op{input,   make_projection(use(input), weight, scales, bias), scale,
-                penalty, unquantised ? kept(*unquantised) : Table{},        gives_probs,
-                {}};
-        if (quantises_ && !scales) op.unquantised = kept(weight);
+                penalty, unquantised ? kept(*unquantised) : Table{},        gives_probs};
+        Projection& projection = op.projection;
+        if (quantised_ && !scales) op.unquantised = kept(weight);
         const Table& fine = op.unquantised;
-        require(!fine.data || (fine.format != Format::int8 && fine.rows == op.projection.outputs &&
-                               fine.columns == op.projection.inputs),
+        require(!fine.data || (fine.format != Format::int8 && fine.rows == projection.outputs &&
+                               fine.columns == projection.inputs),
                 "the head's two weights differ in shape");
+        if (screens_ && !scales && !fine.data && !gives_probs && 0 < penalty && penalty < kInfinity &&
+            projection.outputs >= kMinScreened && projection.inputs <= kMaxScreenedWidth) {
+            const Table lasting = kept(weight);
+            const Threads packers = threads();
+            const nb::gil_scoped_release unlocked;
+            projection.format = kernels.narrowest_format(lasting, packers);
+            op.packings = std::make_shared<HeadPackings>(lasting, projection, kernels.pack, packers);
+            weight_counts[size_t(Format::int8)] += projection.inputs * projection.outputs;
+        } else {
+            pack(projection, located(weight), scales, quantised_ == Format::int4);
+        }
         add(std::move(op), 0);
     }
 
@@ -129,11 +145,18 @@ class Program {
     std::vector<Step> steps;
     std::vector<CacheShape> cross_caches;  // that it reads
     Size vocabulary = kMaxSize, mask_token = kNone, input_width = 0, output_width = 0;
-    Size weight_count = 0, weight_bytes = 0;  // of the projections
+    std::array<Size, 5> weight_counts = {};  // that a greedy pass reads in each format
     bool stores = false, cached = false;      // whether it fills a cache, and whether it attends to one
 
   private:
     static constexpr Size kMaxLayers = 1024;
+    static constexpr Size kMinScreened = 4096;        // With fewer outputs, a screen saves too little.
+    static constexpr Size kMaxScreenedWidth = 16384;  // The bound allows for the rounding of sums so long.
+
+    struct Mapping {
+        Vector<uint8_t> content;
+        int descriptor;
+    };
 
     void add(Operation operation, Size width) {
         require(!final_head(), "an operation follows the head");
@@ -148,7 +171,16 @@ class Program {
         return steps[value].width;
     }
 
-    Table kept(const Array& array) { return as_table(arrays_.emplace_back(array)); }
+    Table located(const Array& array) const {
+        Table table = as_table(array);
+        for (const Mapping& mapping : mappings_) {
+            const auto offset = uintptr_t(table.data) - uintptr_t(mapping.content.data());
+            if (offset < mapping.content.size()) table.file = mapping.descriptor, table.file_offset = Size(offset);
+        }
+        return table;
+    }
+
+    Table kept(const Array& array) { return located(arrays_.emplace_back(array)); }
 
     static Norm make_norm(const std::string& kind, const Weights& weight, const Weights& bias, float epsilon,
                           Size width) {
@@ -159,33 +191,28 @@ class Program {
         return {kKinds.at(kind), padded(weight, width), padded(bias, width), epsilon};
     }
 
-    Projection make_projection(Size inputs, const Array& weight, const Weights& scales, const Weights& bias) {
+    Projection make_projection(Size inputs, const Array& weight, const Weights& scales, const Weights& bias) const {
         const Table table = as_table(weight);
-        require(table.columns == inputs && table.format != Format::fp16, "a weight does not suit its input");
+        require(table.columns == inputs && (quantised_ || table.format != Format::fp16), "a weight does not suit its input");
         require(scales.has_value() == (table.format == Format::int8),
                 "only an INT8 weight has scales, and it must");
-        Projection packed{inputs,
-                          table.rows,
-                          {},
-                          false,
-                          padded(bias, table.rows),
-                          scales ? padded(scales, table.rows) : Buffer<float>(),
-                          {}};
-        const Threads packers = threads();
-        {
-            const nb::gil_scoped_release unlocked;
-            kernels.pack(packed, table, quantises_, arena_, packers);
-        }
-        weight_count += inputs * table.rows;
-        weight_bytes += inputs * table.rows *
-                        (packed.format == Format::fp32   ? 4
-                         : packed.format == Format::int8 ? 1
-                                                         : 2);
-        return packed;
+        return {inputs, table.rows, padded(bias, table.rows)};
+    }
+
+    void pack(Projection& projection, Table table, const Weights& scales, bool equalises) {
+        const Buffer<float> row_scales = padded(scales, scales ? table.rows : 0);
+        table.scales = row_scales.data();
+        const Threads packers{pool_->workers(), quantised_ == Format::int4 ? 1 : pool_->threads};
+        const nb::gil_scoped_release unlocked;
+        projection.format = quantised_ ? *quantised_ : scales ? Format::int8 : kernels.narrowest_format(table, packers);
+        kernels.pack(projection, table, equalises, arena_, packers);
+        weight_counts[size_t(projection.format)] += table.rows * table.columns;
     }
 
     std::shared_ptr<Pool> pool_;
-    bool quantises_;
+    std::optional<Format> quantised_;
+    bool screens_;
+    std::vector<Mapping> mappings_;
     Arena arena_;
     std::vector<Array> arrays_;  // that operations read in place
 };

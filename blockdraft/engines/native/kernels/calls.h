@@ -90,15 +90,20 @@ inline void apply_path(Token& token, const nb::bytes& path, Size slots) {
     if (token.end == std::ssize(token.slots)) token.slots.clear();
 }
 
+inline const Head* decoder_head(const Program& program) {
+    require(program.final_head() && !program.stores && !program.input_width && !program.output_width,
+            "this is not a decoder");
+    return program.final_head();
+}
+
 // The head predicts after every token, or after those that `reads` names. Other cells of the outputs are not
-// written. A row that is given no paths is a chain.
+// written. A row that is given no paths is a chain. `wanted` is [rows, 2]: whether a row needs its log-sum-exp,
+// and whether it needs all its logits.
 inline void decode(const Program& program, const std::vector<Row*>& rows,
                    const std::vector<std::vector<Size>>& blocks, const std::vector<Size>& starts,
                    const std::vector<std::vector<nb::bytes>>& paths, const nb::dict& inputs,
                    const nb::dict& outputs) {
-    const Head* head = program.final_head();
-    require(head && !program.stores && !program.input_width && !program.output_width,
-            "this is not a decoder");
+    const Head* head = decoder_head(program);
     require(blocks.size() == rows.size() && starts.size() == rows.size(),
             "each row needs a block and a start");
     const Claim claim(rows);
@@ -113,7 +118,8 @@ inline void decode(const Program& program, const std::vector<Row*>& rows,
                logits = output("logits");
     const auto reads = list("reads"), banned = list("banned"), penalised = list("penalised"),
                named = list("named_ids");
-    require(columns && ids.width && scores.width == ids.width && named_logits.width == named.width &&
+    const Cells<const int64_t> wanted(inputs, "wanted", count, 2);
+    require(columns && ids.width && (!wanted || wanted.width == 1) && scores.width == ids.width && named_logits.width == named.width &&
                 (!states || states.width == head->projection.inputs) &&
                 (!logits || logits.width == vocabulary) && (!reads || reads.width == 1),
             "an output has the wrong width");
@@ -139,6 +145,8 @@ inline void decode(const Program& program, const std::vector<Row*>& rows,
                 {span.first + at, rows[row], banned.list(row, column), penalised.list(row, column),
                  named.list(row, column), ids.at(row, column), scores.at(row, column), totals.at(row, column),
                  named_logits.at(row, column), states.at(row, column), logits.at(row, column)});
+            if (wanted && !*wanted.at(row, 0)) batch.reads.back().log_sum_exp = nullptr;
+            if (wanted && !*wanted.at(row, 1)) batch.reads.back().logits = nullptr;
         }
     }
     run_unlocked(program, batch);

@@ -1,28 +1,7 @@
 // The output projection, with the rules, the best candidates and the log-sum-exp. Logits are made and
 // reduced a segment at a time. Segments do not depend on the threads, and so neither does any result.
 
-constexpr Size kSegment = 512;
-constexpr Size kRescored = 16;  // INT8 candidates, at least; the sum takes the new logits of just so many
-constexpr float kBanned = -1e9F;
-
-struct Candidate {
-    bool beats(Candidate other) const {
-        return score > other.score || (score == other.score && id < other.id);
-    }
-
-    float score = -kInfinity;
-    Size id = 0;
-};
-
-// Keeps `best` descending. NaN is never taken.
-inline void offer(std::span<Candidate> best, Candidate candidate) {
-    if (!candidate.beats(best.back())) return;
-    size_t at = best.size() - 1;
-    for (; at && candidate.beats(best[at - 1]); --at) best[at] = best[at - 1];
-    best[at] = candidate;
-}
-
-inline float penalise(float logit, float penalty) { return logit < 0 ? logit * penalty : logit / penalty; }
+constexpr Size kRescored = 16;  // quantised candidates, at least; the sum takes the new logits of just so many
 
 // `logits` are those of the `count` tokens from `first` on, and have room for two segments.
 inline Exponentials reduce_segment(const Head& op, const Read& read, float* logits, Size first, Size count,
@@ -46,28 +25,19 @@ inline Exponentials reduce_segment(const Head& op, const Read& read, float* logi
     return total;
 }
 
-inline float log_sum_exp(std::span<const Exponentials> segments) {
-    float peak = -kInfinity, sum = 0;
-    for (const auto& segment : segments) peak = std::max(peak, segment.peak);
-    for (const auto& segment : segments) sum += segment.sum * std::exp(segment.peak - peak);
-    return peak + std::log(sum);
-}
-
 inline float unquantised_logit(const Head& op, const float* states, Size id) {
-    const Table& table = op.unquantised;
-    const bool is_half = table.format == Format::fp16;
-    const Size width = table.columns, whole = width / kLanes * kLanes;
+    thread_local Buffer<float> scratch;
+    const Size width = op.unquantised.columns, whole = width / kLanes * kLanes;
+    float* row = at_least(scratch, width);
+    read_row(op.unquantised, id, row);
     Floats sums = {};
-    for (Size at = 0; at < whole; at += kLanes)
-        sums = fma(is_half ? load_halves(table.row<uint16_t>(id) + at) : load(table.row<float>(id) + at),
-                   load(states + at), sums);
+    for (Size at = 0; at < whole; at += kLanes) sums = fma(load(row + at), load(states + at), sums);
     float logit = sum_of(sums) + op.projection.bias[id];
-    for (Size at = whole; at < width; ++at)
-        logit += (is_half ? widen(table.row<uint16_t>(id)[at]) : table.row<float>(id)[at]) * states[at];
+    for (Size at = whole; at < width; ++at) logit += row[at] * states[at];
     return logit;
 }
 
-// Most of INT8's error arises in the projection, so it only picks the candidates.
+// Most of a quantised model's error arises in this projection, so it only picks the candidates.
 inline void rescore(const Head& op, const Read& read, const float* states, std::vector<Candidate>& best) {
     std::vector<Candidate> fine(best.size());
     float change = 0;
@@ -128,21 +98,16 @@ struct DraftScratch {
     std::vector<float> logits;
 };
 
-inline void head(const Head& op, const Batch& batch, const Matrix& input, Threads threads) {
-    std::vector<Read> reads = batch.reads;
-    const Size count = std::ssize(reads), outputs = op.projection.outputs;
+// Answers the reads from every logit of `projection`.
+inline void score_all(const Head& op, const Projection& projection, const Batch& batch, std::span<Read> reads,
+                      const Matrix& input, Threads threads) {
+    const Size count = std::ssize(reads), outputs = projection.outputs;
     const Size kept = std::max(batch.candidates, op.unquantised.data ? kRescored : 0);
+    const Matrix states = states_of(op, reads, input);
     std::vector<DraftScratch> scratch(op.gives_probs ? count : 0);
-    Matrix states(count, input.width);
-    for (Size index = 0; index < count; ++index) {
-        const float* hidden = input.row(reads[index].token);
-        if (reads[index].hidden_states) std::copy_n(hidden, input.width, reads[index].hidden_states);
-        for (Size at = 0; at < input.width; at += kLanes)
-            store(states.row(index) + at, load(hidden + at) * op.scale);
-        if (op.gives_probs) scratch[index].attach(op, reads[index]);
-    }
+    for (size_t index = 0; index < scratch.size(); ++index) scratch[index].attach(op, reads[index]);
 
-    const Product product(op.projection, states, count, kSegment);
+    const Product product(projection, states, count, kSegment);
     const Size parts = std::min(product.items, threads.count), stride = 2 * kSegment + kSteps;
     std::vector<Candidate> found(parts * count * kept);
     std::vector<Exponentials> sums(count * product.runs);
@@ -159,7 +124,7 @@ inline void head(const Head& op, const Batch& batch, const Matrix& input, Thread
                 store(logits + read * stride + at - start, values);
             };
             for (Size panel = start / kPanel; panel * kPanel < start + size; ++panel)
-                product.project(block, panel, panel_at(op.projection, panel + 1), keep);
+                product.project(block, panel, panel_at(projection, panel + 1), keep);
             for (Size at = 0, index = first_read; at < block.tokens; ++at, ++index)
                 sums[index * product.runs + segment] = reduce_segment(op, reads[index], logits + at * stride,
                                                                       start, size, found_by(own.part, index));
@@ -183,4 +148,25 @@ inline void head(const Head& op, const Batch& batch, const Matrix& input, Thread
             read.best_ids[rank] = best[rank].id;
         }
     });
+}
+
+// A log-sum-exp comes from the head that its own read needs, so it never depends on the batch. Any head gives
+// the same candidates, so a read that needs only those joins the others.
+inline void head(const Head& op, const Batch& batch, const Matrix& input, Threads threads) {
+    std::vector<Read> reads = batch.reads;
+    for (const Read& read : reads)
+        if (read.hidden_states) std::copy_n(input.row(read.token), input.width, read.hidden_states);
+    if (!op.packings) return score_all(op, op.projection, batch, reads, input, threads);
+
+    const auto needs_full = [&](const Read& read) {
+        return read.logits || (read.log_sum_exp && op.projection.format != Format::fp32);
+    };
+    const bool runs_full = std::ranges::any_of(reads, needs_full);
+    const auto others = std::ranges::stable_partition(
+        reads, [&](const Read& read) { return !needs_full(read) && (read.log_sum_exp || !runs_full); });
+    const std::span screened(reads.begin(), others.begin());
+    const Size answered = screened.empty() ? 0 : screen(op, batch.candidates, screened, input, threads);
+    if (answered == std::ssize(reads)) return;
+    const auto full = op.packings->get(HeadPackings::full, threads);
+    score_all(op, full->projection, batch, std::span(reads).subspan(answered), input, threads);
 }

@@ -8,6 +8,8 @@ namespace {  // NOLINT(cert-dcl59-cpp): each instruction set needs a copy of its
 #include "packing.h"
 #include "linear.h"
 #include "attention.h"
+#include "candidates.h"
+#include "screen.h"
 #include "head.h"
 #include "run.h"
 // clang-format on

@@ -62,6 +62,12 @@ class Product {
         const float* token_scales = block.scales.data();
         for (Size lane = 0, at = index * kPanel; lane < kPanel; lane += kLanes, at += kLanes) {
             const Floats bias = load(&weight.bias[at]);
+            if (weight.format == Format::int4) {
+                const Floats zero = load(&weight.scales[at]) * float(zero_point(weight.is_rectified));
+                for (Size token = 0; token < tokens; ++token)
+                    finish(token, at, fma(load(&sums[token][lane]) - zero, splat(token_scales[token]), bias));
+                continue;
+            }
             if (weight.format != Format::int8) {
                 for (Size token = 0; token < tokens; ++token)
                     finish(token, at, load(&sums[token][lane]) + bias);
@@ -90,7 +96,7 @@ class Product {
                 normalise(projection_.norm, row, input_.width, prepared);
                 row = prepared;
             }
-            if (block.format == Format::int8) block.quantise(token, row, projection_.is_rectified);
+            if (is_integer(block.format)) block.quantise(token, row, projection_.is_rectified);
             else block.write(token, row);
         }
     }

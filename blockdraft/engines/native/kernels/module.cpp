@@ -1,15 +1,17 @@
 // The Python module. `_kernels.pyi` describes it.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #ifdef __linux__
 #include <sys/auxv.h>
 #endif
 
-#include "calls.h"
+#include "drafts.h"
 
 namespace blockdraft {
 namespace {
@@ -56,14 +58,17 @@ void define(nb::module_& module) {
         .def(
             "__init__",
             [](Program* program, std::shared_ptr<Pool> pool, const std::string& instruction_set,
-               bool quantises) {
+               std::optional<int> bits, bool screens) {
                 const auto sets = supported();
                 const auto chosen = std::ranges::find(sets, instruction_set, &Kernels::name);
                 require(chosen != sets.end() && pool && pool->threads > 0,
                         "the processor lacks this instruction set");
-                new (program) Program(std::move(pool), **chosen, quantises);
+                std::optional<Format> quantised;
+                if (bits) quantised = *bits == 4 ? Format::int4 : Format::int8;
+                new (program) Program(std::move(pool), **chosen, quantised, screens);
             },
-            "pool"_a, "instruction_set"_a, "quantises"_a = false)
+            "pool"_a, "instruction_set"_a, "bits"_a = none, "screens"_a = true)
+        .def("maps", &Program::maps)
         .def("lookup", &Program::lookup, "input"_a = kNone, "table"_a, "by_position"_a = false, "scale"_a = 1,
              "skipped_token"_a = kNone, "replaces"_a = false)
         .def("norm", &Program::norm, "input"_a, "norm"_a, "norm_weight"_a, "norm_bias"_a = none,
@@ -83,8 +88,12 @@ void define(nb::module_& module) {
         .def("masks", &Program::masks, "token"_a)
         .def("encode", encode)
         .def("decode", decode)
-        .def_ro("weight_count", &Program::weight_count)
-        .def_ro("weight_bytes", &Program::weight_bytes);
+        .def("draft", draft)
+        .def_prop_ro("is_screening", [](const Program& program) {
+            const Head* head = program.final_head();
+            return head && head->packings && head->packings->screens;
+        })
+        .def_ro("weight_counts", &Program::weight_counts);
 }
 
 }  // namespace

@@ -6,5 +6,5 @@ using Isa = Neon;
 }
 #include "kernels.h"
 
-const blockdraft::Kernels blockdraft::kNeon{"neon", pack, run};
+const blockdraft::Kernels blockdraft::kNeon{"neon", narrowest_format, pack, run};
 #endif

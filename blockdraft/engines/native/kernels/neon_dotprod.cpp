@@ -22,5 +22,5 @@ struct Isa : Neon {
 #include "kernels.h"
 END_TARGET
 
-const blockdraft::Kernels blockdraft::kNeonDotprod{"neon-dotprod", pack, run};
+const blockdraft::Kernels blockdraft::kNeonDotprod{"neon-dotprod", narrowest_format, pack, run};
 #endif

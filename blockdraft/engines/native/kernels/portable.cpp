@@ -34,4 +34,4 @@ struct Isa {
 }  // namespace blockdraft
 #include "kernels.h"
 
-const blockdraft::Kernels blockdraft::kPortable{"portable", pack, run};
+const blockdraft::Kernels blockdraft::kPortable{"portable", narrowest_format, pack, run};

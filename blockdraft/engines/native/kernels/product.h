@@ -6,6 +6,7 @@ constexpr Size kPanel = Isa::kPanelVectors * kLanes;  // outputs
 constexpr Size kSteps = kLine / 4;  // in a line of a token's inputs; a step is one float or four bytes
 
 constexpr Size tile_height(Format format) {
+    if (format == Format::int4) return Isa::kInt8Tile / 2;  // It keeps two sums for each output.
     return format == Format::int8 ? Isa::kInt8Tile : Isa::kFloatTile;
 }
 constexpr Size kTile = tile_height(Format::fp32);
@@ -17,7 +18,13 @@ constexpr Size step_bytes(Format format) {
     return format == Format::bf16 || format == Format::fp16 ? 2 * kPanel : 4 * kPanel;
 }
 constexpr Size lines_of(Format format, Size inputs) {
-    return ceil_div(inputs, format == Format::int8 ? kLine : kSteps);
+    return ceil_div(inputs, is_integer(format) ? kLine : kSteps);
+}
+
+// In INT4 two steps share their bytes, and a line's weights are followed by their scales, in BF16.
+constexpr Size kNibbleBytes = kSteps / 2 * step_bytes(Format::int8);
+constexpr Size line_bytes(Format format) {
+    return format == Format::int4 ? kNibbleBytes + step_bytes(Format::bf16) : kSteps * step_bytes(format);
 }
 
 // Tokens' inputs as [tiles, lines, kTile, kSteps], so that a tile reads them in order.
@@ -41,9 +48,7 @@ struct Block {
 
     // Byte b of step s is input s + b * kSteps of its line, which needs no shuffle.
     void quantise(Size token, const float* inputs, bool is_rectified) {
-        Floats peaks = {};
-        for (Size at = 0; at < lines * kLine; at += kLanes) peaks = max(abs(load(inputs + at)), peaks);
-        scales[token] = std::max(max_of(peaks), 1e-30F) / (is_rectified ? 255.F : 127.F);
+        scales[token] = std::max(peak_of(inputs, lines * kLine), 1e-30F) / (is_rectified ? 255.F : 127.F);
         const Floats factor = splat(1 / scales[token]),
                      zero = splat(kRounder + float(zero_point(is_rectified)));
         float* line = first_line(token);
@@ -56,6 +61,13 @@ struct Block {
                 store(line + lane, (Floats)bytes);
             }
         }
+    }
+
+    // Returns the values that `quantise` gave to a vector of inputs that were not rectified.
+    Floats dequantised(Size token, Size input) {
+        const auto bytes = (Bits)load(first_line(token) + input / kLine * kTile * kSteps + input % kSteps);
+        const Bits levels = ((bytes >> uint32_t(input % kLine / kSteps * 8)) + Isa::kLevelOffset) & 255;
+        return __builtin_convertvector((Ints)levels - 128, Floats) * scales[token];
     }
 
     Format format = Format::fp32;
@@ -122,18 +134,61 @@ void multiply_tile(const float* inputs, Size lines, Panel panel, Size ahead_step
     }
 }
 
+// A nibble holds its weight plus 8. Each line is summed in integers, and then scaled. The results are floats.
+template <int kHeight>
+void multiply_nibbles(const float* inputs, Size lines, Panel panel, Size ahead_step, float* out, Size stride) {
+    using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
+    constexpr int kVectors = Isa::kPanelVectors;
+    const auto* weights = static_cast<const char*>(panel.weights);
+    auto ahead = reinterpret_cast<uintptr_t>(panel.next);
+    Floats totals[kHeight][kVectors] = {};
+    for (Size line = 0; line < lines; ++line, inputs += kTile * kSteps, weights += line_bytes(Format::int4)) {
+        Floats sums[kHeight][kVectors] = {};
+#pragma GCC unroll 2
+        for (Size step = 0; step < kSteps; step += 2, ahead += 2 * ahead_step) {
+            for (Size at = 0; at <= step_bytes(Format::int8); at += kLine)
+                __builtin_prefetch(reinterpret_cast<const void*>(ahead + at), 0, 2);
+#pragma GCC unroll 4
+            for (int vector = 0; vector < kVectors; ++vector) {
+                const auto pairs = (Bits)load(weights + (step / 2 * kPanel + vector * kLanes) * 4);
+#pragma GCC unroll 2
+                for (int half = 0; half < 2; ++half) {
+                    const auto nibbles = (Floats)((Bytes)(pairs >> 4 * half & 0x0f0f0f0f) - 8);
+#pragma GCC unroll 6
+                    for (int token = 0; token < kHeight; ++token)
+                        sums[token][vector] = accumulate<Format::int8>(
+                            sums[token][vector], inputs[token * kSteps + step + half], nibbles);
+                }
+            }
+        }
+#pragma GCC unroll 4
+        for (int vector = 0; vector < kVectors; ++vector) {
+            const Floats scales = load_weights<Format::bf16>(weights + kNibbleBytes, vector);
+#pragma GCC unroll 6
+            for (int token = 0; token < kHeight; ++token)
+                totals[token][vector] = fma(__builtin_convertvector((Ints)sums[token][vector], Floats), scales,
+                                            totals[token][vector]);
+        }
+    }
+    for (int token = 0; token < kHeight; ++token, out += stride)
+        for (int vector = 0; vector < kVectors; ++vector) store(out + vector * kLanes, totals[token][vector]);
+}
+
 template <Format kFormat, int... kHeights>
 constexpr auto tiles_of(std::integer_sequence<int, kHeights...>) {
-    return std::array{multiply_tile<kFormat, std::min<int>(kHeights + 1, tile_height(kFormat))>...};
+    constexpr int kMost = tile_height(kFormat);
+    if constexpr (kFormat == Format::int4) return std::array{multiply_nibbles<std::min(kHeights + 1, kMost)>...};
+    else return std::array{multiply_tile<kFormat, std::min(kHeights + 1, kMost)>...};
 }
 
 constexpr auto kHeights = std::make_integer_sequence<int, kTile>();
 constexpr std::array kTiles = {tiles_of<Format::fp32>(kHeights), tiles_of<Format::bf16>(kHeights),
-                               tiles_of<Format::fp16>(kHeights), tiles_of<Format::int8>(kHeights)};
+                               tiles_of<Format::fp16>(kHeights), tiles_of<Format::int8>(kHeights),
+ tiles_of<Format::int4>(kHeights)};
 
 // Writes [tokens, kPanel] to `out`. Each tile prefetches its share, so memory is busy all the while.
 inline void multiply(Block& block, Panel panel, float* out, Size stride) {
-    const Size ahead_step = ceil_div(step_bytes(block.format), block.tiles);
+    const Size ahead_step = ceil_div(line_bytes(block.format), kSteps * block.tiles);
     for (Size first = 0; first < block.tokens; first += block.height) {
         const Size height = std::min(block.height, block.tokens - first);
         kTiles[static_cast<int>(block.format)][height - 1](block.first_line(first), block.lines, panel,

@@ -3,32 +3,17 @@
 
 #include <cmath>
 #include <cstring>
-#include <limits>
 #include <optional>
 #include <span>
 #include <variant>
 
-#include "pool.h"
+#include "weights.h"
 
 namespace blockdraft {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr Size kNone = -1;
 
-enum class Format : uint8_t { fp32, bf16, fp16, int8 };
 enum class Activation : uint8_t { none, relu, gelu, gelu_tanh, silu };
-
-// A matrix in the bundle's weight file. Steps count items.
-struct Table {
-    template <class T>
-    const T* row(Size index) const {
-        return static_cast<const T*>(data) + index * row_step;
-    }
-
-    const void* data = nullptr;
-    Format format = Format::fp32;
-    Size rows = 0, columns = 0, row_step = 0, column_step = 0;
-};
 
 // Adds a row of `table` to `input`, if there is one.
 struct Lookup {
@@ -40,26 +25,9 @@ struct Lookup {
     bool replaces;       // the other tokens' input, rather than adding to it
 };
 
-struct Norm {
-    enum Kind : uint8_t { none, affine, rms, layer } kind = none;
-    Buffer<float> weight, bias;
-    float epsilon = 0;
-};
-
 struct Normalise {
     Size input;
     Norm norm;
-};
-
-// norm(x) @ weight + bias, where an INT8 weight quantises each token with a scale of its own.
-struct Projection {
-    Size inputs, outputs;
-    Norm norm;
-    bool is_rectified;  // no input is negative, so INT8 has a bit more for it
-    Buffer<float> bias, scales;
-    Buffer<int32_t> sums;  // of each output's INT8 weights
-    Format format = Format::fp32;
-    std::byte* panels = nullptr;
 };
 
 // activation(projection(input)) * gate + residual
@@ -101,9 +69,10 @@ struct Head {
     Size input;
     Projection projection;
     float scale, penalty;  // of the input, and for repetitions
-    Table unquantised;     // to score INT8's candidates again
+    Table unquantised;     // to score an integer weight's candidates again
     bool gives_probs;      // in place of logits
-    std::optional<Pointer> pointer;
+    std::optional<Pointer> pointer = {};
+    std::shared_ptr<HeadPackings> packings = {};  // A screened head has these, and `projection` has no panels.
 };
 
 using Operation = std::variant<Lookup, Normalise, Linear, Attention, Store, Input, Output, Head>;
@@ -131,7 +100,7 @@ struct Read {
     const Row* row;
     std::span<const int64_t> banned, penalised, named;
     int64_t* best_ids;
-    float *best_scores, *log_sum_exp, *named_logits, *hidden_states, *logits;
+    float *best_scores, *log_sum_exp = nullptr, *named_logits = nullptr, *hidden_states = nullptr, *logits = nullptr;
 };
 
 struct Batch {
@@ -146,7 +115,8 @@ struct Batch {
 // The kernels as compiled for one instruction set.
 struct Kernels {
     const char* name;
-    void (*pack)(Projection&, const Table& weight, bool quantises, Arena&, Threads);
+    Format (*narrowest_format)(const Table&, Threads);
+    HeadPackings::Pack pack;
     void (*run)(const std::vector<Step>&, const Batch&, Threads);
 };
 

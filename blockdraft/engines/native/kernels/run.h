@@ -7,12 +7,10 @@ inline void lookup(const Lookup& op, const Token& token, const float* input, flo
     else std::fill_n(out, table.columns, 0.F);
     if (is_skipped) return;
     const Size index = op.by_position ? std::min(token.position, table.rows - 1) : token.id;
-    if (table.format == Format::fp16) {
-        for (Size at = 0; at < table.columns; ++at)
-            out[at] += widen(table.row<uint16_t>(index)[at]) * op.scale;
-    } else {
-        for (Size at = 0; at < table.columns; ++at) out[at] += table.row<float>(index)[at] * op.scale;
-    }
+    thread_local Buffer<float> scratch;
+    float* row = at_least(scratch, table.columns);
+    read_row(table, index, row);
+    for (Size at = 0; at < table.columns; ++at) out[at] += row[at] * op.scale;
 }
 
 class Run {
@@ -79,7 +77,7 @@ class Run {
     const Projection& next_projection(const Linear& current) const {
         for (const Step& step : std::span(steps_).subspan(index_ + 1)) {
             if (const auto* op = std::get_if<Linear>(&step.operation)) return op->projection;
-            if (const auto* op = std::get_if<Head>(&step.operation)) return op->projection;
+            if (const auto* op = std::get_if<Head>(&step.operation); op && !op->packings) return op->projection;
         }
         return current.projection;
     }

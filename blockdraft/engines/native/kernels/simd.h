@@ -33,6 +33,20 @@ inline float max_of(Floats x) { return fold(x, max, std::make_index_sequence<kLa
 constexpr float kRounder =
     0x1.8p23F;  // added to a small number, it leaves the nearest integer in the low bits
 
+inline Floats nearest(Floats x) { return x + kRounder - kRounder; }
+
+// Returns the largest magnitude. `count` is a whole number of vectors.
+inline float peak_of(const float* values, Size count) {
+    Floats peaks = {};
+    for (Size at = 0; at < count; at += kLanes) peaks = max(abs(load(values + at)), peaks);
+    return max_of(peaks);
+}
+
+constexpr float kRoundoff = 0x1p-24F;  // This is the largest relative error of one operation.
+
+// Returns at least the true norm, though its squares were rounded or have underflowed.
+inline float safe_norm(Floats squares) { return std::sqrt(sum_of(squares)) * 1.01F + 1e-16F; }
+
 // For x <= 0, to 2e-7. A result that could lead to subnormal products, which are slow, becomes 0.
 inline Floats exp_negative(Floats x) {
     const Floats shifted = fma(x, splat(1.44269504F), splat(kRounder)), twos = shifted - kRounder;
