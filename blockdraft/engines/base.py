@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from blockdraft.bundle import contract
 from blockdraft.bundle.manifest import Model
 from blockdraft.engines.costs import Roofline
+from blockdraft.engines.drafts import Acceptance, DraftPlan, GrownDraft, SelfDrafter
 from blockdraft.engines.rows import DEFAULT_HEAD, Features, Head, Row, Scores, Tree
 
 UNLIMITED = sys.maxsize
@@ -20,9 +21,6 @@ _MAX_LOGITS = 1 << 25  # A pass on the CPU computes at most this many, which bou
 _WIDTH_IN_ANY_BATCH = 64
 
 Arrays = Mapping[str, NDArray[Any]]
-Prediction = tuple[
-    list[int], list[float]
-]  # These are the best next tokens and their probabilities, descending.
 
 
 class Graph(Protocol):
@@ -47,6 +45,7 @@ class Capabilities:
     encodes_concurrently: bool = True  # Other threads may encode while a pass runs.
     exact_on_branches: bool = True  # A token gets the same scores on a side branch as in a chain.
     skips_padding: bool = False  # A narrow row costs less than the widest row of its pass.
+    grows_drafts: bool = False  # `grow` is implemented.
     runs_chains: bool = False  # `run_chain` is implemented.
     survives_fork: bool = False
 
@@ -58,35 +57,6 @@ class Blocks(NamedTuple):
     tokens: list[list[int]]
     starts: list[int]
     paths: list[list[int]] | None = None  # The verifier takes a path for each token; see `Row`.
-
-    def last_places(self) -> NDArray[np.int64]:
-        """Return the reads, [rows, 1], for a prediction after each whole block."""
-        return np.array([[len(tokens) - 1] for tokens in self.tokens], np.int64)
-
-
-class ChainLimits(NamedTuple):
-    """Where one row's chain of drafted tokens is not worth following any further."""
-
-    steps: int
-    prob: float  # The chain is accepted up to its start with this probability.
-    odds_factor: float  # This times a drafter's odds gives the odds of a token's acceptance.
-    rival: float  # It ends once another branch is likelier, as one is with this. If negative, there are none.
-    final_tokens: Sequence[int]
-
-
-class SelfDrafter(Protocol):
-    """The verifier's decoder in 4 bits. It runs on the verifier's own rows."""
-
-    price: float  # This is the time of one of its runs, in passes of the verifier.
-
-    def is_ready(self) -> bool:
-        """Return whether it can draft without a wait. If not, start to pack its weights."""
-
-    def prepare(self) -> None:
-        """Wait until its weights are packed."""
-
-    def draft(self, blocks: Blocks, limits: list[ChainLimits], threshold: float) -> list[list[Prediction]]:
-        """This is `Engine.draft`."""
 
 
 class Engine(ABC):
@@ -111,9 +81,7 @@ class Engine(ABC):
         paths = [row.place(tree) for row, tree in zip(rows, batch, strict=True)]
         blocks = Blocks(rows, [tree.tokens for tree in batch], [row.length for row in rows], paths)
         self.run(blocks, inputs, outputs)
-        are_finite = np.asarray(np.isfinite(outputs[contract.BEST_SCORES]).all((1, 2)))
-        for row, is_finite in zip(rows, are_finite, strict=True):
-            row.overflowed |= not is_finite
+        self._note_overflows(rows, outputs[contract.BEST_SCORES])
         return {
             row: Scores(**{name: array[index, : len(tree.tokens)] for name, array in outputs.items()})
             for index, (row, tree) in enumerate(zip(rows, batch, strict=True))
@@ -152,20 +120,11 @@ class Engine(ABC):
         """
         raise NotImplementedError
 
-    def draft(self, blocks: Blocks, limits: list[ChainLimits], threshold: float) -> list[list[Prediction]]:
-        """Return a step drafter's prediction after each row's block.
-
-        An engine may go on to predict what follows each best token, which then enters the cache. It stops
-        at a row's limits, and once the path probabilities of all rows that go on sum to under `threshold`.
-        """
-        return self.predict(blocks, blocks.last_places())
-
-    def predict(self, blocks: Blocks, reads: NDArray[np.int64]) -> list[list[Prediction]]:
-        """Run a drafter once, and return its predictions after these places in each row's block."""
-        shape = *reads.shape, self.decoder.outputs[contract.BEST_IDS].width
-        ids, probs = np.empty(shape, np.int64), np.empty(shape, np.float32)
-        self.run(blocks, {contract.READS: reads}, {contract.BEST_IDS: ids, contract.BEST_PROBS: probs})
-        return [list(zip(*row, strict=True)) for row in zip(ids.tolist(), probs.tolist(), strict=True)]
+    def grow(
+        self, rows: list[Row], plans: list[DraftPlan], acceptances: list[Acceptance], *, roughly: bool = False
+    ) -> list[GrownDraft]:
+        """Grow a step drafter's whole draft for each row. It is quicker `roughly`, with INT8 weights."""
+        raise NotImplementedError
 
     def self_drafter(self) -> SelfDrafter | None:
         """Return the verifier as its own drafter, if this engine has that."""
@@ -186,13 +145,21 @@ class Engine(ABC):
     def _move_slots(self, row: Row, moves: dict[int, int]) -> None:
         """Copy self-attention entries to lower slots, in ascending order."""
 
+    def _note_overflows(self, rows: list[Row], scores: NDArray[np.float32]) -> None:
+        for row, is_finite in zip(rows, np.asarray(np.isfinite(scores).all((1, 2))), strict=True):
+            row.overflowed |= not is_finite
+
+    def _rule_lists(self, batch: list[Tree], width: int) -> dict[str, NDArray[np.int64]]:
+        vocabulary = self.model.target_vocabulary
+        inputs = {contract.BANNED: _id_lists([tree.banned for tree in batch], width, vocabulary)}
+        if contract.PENALISED in self.decoder.inputs:
+            inputs[contract.PENALISED] = _id_lists([tree.penalised for tree in batch], width, vocabulary)
+        return inputs
+
     def _head_arrays(self, batch: list[Tree], width: int, head: Head) -> tuple[Arrays, Arrays]:
         """Return the rule lists of a pass and room for its outputs, all [rows, width, n]."""
         head = head.covering({tree.head for tree in batch}, self.model.candidates)
-        decoder, vocabulary = self.decoder, self.model.target_vocabulary
-        inputs = {contract.BANNED: _id_lists([tree.banned for tree in batch], width, vocabulary)}
-        if contract.PENALISED in decoder.inputs:
-            inputs[contract.PENALISED] = _id_lists([tree.penalised for tree in batch], width, vocabulary)
+        decoder, inputs = self.decoder, self._rule_lists(batch, width)
         candidates = head.candidates or self.model.candidates
         columns = {contract.BEST_IDS: candidates, contract.BEST_SCORES: candidates}
         if head.logprobs:
@@ -201,7 +168,7 @@ class Engine(ABC):
         if head.hidden_states:
             columns[contract.HIDDEN_STATES] = decoder.outputs[contract.HIDDEN_STATES].width
         if head.logits:
-            columns[contract.LOGITS] = vocabulary
+            columns[contract.LOGITS] = self.model.target_vocabulary
         return inputs, {
             name: np.zeros((len(batch), width, count), decoder.outputs[name].dtype)
             for name, count in columns.items()

@@ -1,7 +1,9 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from numpy.typing import NDArray
+
+from blockdraft.engines.drafts import Acceptance, DraftPlan
 
 _Arrays = Mapping[str, NDArray[Any]]
 
@@ -18,6 +20,7 @@ class Program:
     """It also has a method to add each kind of `Operation`."""
 
     weight_counts: list[int]
+    cross_cache_bytes: int
     is_screening: bool
     def __init__(
         self, pool: Pool, instruction_set: str, bits: int | None = None, screens: bool = True
@@ -37,11 +40,10 @@ class Program:
     def draft(
         self,
         rows: list[Row],
-        blocks: list[list[int]],
-        starts: list[int],
-        limits: Sequence[tuple[int, float, float, float, Sequence[int]]],
-        threshold: float,
+        plans: list[DraftPlan],
+        acceptances: list[Acceptance],
         candidates: int,
+        vocabulary: int,
         temperature: float,
         /,
-    ) -> list[list[tuple[list[int], list[float]]]]: ...
+    ) -> list[tuple[Any, ...]]: ...

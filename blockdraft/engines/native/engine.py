@@ -1,17 +1,20 @@
 """The fused CPU engine. Each row owns its cache, so nothing is padded, copied or shared between threads."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from blockdraft.bundle import contract
 from blockdraft.bundle.manifest import Manifest
-from blockdraft.engines.base import Arrays, Blocks, Capabilities, ChainLimits, Engine, Prediction
-from blockdraft.engines.costs import Roofline
+from blockdraft.engines.base import Arrays, Blocks, Capabilities, Engine
+from blockdraft.engines.drafts import Acceptance, DraftPlan, GrownDraft
 from blockdraft.engines.memory import source_bytes
+from blockdraft.engines.native.costs import roofline
 from blockdraft.engines.native.int4 import Int4Decoder
 from blockdraft.engines.native.program import NativeGraph, call
 from blockdraft.engines.rows import Features, Head, Row, Tree
@@ -20,14 +23,6 @@ if TYPE_CHECKING:
     from blockdraft.engines.native._kernels import Program as Kernels
 
 _ENCODED_TOKENS = 512  # A run takes sources until it has this many. More would only leave the CPU's caches.
-# A token's cost with weights of 16 bits, and of 8. Arm's are estimates, from its counts of instructions.
-_TOKEN_COSTS = {
-    "avx512": (0.12, 0.102),
-    "avx2": (0.18, 0.153),
-    "neon-dotprod": (0.27, 0.13),
-    "neon": (0.27, 0.35),
-    "portable": (0.6, 0.51),
-}
 _FEWEST_CANDIDATES = 2  # The lookahead drafter reads so many.
 
 
@@ -39,12 +34,14 @@ class NativeEngine(Engine):
         self, encoder: NativeGraph, decoder: NativeGraph, manifest: Manifest, bits: int | None = None
     ) -> None:
         super().__init__(encoder, decoder, manifest.model)
-        self._manifest, self._bits, self._self_drafter = manifest, bits, Int4Decoder(decoder)
+        self._manifest, self._bits = manifest, bits
+        self._self_drafter = Int4Decoder(decoder, manifest.model.target_vocabulary)
         self.capabilities = Capabilities(
-            roofline=_roofline(decoder),
+            roofline=roofline(decoder),
             max_source_tokens=manifest.model.max_source_tokens,
             source_bytes=partial(source_bytes, manifest, is_fused=True),
             skips_padding=True,
+            grows_drafts=True,
             survives_fork=True,
         )
 
@@ -59,11 +56,13 @@ class NativeEngine(Engine):
         caches = [row.cache for row in rows]
         call(self._kernels(self.decoder).decode, caches, tokens, starts, masks, inputs, outputs)
 
-    def draft(self, blocks: Blocks, limits: list[ChainLimits], threshold: float) -> list[list[Prediction]]:
-        caches, count = [row.cache for row in blocks.rows], self.decoder.outputs[contract.BEST_IDS].width
-        return call(
-            self.decoder.program.draft, caches, blocks.tokens, blocks.starts, limits, threshold, count, 1
-        )
+    def grow(
+        self, rows: list[Row], plans: list[DraftPlan], acceptances: list[Acceptance], *, roughly: bool = False
+    ) -> list[GrownDraft]:
+        program = call(self.decoder.in_bits, 8) if roughly else self.decoder.program
+        sizes = self.decoder.outputs[contract.BEST_IDS].width, self.model.target_vocabulary
+        grown = call(program.draft, [row.cache for row in rows], plans, acceptances, *sizes, 1)
+        return list(map(GrownDraft._make, grown))
 
     def self_drafter(self) -> Int4Decoder:
         return self._self_drafter
@@ -73,6 +72,16 @@ class NativeEngine(Engine):
 
     def close(self) -> None:
         self._self_drafter.close()
+
+    # A pass leaves the CPU's caches cold, so even a small call into NumPy is slow. These two avoid some.
+
+    def _note_overflows(self, rows: list[Row], scores: NDArray[np.float32]) -> None:
+        if not math.isfinite(sum(scores.data.cast("B").cast("f"))):
+            super()._note_overflows(rows, scores)
+
+    def _rule_lists(self, batch: list[Tree], width: int) -> dict[str, NDArray[np.int64]]:
+        has_rules = any(any(tree.banned) or tree.penalised for tree in batch)
+        return super()._rule_lists(batch, width) if has_rules else {}
 
     def _head_arrays(self, batch: list[Tree], width: int, head: Head) -> tuple[Arrays, Arrays]:
         """Each candidate costs time here, and a row's log-sum-exp depends on whether it needs all logits."""
@@ -108,16 +117,6 @@ class NativeEngine(Engine):
             arrays[contract.ENCODER_STATES][0, start:stop] if output else None
             for start, stop in pairwise(ends)
         ]
-
-
-def _roofline(decoder: NativeGraph) -> Roofline:
-    weight_bytes = decoder.weight_bytes / decoder.weight_count
-    integers, (in_16_bits, in_int8) = (
-        decoder.integer_count / decoder.weight_count,
-        _TOKEN_COSTS[decoder.instruction_set],
-    )
-    token = (integers * in_int8 + (1 - integers) * 2 * in_16_bits) / weight_bytes
-    return Roofline(0.02, token, 0.35, row=0.08 / weight_bytes, drafter_run=0.04 / weight_bytes)
 
 
 def _as_bytes(paths: list[int]) -> list[bytes]:

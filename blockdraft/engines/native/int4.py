@@ -4,8 +4,10 @@ import logging
 import threading
 from contextlib import suppress
 
-from blockdraft.engines.base import Blocks, ChainLimits, Prediction
+from blockdraft.engines.drafts import Acceptance, DraftPlan, GrownDraft
+from blockdraft.engines.native.costs import int4_price, roofline
 from blockdraft.engines.native.program import NativeGraph, call
+from blockdraft.engines.rows import Row
 from blockdraft.errors import ClosedError, summarise
 
 logger = logging.getLogger(__name__)
@@ -13,17 +15,19 @@ logger = logging.getLogger(__name__)
 _BITS = 4
 _CANDIDATES = 4
 _TEMPERATURE = 0.25  # This is about the error in a logit, so a probability is that of being the best.
-_RUN_OVERHEAD_BYTES = 12e6  # Besides its weights, a run takes as long as reading this many bytes.
 _PACKED_AT_ONCE = 1 << 22  # So few weights take less time to pack than a request does.
 
 
 class Int4Decoder:
     """Its head picks a shortlist for each token, which is then scored with the verifier's own weights."""
 
-    def __init__(self, decoder: NativeGraph) -> None:
-        self._decoder, self._has_failed = decoder, False
+    def __init__(self, decoder: NativeGraph, vocabulary: int) -> None:
+        self._decoder, self._vocabulary, self._roofline = decoder, vocabulary, roofline(decoder)
         self._packer: threading.Thread | None = None
-        self.price = (_RUN_OVERHEAD_BYTES + decoder.int4_bytes) / (_RUN_OVERHEAD_BYTES + decoder.weight_bytes)
+        self._has_failed = False
+
+    def price(self, rows: int, source_tokens: int) -> float:
+        return int4_price(self._decoder, self._roofline, rows, source_tokens)
 
     def is_ready(self) -> bool:
         # A thread that was packing before a fork is not alive after it.
@@ -40,12 +44,13 @@ class Int4Decoder:
         self.is_ready()
         self._wait()
 
-    def draft(self, blocks: Blocks, limits: list[ChainLimits], threshold: float) -> list[list[Prediction]]:
+    def grow(
+        self, rows: list[Row], plans: list[DraftPlan], acceptances: list[Acceptance]
+    ) -> list[GrownDraft]:
         self._wait()
-        program, caches = call(self._decoder.in_bits, _BITS), [row.cache for row in blocks.rows]
-        return call(
-            program.draft, caches, blocks.tokens, blocks.starts, limits, threshold, _CANDIDATES, _TEMPERATURE
-        )
+        program, caches = call(self._decoder.in_bits, _BITS), [row.cache for row in rows]
+        grown = call(program.draft, caches, plans, acceptances, _CANDIDATES, self._vocabulary, _TEMPERATURE)
+        return list(map(GrownDraft._make, grown))
 
     def close(self) -> None:
         self._decoder.is_closed = True

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from blockdraft.engines.base import ChainLimits, Prediction
+from blockdraft.engines.drafts import Acceptance, DraftGrower, DraftPlan
+from blockdraft.engines.rows import Row
 from blockdraft.runtime.drafting.acceptance import AcceptanceEstimate
 from blockdraft.runtime.drafting.draft import Draft
 from blockdraft.runtime.search.sequence import Sequence
 
 MAX_CONFIDENCE = 0.99  # only a forced token is certain
+
+Prediction = tuple[list[int], list[float]]  # the best next tokens and their probabilities, descending
 
 
 class FrontierNode(NamedTuple):
@@ -46,25 +49,21 @@ class DraftBuilder:
         if math.isnan(sum(probs)):
             self.prob = math.nan
             return False
-        if ids and (children := self._allowed(ids, probs)):
+        if ids and (children := self.allowed(self.path, ids, probs)):
             self._push(len(self.draft.tokens) - 1, children, self.path, 1.0, self.prob)
         return self._take_likeliest() and self.room > 0
-
-    def chain_limits(self) -> ChainLimits:
-        rival = -self._frontier[0].cost if self._frontier else 0.0 if self.branching else -1.0
-        odds_factor = self.estimate.stats.odds_factor if self.estimate else 1.0
-        return ChainLimits(self.room, self.prob, odds_factor, rival, self.final_tokens)
 
     def add_leaves(self) -> None:
         """Fill the remaining room from the frontier, which needs no more runs."""
         while self.room and self._take_likeliest():
             pass
 
-    def _allowed(self, ids: list[int], probs: list[float]) -> list[tuple[int, float]]:
-        rules, generated = self.sequence.rules, len(self.path) - 1
+    def allowed(self, path: list[int], ids: list[int], probs: list[float]) -> list[tuple[int, float]]:
+        """Return the candidates that the rules let follow `path`, with their confidences."""
+        rules, generated = self.sequence.rules, len(path) - 1
         if (forced := rules.forced(generated)) is not None:
             return [(forced, 1.0)]
-        banned, children = rules.banned(self.path), dict[int, float]()
+        banned, children = rules.banned(path), dict[int, float]()
         for token, prob in zip(ids, probs, strict=True):  # a token can be listed twice
             if token not in children and rules.allows(token, generated, banned):
                 children[token] = min(prob, MAX_CONFIDENCE)
@@ -109,3 +108,30 @@ def grow(builders: list[DraftBuilder], predict: Callable[[list[DraftBuilder]], I
     for builder in builders:
         if not math.isnan(builder.prob):
             builder.add_leaves()
+
+
+def grow_in_engine(
+    builders: list[DraftBuilder], rows: list[Row], starts: list[int], grower: DraftGrower
+) -> list[list[int]]:
+    """Grow the same drafts as `grow`, in one call. Return the tokens that each row's cache then holds.
+
+    `starts` says how many of each path's tokens it holds before.
+    """
+    indices: dict[AcceptanceEstimate, int] = {}
+    plans = []
+    for builder, start in zip(builders, starts, strict=True):
+        estimate, rules = builder.estimate, builder.sequence.rules
+        index = indices.setdefault(estimate, len(indices)) if estimate else -1
+        allowed = None if rules.is_free(len(builder.path) - 1, builder.room) else builder.allowed
+        plans.append(
+            DraftPlan(
+                builder.path, start, builder.room, index, builder.branching, builder.final_tokens, allowed
+            )
+        )
+    grown = grower(
+        rows, plans, [Acceptance(each.stats.odds_factor, each.floor, each.threshold) for each in indices]
+    )
+    for builder, result in zip(builders, grown, strict=True):
+        draft = builder.draft
+        draft.tokens, draft.confidences, draft.parents, draft.runs, builder.prob, _ = result
+    return [result.cached for result in grown]

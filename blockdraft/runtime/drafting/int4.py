@@ -1,15 +1,14 @@
 """The verifier's own decoder as its drafter, in 4 bits. It needs no training, and suits any text."""
 
-from blockdraft.engines.base import Blocks, ChainLimits, SelfDrafter
+from blockdraft.engines.drafts import SelfDrafter
 from blockdraft.runtime.drafting.acceptance import AcceptanceStats, Estimates
 from blockdraft.runtime.drafting.base import Proposer
-from blockdraft.runtime.drafting.builder import DraftBuilder
-from blockdraft.runtime.drafting.chains import Chains, fed_tokens, grow_in_chains
+from blockdraft.runtime.drafting.builder import DraftBuilder, grow_in_engine
 from blockdraft.runtime.drafting.draft import Draft
 from blockdraft.runtime.drafting.prices import Prices
-from blockdraft.runtime.search.sequence import Sequence, shared_length
+from blockdraft.runtime.search.sequence import Sequence
 
-_MAX_PRICE = 0.9  # A drafted and verified token may cost this many tokens at the current throughput.
+_MAX_PRICE = 0.95  # A drafted and verified token may cost this many tokens at the current throughput.
 
 
 class Int4Drafter(Proposer):
@@ -24,7 +23,7 @@ class Int4Drafter(Proposer):
         self.decoder = decoder
 
     def run_price(self, prices: Prices) -> float:
-        return self.decoder.price
+        return self.decoder.price(prices.rows, prices.source_tokens)
 
     def should_draft(self, stats: AcceptanceStats, prices: Prices, throughput: float) -> bool:
         """For a few rows, a draft of one token can pay where a long one would not."""
@@ -36,16 +35,7 @@ class Int4Drafter(Proposer):
         if not any(limits):
             return [Draft() for _ in batch]
         builders = list(map(DraftBuilder, batch, limits, estimates))
-        cached = {builder: builder.sequence.tokens[:-1] for builder in builders}
-
-        def run(growing: list[DraftBuilder], limits: list[ChainLimits], threshold: float) -> Chains:
-            # A lone hypothesis has no gaps, so a token's slot is its position.
-            starts = [min(shared_length(cached[each], each.path), len(each.path) - 1) for each in growing]
-            tokens = [builder.path[start:] for builder, start in zip(growing, starts, strict=True)]
-            blocks = Blocks([builder.sequence.row for builder in growing], tokens, starts)
-            chains = dict(zip(growing, self.decoder.draft(blocks, limits, threshold), strict=True))
-            cached.update((builder, builder.path + fed_tokens(chain)) for builder, chain in chains.items())
-            return chains
-
-        grow_in_chains(builders, run)
+        # A lone hypothesis has no gaps, so a token's slot is its position.
+        rows, starts = [sequence.row for sequence in batch], [sequence.generated for sequence in batch]
+        grow_in_engine(builders, rows, starts, self.decoder.grow)
         return [builder.draft for builder in builders]

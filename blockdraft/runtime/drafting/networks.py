@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 from weakref import WeakKeyDictionary
 
@@ -13,13 +14,12 @@ from numpy.typing import NDArray
 from blockdraft.bundle import contract
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import AttachedDrafter
-from blockdraft.engines.base import Blocks, ChainLimits, Engine, Prediction
+from blockdraft.engines.base import Arrays, Blocks, Engine
 from blockdraft.engines.padding import padded
 from blockdraft.engines.rows import Features, Row, Source
 from blockdraft.runtime.drafting.acceptance import Estimates
 from blockdraft.runtime.drafting.base import Proposer
-from blockdraft.runtime.drafting.builder import MAX_CONFIDENCE, DraftBuilder
-from blockdraft.runtime.drafting.chains import Chains, fed_tokens, grow_in_chains
+from blockdraft.runtime.drafting.builder import MAX_CONFIDENCE, DraftBuilder, Prediction, grow, grow_in_engine
 from blockdraft.runtime.drafting.draft import Draft
 from blockdraft.runtime.drafting.prices import Prices
 from blockdraft.runtime.drafting.reranker import Reranker
@@ -95,6 +95,14 @@ class NetworkDrafter(Proposer):
             row.cached = row.path
         return Blocks(rows, [row.path[start:] for row, start in zip(rows, starts, strict=True)], starts)
 
+    def _run(self, blocks: Blocks, reads: Arrays) -> dict[Row, list[Prediction]]:
+        """Return each row's prediction at each of its reads."""
+        shape = *reads[contract.READS].shape, self.engine.decoder.outputs[contract.BEST_IDS].width
+        ids, probs = np.empty(shape, np.int64), np.empty(shape, np.float32)
+        self.engine.run(blocks, reads, {contract.BEST_IDS: ids, contract.BEST_PROBS: probs})
+        rows = zip(blocks.rows, ids.tolist(), probs.tolist(), strict=True)
+        return {row: list(zip(own_ids, own_probs, strict=True)) for row, own_ids, own_probs in rows}
+
 
 class StepDrafter(NetworkDrafter):
     """Drafts a token a run, and stops when it is unsure. For another branch, its cache is rolled back."""
@@ -102,18 +110,27 @@ class StepDrafter(NetworkDrafter):
     def _extend(self, builders: dict[_Row, DraftBuilder]) -> None:
         row_of = {builder: row for row, builder in builders.items()}
 
-        def run(growing: list[DraftBuilder], limits: list[ChainLimits], threshold: float) -> Chains:
+        def predict(growing: list[DraftBuilder]) -> list[Prediction]:
             for builder in growing:
                 row_of[builder].path = builder.path
-            rows = [row_of[builder] for builder in growing]
-            chains = dict(
-                zip(growing, self.engine.draft(self._catch_up(rows), limits, threshold), strict=True)
-            )
-            for builder, chain in chains.items():
-                row_of[builder].cached = builder.path + fed_tokens(chain)
-            return chains
+            blocks = self._catch_up(self._rows_to_run([row_of[builder] for builder in growing]))
+            predictions = self._run(blocks, _read_last(blocks))
+            return [predictions[row_of[builder]][0] for builder in growing]
 
-        grow_in_chains(list(row_of), run)
+        grow(list(row_of), predict)
+
+
+class FusedStepDrafter(NetworkDrafter):
+    """The fused engine grows the drafts that `StepDrafter` would, without returning between runs."""
+
+    def _extend(self, builders: dict[_Row, DraftBuilder]) -> None:
+        # A relaxed output depends on its drafts, and a fixed block measures the drafter, so both keep FP32.
+        options = [builder.sequence.options for builder in builders.values()]
+        roughly = self._spec.trained and all(each.beta == 1 and each.block_size is None for each in options)
+        grower, starts = partial(self.engine.grow, roughly=bool(roughly)), [row.start for row in builders]
+        caches = grow_in_engine(list(builders.values()), list(builders), starts, grower)
+        for row, cached in zip(builders, caches, strict=True):
+            row.cached = cached
 
 
 class ChainedStepDrafter(NetworkDrafter):
@@ -126,7 +143,7 @@ class ChainedStepDrafter(NetworkDrafter):
         ]
         steps, rows = max(counts, default=1), self._rows_to_run(list(builders))
         blocks = self._catch_up(rows)
-        ids, probs = self.engine.run_chain(blocks, {contract.READS: blocks.last_places()}, steps)
+        ids, probs = self.engine.run_chain(blocks, _read_last(blocks), steps)
         for index, row in enumerate(rows):
             if builder := builders.get(row):
                 _cut_chain(builder, ids[:, index], probs[:, index])
@@ -156,7 +173,7 @@ class BlockDrafter(NetworkDrafter):
             else:  # Each position predicts the next, so the last token stands for the first mask.
                 blocks.tokens[index] += [self._spec.mask_token] * (size - 1)
             reads.append(list(range(len(blocks.tokens[index])))[-size:])
-        predictions = dict(zip(rows, self.engine.predict(blocks, padded(reads)), strict=True))
+        predictions = self._run(blocks, {contract.READS: padded(reads)})
         for row, builder in builders.items():
             self._fill(builder, predictions[row][: sizes[row]])
 
@@ -177,7 +194,13 @@ def network_drafter(engine: Engine, bundle: Bundle) -> NetworkDrafter:
     assert spec is not None
     if spec.kind in ("block", "fairseq"):
         return BlockDrafter(engine, spec, Reranker(bundle.verified(spec.reranker)) if spec.reranker else None)
+    if engine.capabilities.grows_drafts:
+        return FusedStepDrafter(engine, spec)
     return (ChainedStepDrafter if engine.capabilities.runs_chains else StepDrafter)(engine, spec)
+
+
+def _read_last(blocks: Blocks) -> Arrays:
+    return {contract.READS: padded([[len(tokens) - 1] for tokens in blocks.tokens])}
 
 
 def _cut_chain(builder: DraftBuilder, ids: NDArray[np.int64], probs: NDArray[np.float32]) -> None:

@@ -9,7 +9,7 @@ from blockdraft.engines.base import Capabilities
 from blockdraft.engines.rows import Tree
 from blockdraft.runtime.drafting.base import Proposer
 from blockdraft.runtime.drafting.budgets import AdaptiveBudget, Budget, FixedBudget, PlannerStats
-from blockdraft.runtime.drafting.prices import CostModel
+from blockdraft.runtime.drafting.prices import CostModel, Prices
 from blockdraft.runtime.search.sequence import Sequence
 
 
@@ -26,6 +26,9 @@ class Planner:
 
     def propose(self, batch: Mapping[Sequence, list[Proposer]]) -> dict[Sequence, Tree]:
         """Return a tree of drafted tokens for each sequence, whose root is its last token."""
+        if not any(batch.values()):
+            self._budgets = []
+            return {sequence: Tree.chain(sequence.tokens[-1:]) for sequence in batch}
         budget_of, served = self._assign_budgets(batch), defaultdict[Proposer, list[Sequence]](list)
         for sequence, drafters in batch.items():
             for drafter in drafters if sequence.draft_room else ():
@@ -49,7 +52,9 @@ class Planner:
         self._budgets = []
 
     def _assign_budgets(self, batch: Mapping[Sequence, list[Proposer]]) -> dict[Sequence, Budget]:
-        prices, private, budget_of = self.costs.prices(len(batch)), [], dict[Sequence, Budget]()
+        private, budget_of = [], dict[Sequence, Budget]()
+        source_tokens = sum(sequence.row.source.length for sequence in batch)
+        prices = Prices(*self.costs.prices(len(batch))[:3], len(batch), source_tokens)
         self._stats.rows = len(batch)
         fixed = FixedBudget(self._stats, prices, self._branching)
         shared = AdaptiveBudget(

@@ -13,6 +13,8 @@ class Prices(NamedTuple):
     passes: list[float]  # The index is the number of drafted tokens in the pass.
     drafter: float  # This is one run of the bundle's drafter.
     token: float  # This is one more token, in a block of typical width.
+    rows: int = 1
+    source_tokens: int = 0  # The rows have this many in all.
 
 
 class CostModel:

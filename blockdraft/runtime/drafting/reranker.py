@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from blockdraft.bundle.contract import RERANKER_CONTEXT as CONTEXT
-from blockdraft.engines.base import Prediction
+from blockdraft.runtime.drafting.builder import Prediction
 
 _MIN_PROB = 1e-9
 _KEPT = 6  # a tree hardly ever takes more children of one node

@@ -1,6 +1,5 @@
 """One output: what a search extends, and what drafters continue."""
 
-import copy
 from itertools import compress, count
 from operator import ne
 
@@ -33,7 +32,8 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """Return another hypothesis for the same source, with the same tokens so far."""
-        fork = copy.copy(self)
+        fork = object.__new__(Sequence)  # This is several times quicker than `copy.copy`.
+        vars(fork).update(vars(self))
         fork.tokens, fork.drafted, fork.logprobs = list(self.tokens), list(self.drafted), list(self.logprobs)
         return fork
 

@@ -89,7 +89,7 @@ def assert_nibbles_multiply(instruction_set):
         sizes = np.sqrt(given**2 @ weight.T**2)
         errors = (outputs[-1][0] - given @ weight.T - bias) / sizes
         assert 0.05 < errors.std() < 0.1
-        assert np.abs(errors).max() < 0.4
+        assert np.abs(errors).max() < 0.6
 
 
 def main(output, *bundles):

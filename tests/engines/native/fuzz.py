@@ -205,10 +205,13 @@ def decoder_call(choose, vocabulary, cross, hidden):
         starts = [choose.number(choose.of([lengths[row], lengths[row] // 2])) for row in rows]
         paths = [tree(choose, *pair) for pair in zip(starts, map(len, blocks), strict=True)]
         if not choose.below(4):
-            limits = [(choose.below(5), 1.0, choose.of(FLOATS), choose.of(FLOATS), [2]) for _ in rows]
-            program.draft(
-                rows, blocks, starts, limits, choose.of(FLOATS), choose.number(best), choose.of(FLOATS)
-            )
+            rules = choose.of([None, lambda path, ids, probs: [(choose.number(1), choose.of(FLOATS))] * 2])
+            plans = [
+                ([0] * lengths[row] + block, start, choose.below(5), choose.number(0), True, [2], rules)
+                for row, block, start in zip(rows, blocks, starts, strict=True)
+            ]
+            acceptances = [tuple(choose.of(FLOATS) for _ in range(3))]
+            program.draft(rows, plans, acceptances, choose.number(best), vocabulary, choose.of(FLOATS))
         given = {"reads": 1, "banned": 3, "penalised": 2, "named_ids": 2}
         inputs = {
             name: tensor(choose, [count, columns, size], np.int64, 1 if name == "reads" else vocabulary)

@@ -40,7 +40,7 @@ def test_auto_packs_its_weights_only_where_it_pays(tiny, monkeypatch):
             return 4 in generator.runtime.loop.verifier.decoder.quantised, tokens_per_pass(results)
 
     assert not decode()[0]  # a model this small runs no faster in 4 bits
-    monkeypatch.setattr("blockdraft.engines.native.int4._RUN_OVERHEAD_BYTES", 0)
+    monkeypatch.setattr("blockdraft.engines.native.costs._RUN_OVERHEAD_BYTES", 0)
     is_packed, tokens = decode()
     assert is_packed
     assert tokens > 2
@@ -49,10 +49,10 @@ def test_auto_packs_its_weights_only_where_it_pays(tiny, monkeypatch):
 
 
 def test_auto_stops_asking_it_once_a_cheap_drafter_is_right_again(tiny, monkeypatch):
-    monkeypatch.setattr("blockdraft.engines.native.int4._RUN_OVERHEAD_BYTES", 0)
+    monkeypatch.setattr("blockdraft.engines.native.costs._RUN_OVERHEAD_BYTES", 0)
     generator, runs = Generator.load(tiny("t5").bundle, threads=1), []
-    run = generator.runtime.drafters["int4"].decoder.draft
-    generator.runtime.drafters["int4"].decoder.draft = lambda *arguments: runs.append(1) or run(*arguments)
+    run = generator.runtime.drafters["int4"].decoder.grow
+    generator.runtime.drafters["int4"].decoder.grow = lambda *arguments: runs.append(1) or run(*arguments)
 
     def count_runs(repeats):
         runs.clear()
@@ -95,22 +95,20 @@ def test_int8_is_still_a_name_for_it(tiny):
     assert any(old[0].drafted)
 
 
-def test_a_chain_is_one_call_into_the_engine(tiny, monkeypatch):
-    generator, chains = Generator.load(tiny("t5").bundle, threads=1), []
+def test_a_whole_draft_is_one_call_into_the_engine(tiny, monkeypatch):
+    generator, calls = Generator.load(tiny("t5").bundle, threads=1), []
     decoder = generator.runtime.drafters["int4"].decoder
-    draft = decoder.draft
-    monkeypatch.setattr(decoder, "draft", lambda *arguments: chains.append(draft(*arguments)) or chains[-1])
-    [result] = generator.generate(
-        CORPUS[0], Options(raw=True, drafter="int4", block_size=6, beta=2, max_new_tokens=30)
-    )
-    assert len(chains) <= result.verifier_passes
-    assert len(chains[0][0]) == 6
+    grow = decoder.grow
+    monkeypatch.setattr(decoder, "grow", lambda *arguments: calls.append(grow(*arguments)) or calls[-1])
+    [result] = generator.generate(CORPUS[0], Options(raw=True, drafter="int4", block_size=6, **LENGTH))
+    assert len(calls) <= result.verifier_passes
+    assert calls[0][0].runs == 6
 
 
 @pytest.fixture
 def held_packer(tiny, monkeypatch):
     """Give a generator whose packer has begun and is held up, its decoder, and the event that lets it go on."""
-    monkeypatch.setattr("blockdraft.engines.native.int4._RUN_OVERHEAD_BYTES", 0)
+    monkeypatch.setattr("blockdraft.engines.native.costs._RUN_OVERHEAD_BYTES", 0)
     monkeypatch.setattr("blockdraft.engines.native.int4._PACKED_AT_ONCE", 0)
     generator, go_on, parent = Generator.load(tiny("t5").bundle, threads=1), threading.Event(), os.getpid()
     build = NativeGraph._build
@@ -156,7 +154,7 @@ def test_a_process_that_is_forked_during_packing_packs_for_itself(held_packer):
 
 
 def test_without_the_memory_for_it_decoding_goes_on(tiny, monkeypatch, caplog):
-    monkeypatch.setattr("blockdraft.engines.native.int4._RUN_OVERHEAD_BYTES", 0)
+    monkeypatch.setattr("blockdraft.engines.native.costs._RUN_OVERHEAD_BYTES", 0)
     generator = Generator.load(tiny("t5").bundle, threads=1)
     monkeypatch.setattr(NativeGraph, "_build", Mock(side_effect=MemoryError))
     [result] = generator.generate(CORPUS[0], Options(**LENGTH))

@@ -5,8 +5,7 @@ constexpr Size kQueries = 4 * kTile;  // that are scored together
 // Writes [queries, slots], and as many more as fill a panel. Meanwhile it prefetches the values.
 inline void score_keys(Block& queries, const HeadCache& cache, Size slots, float* scores, Size stride) {
     for (Size slot = 0; slot < slots; slot += kPanel) {
-        const Panel panel{&cache.keys[cache.key_offset(slot)], 4 * HeadCache::kPanel,
-                          &cache.values[slot * cache.stride]};
+        const Panel panel{cache.key(slot), 4 * HeadCache::kPanel, cache.value(slot)};
         multiply(queries, panel, scores + slot, stride);
     }
 }
@@ -40,6 +39,7 @@ inline float masked_softmax(const Attention& op, Size head, const Token& token, 
 struct Scratch {
     Block block;
     Buffer<float> floats;
+    LayerCache passing;  // This is one head of a layer that has no cache.
 };
 
 // `next` is prefetched for whatever follows.
@@ -79,45 +79,52 @@ inline void attend(const Attention& op, Size head, const HeadCache& cache, const
     }
 }
 
-inline void write_cache(HeadCache& cache, const Span& span, Size start, Size size, const Matrix& keys,
+inline void write_cache(const HeadCache& cache, const Span& span, Size start, const Matrix& keys,
                         Size key_column, const Matrix& values, Size value_column) {
-    cache.resize(start + span.count, size);
     for (Size at = 0; at < span.count; ++at)
         cache.write(start + at, keys.row(span.first + at) + key_column,
                     values.row(span.first + at) + value_column);
 }
 
+// Makes room for the batch's tokens in a layer of each row's self-attention cache.
+inline void extend_caches(const Attention& op, const Batch& batch, Threads threads) {
+    std::vector<const Span*> lacking;
+    for (const Span& span : batch.spans) {
+        if (std::ssize(span.row->own) <= op.layer) span.row->own.resize(op.layer + 1);
+        if (!span.row->own[op.layer].has_room(op.heads, op.head_size, span.start + span.count))
+            lacking.push_back(&span);
+    }
+    threads.for_each(std::ssize(lacking), std::ssize(lacking) * Threads::kWorthSharing, [&](Size at) {
+        lacking[at]->row->own[op.layer].reserve(op.heads, op.head_size, lacking[at]->start + lacking[at]->count);
+    });
+    for (const Span& span : batch.spans) span.row->own[op.layer].length = span.start + span.count;
+}
+
 inline void attention(const Attention& op, const Batch& batch, const Matrix& input, Matrix& out,
                       Threads threads) {
-    const Size width = op.heads * op.head_size, rows = std::ssize(batch.spans);
+    const Size width = op.heads * op.head_size, rows = std::ssize(batch.spans), items = op.heads * rows;
     Size cost = 0;
-    for (const Span& span : batch.spans) {
+    for (const Span& span : batch.spans)
         cost += (span.count + 8) * width *
                 (op.is_cross ? std::ssize(span.row->source_ids) : span.start + span.count);
-        if (op.is_cross || op.layer == kNone) continue;
-        if (std::ssize(span.row->own) <= op.layer) span.row->own.resize(op.layer + 1);
-        span.row->own[op.layer].resize(op.heads);
-    }
-    // Heads are the outer loop, so that every part gets its share of the longest rows.
-    const auto cache_of = [&](Size item) -> HeadCache& {
-        Row& row = *batch.spans[item % rows].row;
-        return (op.is_cross ? row.cross : row.own)[op.layer][item / rows];
+    if (!op.is_cross && op.layer != kNone) extend_caches(op, batch, threads);
+    // Rows are the outer loop, so that caches and activations are read in order.
+    const auto cache_of = [&](Size item) {
+        Row& row = *batch.spans[item / op.heads].row;
+        return (op.is_cross ? row.cross : row.own)[op.layer].head(item % op.heads);
     };
-    std::vector<const float*> next_keys(op.heads * rows + 1);  // only to prefetch, so they may go stale
-    for (Size item = 0; op.layer != kNone && item < op.heads * rows; ++item)
-        next_keys[item] = cache_of(item).keys.data();
-    threads.share(op.heads * rows, 2 * cost, [&](Items own) {
-        thread_local Scratch scratch;
+    threads.share(items, 2 * cost, [&](Items own) {
+        auto& scratch = per_thread<Scratch>();
         for (Size item = 0; own.take(item);) {
-            const Span& span = batch.spans[item % rows];
-            const Size head = item / rows, column = head * op.head_size;
-            HeadCache passing;
-            HeadCache& cache = op.layer == kNone ? passing : cache_of(item);
+            const Span& span = batch.spans[item / op.heads];
+            const Size head = item % op.heads, column = head * op.head_size;
+            if (op.layer == kNone) scratch.passing.reset(1, op.head_size, span.count);
+            const HeadCache cache = op.layer == kNone ? scratch.passing.head(0) : cache_of(item);
             if (!op.is_cross)
-                write_cache(cache, span, op.layer == kNone ? 0 : span.start, op.head_size, input,
-                            width + column, input, 2 * width + column);
+                write_cache(cache, span, op.layer == kNone ? 0 : span.start, input, width + column, input,
+                            2 * width + column);
             attend(op, head, cache, batch, span, input, out, scratch,
-                   next_keys[item + 1] ? next_keys[item + 1] : cache.keys.data());
+                   op.layer == kNone || item + 1 == items ? cache.keys : cache_of(item + 1).keys);
         }
     });
 }
@@ -125,13 +132,15 @@ inline void attention(const Attention& op, const Batch& batch, const Matrix& inp
 inline void store_cross(const Store& op, const Batch& batch, const Matrix& keys, const Matrix& values,
                         Threads threads) {
     const Size size = keys.width / op.heads, rows = std::ssize(batch.spans);
-    for (const Span& span : batch.spans) {
+    const Size cost = 32 * std::ssize(batch.tokens) * keys.width;
+    threads.for_each(rows, cost, [&](Size index) {
+        const Span& span = batch.spans[index];
         if (std::ssize(span.row->cross) <= op.layer) span.row->cross.resize(op.layer + 1);
-        span.row->cross[op.layer].assign(op.heads, {});
-    }
-    threads.for_each(op.heads * rows, 32 * std::ssize(batch.tokens) * keys.width, [&](Size item) {
-        const Span& span = batch.spans[item % rows];
-        const Size head = item / rows;
-        write_cache(span.row->cross[op.layer][head], span, 0, size, keys, head * size, values, head * size);
+        span.row->cross[op.layer].reset(op.heads, size, span.count);
+    });
+    threads.for_each(op.heads * rows, cost, [&](Size item) {
+        const Span& span = batch.spans[item / op.heads];
+        const Size head = item % op.heads;
+        write_cache(span.row->cross[op.layer].head(head), span, 0, keys, head * size, values, head * size);
     });
 }

@@ -12,8 +12,8 @@ using Weights = std::optional<Vector<float>>;
 
 class Program {
   public:
-    // With a `quantised` format, every weight is packed in that. INT4 is packed while another program decodes,
-    // so it leaves the pool's threads alone.
+    // With a `quantised` format, every weight is packed in that. INT4 is packed while another program
+    // decodes, so it leaves the pool's threads alone.
     Program(std::shared_ptr<Pool> pool, const Kernels& kernels, std::optional<Format> quantised, bool screens)
         : kernels(kernels), pool_(std::move(pool)), quantised_(quantised), screens_(screens) {}
 
@@ -146,7 +146,7 @@ class Program {
     std::vector<CacheShape> cross_caches;  // that it reads
     Size vocabulary = kMaxSize, mask_token = kNone, input_width = 0, output_width = 0;
     std::array<Size, 5> weight_counts = {};  // that a greedy pass reads in each format
-    bool stores = false, cached = false;      // whether it fills a cache, and whether it attends to one
+    bool stores = false, cached = false;     // whether it fills a cache, and whether it attends to one
 
   private:
     static constexpr Size kMaxLayers = 1024;
@@ -175,7 +175,8 @@ class Program {
         Table table = as_table(array);
         for (const Mapping& mapping : mappings_) {
             const auto offset = uintptr_t(table.data) - uintptr_t(mapping.content.data());
-            if (offset < mapping.content.size()) table.file = mapping.descriptor, table.file_offset = Size(offset);
+            if (offset < mapping.content.size())
+                table.file = mapping.descriptor, table.file_offset = Size(offset);
         }
         return table;
     }
@@ -191,9 +192,11 @@ class Program {
         return {kKinds.at(kind), padded(weight, width), padded(bias, width), epsilon};
     }
 
-    Projection make_projection(Size inputs, const Array& weight, const Weights& scales, const Weights& bias) const {
+    Projection make_projection(Size inputs, const Array& weight, const Weights& scales,
+                               const Weights& bias) const {
         const Table table = as_table(weight);
-        require(table.columns == inputs && (quantised_ || table.format != Format::fp16), "a weight does not suit its input");
+        require(table.columns == inputs && (quantised_ || table.format != Format::fp16),
+                "a weight does not suit its input");
         require(scales.has_value() == (table.format == Format::int8),
                 "only an INT8 weight has scales, and it must");
         return {inputs, table.rows, padded(bias, table.rows)};
@@ -204,7 +207,9 @@ class Program {
         table.scales = row_scales.data();
         const Threads packers{pool_->workers(), quantised_ == Format::int4 ? 1 : pool_->threads};
         const nb::gil_scoped_release unlocked;
-        projection.format = quantised_ ? *quantised_ : scales ? Format::int8 : kernels.narrowest_format(table, packers);
+        projection.format = quantised_ ? *quantised_
+                            : scales   ? Format::int8
+                                       : kernels.narrowest_format(table, packers);
         kernels.pack(projection, table, equalises, arena_, packers);
         weight_counts[size_t(projection.format)] += table.rows * table.columns;
     }

@@ -41,12 +41,6 @@ inline void add_span(const Program& program, Batch& batch, Row* row, const std::
     }
 }
 
-inline void run_unlocked(const Program& program, const Batch& batch) {
-    const Threads threads = program.threads();
-    const nb::gil_scoped_release unlocked;
-    program.kernels.run(program.steps, batch, threads);
-}
-
 // `given` and `states` are [1, tokens, width], for a program that has an input or an output.
 inline void encode(const Program& program, const std::vector<Row*>& rows, const nb::dict& arrays) {
     require(!program.final_head() && !program.cached, "this is not an encoder");
@@ -58,18 +52,17 @@ inline void encode(const Program& program, const std::vector<Row*>& rows, const 
     require(given.width == program.input_width && states.width == program.output_width,
             "encoder states have the wrong width");
     batch.input = given.at(0, 0), batch.output = states.at(0, 0);
-    run_unlocked(program, batch);
+    const Threads threads = program.threads();
+    const nb::gil_scoped_release unlocked;
+    program.kernels.run(program.steps, batch, threads);
 }
 
 inline void require_caches(const Program& program, const Row& row, Size start) {
     const auto suits = [](const std::vector<LayerCache>& layers, const Program::CacheShape& shape,
                           Size length) {
-        return shape.layer < std::ssize(layers) && std::ssize(layers[shape.layer]) == shape.heads &&
-               std::ranges::all_of(
-                   layers[shape.layer],
-                   [&](const HeadCache& head) {
-                       return head.size == shape.head_size && head.length == length;
-                   });
+        return shape.layer < std::ssize(layers) &&
+               layers[shape.layer].has_shape(shape.heads, shape.head_size) &&
+               layers[shape.layer].length == length;
     };
     for (const auto& shape : program.cross_caches)
         require(suits(row.cross, shape, std::ssize(row.source_ids)),
@@ -90,6 +83,11 @@ inline void apply_path(Token& token, const nb::bytes& path, Size slots) {
     if (token.end == std::ssize(token.slots)) token.slots.clear();
 }
 
+inline void run_decoder(const Program& program, const Batch& batch, Threads threads) {
+    program.kernels.run(program.steps, batch, threads);
+    for (const Span& span : batch.spans) span.row->length = span.start + span.count;
+}
+
 inline const Head* decoder_head(const Program& program) {
     require(program.final_head() && !program.stores && !program.input_width && !program.output_width,
             "this is not a decoder");
@@ -97,8 +95,8 @@ inline const Head* decoder_head(const Program& program) {
 }
 
 // The head predicts after every token, or after those that `reads` names. Other cells of the outputs are not
-// written. A row that is given no paths is a chain. `wanted` is [rows, 2]: whether a row needs its log-sum-exp,
-// and whether it needs all its logits.
+// written. A row that is given no paths is a chain. `wanted` is [rows, 2]: whether a row needs its
+// log-sum-exp, and whether it needs all its logits.
 inline void decode(const Program& program, const std::vector<Row*>& rows,
                    const std::vector<std::vector<Size>>& blocks, const std::vector<Size>& starts,
                    const std::vector<std::vector<nb::bytes>>& paths, const nb::dict& inputs,
@@ -119,8 +117,8 @@ inline void decode(const Program& program, const std::vector<Row*>& rows,
     const auto reads = list("reads"), banned = list("banned"), penalised = list("penalised"),
                named = list("named_ids");
     const Cells<const int64_t> wanted(inputs, "wanted", count, 2);
-    require(columns && ids.width && (!wanted || wanted.width == 1) && scores.width == ids.width && named_logits.width == named.width &&
-                (!states || states.width == head->projection.inputs) &&
+    require(columns && ids.width && (!wanted || wanted.width == 1) && scores.width == ids.width &&
+                named_logits.width == named.width && (!states || states.width == head->projection.inputs) &&
                 (!logits || logits.width == vocabulary) && (!reads || reads.width == 1),
             "an output has the wrong width");
 
@@ -149,15 +147,17 @@ inline void decode(const Program& program, const std::vector<Row*>& rows,
             if (wanted && !*wanted.at(row, 1)) batch.reads.back().logits = nullptr;
         }
     }
-    run_unlocked(program, batch);
-    for (const Span& span : batch.spans) span.row->length = span.start + span.count;
+    const Threads threads = program.threads();
+    const nb::gil_scoped_release unlocked;
+    run_decoder(program, batch, threads);
 }
 
 // Copies self-attention entries from slots to others, in the order given.
 inline void move_slots(Row& row, const std::vector<std::pair<Size, Size>>& moves) {
     const Claim claim({&row});
     for (LayerCache& layer : row.own) {
-        for (HeadCache& head : layer) {
+        for (Size index = 0; index < layer.heads(); ++index) {
+            const HeadCache head = layer.head(index);
             for (const auto& [from, to] : moves) {
                 require(0 <= to && to < from && from < head.length, "a slot is outside the cache");
                 head.move(from, to);

@@ -1,7 +1,8 @@
 // The output projection, with the rules, the best candidates and the log-sum-exp. Logits are made and
 // reduced a segment at a time. Segments do not depend on the threads, and so neither does any result.
 
-constexpr Size kRescored = 16;  // quantised candidates, at least; the sum takes the new logits of just so many
+constexpr Size kRescored =
+    16;  // quantised candidates, at least; the sum takes the new logits of just so many
 
 // `logits` are those of the `count` tokens from `first` on, and have room for two segments.
 inline Exponentials reduce_segment(const Head& op, const Read& read, float* logits, Size first, Size count,
@@ -64,7 +65,7 @@ inline void rescore(const Head& op, const Read& read, const float* states, std::
 inline void pointer_softmax(const Pointer& pointer, const Read& read, Size current, const float* states,
                             std::vector<Candidate>& best) {
     thread_local Block block;
-    const HeadCache& keys = read.row->cross[pointer.layer][0];
+    const HeadCache keys = read.row->cross[pointer.layer].head(0);
     const std::vector<Size>& source = read.row->source_ids;
     Buffer<float> scores(round_up(keys.length, kPadding));
     block.reset(Format::fp32, 1, keys.size);
@@ -114,21 +115,18 @@ inline void score_all(const Head& op, const Projection& projection, const Batch&
     const auto found_by = [&](Size part, Size index) {
         return std::span(found).subspan((part * count + index) * kept, kept);
     };
-    threads.share(product.items, product.cost, [&](Items own) {
-        thread_local Buffer<float> buffer;
-        float* logits = at_least(buffer, product.block_tokens * stride);
-        product.for_items(own, [&](Block& block, Size first_read, Size item) {
-            const Size segment = item % product.runs, start = segment * kSegment,
-                       size = std::min(kSegment, outputs - start);
-            const auto keep = [=](Size read, Size at, Floats values) {
-                store(logits + read * stride + at - start, values);
-            };
-            for (Size panel = start / kPanel; panel * kPanel < start + size; ++panel)
-                product.project(block, panel, panel_at(projection, panel + 1), keep);
-            for (Size at = 0, index = first_read; at < block.tokens; ++at, ++index)
-                sums[index * product.runs + segment] = reduce_segment(op, reads[index], logits + at * stride,
-                                                                      start, size, found_by(own.part, index));
-        });
+    product.for_items(threads, [&](Block& block, Size first_read, Size item, const Items& own) {
+        float* logits = at_least(per_thread<Buffer<float>, Head>(), product.block_tokens * stride);
+        const Size segment = item % product.runs, start = segment * kSegment,
+                   size = std::min(kSegment, outputs - start);
+        const auto keep = [=](Size read, Size at, Floats values) {
+            store(logits + read * stride + at - start, values);
+        };
+        for (Size panel = start / kPanel; panel * kPanel < start + size; ++panel)
+            product.project(block, panel, panel_at(projection, panel + 1), keep);
+        for (Size at = 0, index = first_read; at < block.tokens; ++at, ++index)
+            sums[index * product.runs + segment] = reduce_segment(op, reads[index], logits + at * stride,
+                                                                  start, size, found_by(own.part, index));
     });
 
     threads.for_each(count, count * kept * input.width, [&](Size index) {

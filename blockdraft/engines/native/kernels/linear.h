@@ -2,6 +2,7 @@
 
 constexpr Size kBlockBytes = 320 << 10;  // of a block's inputs, which stay in the L2 cache beside two panels
 constexpr Size kMaxTiles = 16;           // of a block
+constexpr Size kSharedInputs = 10'000;
 
 inline void normalise(const Norm& norm, const float* from, Size width, float* to) {
     const Size whole = width / kLanes * kLanes, padded = round_up(width, kPadding);
@@ -39,17 +40,30 @@ class Product {
         cost = tokens * projection.inputs * projection.outputs;
     }
 
-    // Calls `work(block, first token, item)` for each item. A thread prepares the blocks that it needs
-    // itself.
+    // Calls `work(block, first token, item, items)` for each item. A thread prepares the blocks that it needs
+    // itself, unless all need the same one, and that is large enough to be worth preparing together.
     template <class Work>
-    void for_items(Items& own, const Work& work) const {
-        thread_local Block scratch;
-        Block& block = scratch;
-        for (Size item = 0, prepared = kNone; own.take(item);) {
-            const Size token = item / runs * block_tokens;
-            if (std::exchange(prepared, token) != token) prepare(block, token);
-            work(block, token, item);
+    void for_items(Threads threads, const Work& work) const {
+        const bool is_shared = items == runs && tokens_ * projection_.inputs >= kSharedInputs;
+        Block& common = per_thread<Block, Product>();
+        if (is_shared) {
+            common.reset(projection_.format, tokens_, projection_.inputs);
+            threads.for_each(common.tiles, cost, [&](Size tile) {
+                prepare(common, 0, tile * common.height, std::min((tile + 1) * common.height, tokens_));
+            });
         }
+        threads.share(items, cost, [&](Items own) {
+            Block& block = is_shared ? common : per_thread<Block, Product>();
+            for (Size item = 0, prepared = is_shared ? 0 : kNone; own.take(item);) {
+                const Size first = item / runs * block_tokens;
+                if (std::exchange(prepared, first) != first) {
+                    block.reset(projection_.format, std::min(block_tokens, tokens_ - first),
+                                projection_.inputs);
+                    prepare(block, first, 0, block.tokens);
+                }
+                work(block, first, item, own);
+            }
+        });
     }
 
     // Calls `finish(token of the block, output, vector of outputs)` for a panel's outputs, with their bias.
@@ -57,6 +71,11 @@ class Product {
     void project(Block& block, Size index, const void* next, const Finish& finish) const {
         alignas(kLine) float sums[kMaxTiles * kTile][kPanel];
         const Projection& weight = projection_;
+        for (Size at = index * kPanel; at < (index + 1) * kPanel; at += kSteps) {
+            __builtin_prefetch(&weight.bias[at]);
+            if (is_integer(weight.format)) __builtin_prefetch(&weight.scales[at]);
+            if (weight.format == Format::int8) __builtin_prefetch(&weight.sums[at]);
+        }
         multiply(block, {panel_at(weight, index), step_bytes(weight.format), next}, sums[0], kPanel);
         const Size tokens = block.tokens;
         const float* token_scales = block.scales.data();
@@ -86,11 +105,10 @@ class Product {
     Size runs, block_tokens, items, cost;
 
   private:
-    void prepare(Block& block, Size first) const {
-        thread_local Buffer<float> scratch;
-        float* prepared = at_least(scratch, input_.stride);
-        block.reset(projection_.format, std::min(block_tokens, tokens_ - first), projection_.inputs);
-        for (Size token = 0; token < block.tokens; ++token) {
+    // Fills the block's tokens from `start` to `stop`. Its first is the input's token `first`.
+    void prepare(Block& block, Size first, Size start, Size stop) const {
+        float* prepared = at_least(per_thread<Buffer<float>, Product>(), input_.stride);
+        for (Size token = start; token < stop; ++token) {
             const float* row = input_.row(first + token);
             if (projection_.norm.kind != Norm::none) {
                 normalise(projection_.norm, row, input_.width, prepared);
@@ -110,29 +128,29 @@ class Product {
 inline void linear(const Linear& op, const Projection& next, const std::vector<Matrix>& values, Size tokens,
                    Matrix& out, Threads threads) {
     const Product product(op.projection, values[op.input], tokens, kPanel);
-    threads.share(product.items, product.cost, [&](Items own) {
-        product.for_items(own, [&](Block& block, Size first, Size item) {
-            const Size panel = item % product.runs, stride = out.stride;
-            const void* ahead = item + 1 == own.own_end
-                                    ? panel_at(next, ceil_div(next.outputs, kPanel) * own.part / own.parts)
-                                    : panel_at(op.projection, (panel + 1) % product.runs);
-            const float* gate = op.gate == kNone ? nullptr : values[op.gate].row(first);
-            const float* residual = op.residual == kNone ? nullptr : values[op.residual].row(first);
-            float* results = out.row(first);
-            for (Size token = 0; token < block.tokens; ++token) {
-                for (Size at = token * stride + panel * kPanel, end = at + kPanel; at < end; at += kSteps) {
-                    __builtin_prefetch(results + at, 1, 2);
-                    if (residual) __builtin_prefetch(residual + at, 0, 2);
-                }
+    product.for_items(threads, [&](Block& block, Size first, Size item, const Items& own) {
+        const Size panel = item % product.runs, stride = out.stride;
+        const void* ahead = item + 1 == own.own_end
+                                ? panel_at(next, ceil_div(next.outputs, kPanel) * own.part / own.parts)
+                                : panel_at(op.projection, (panel + 1) % product.runs);
+        for (size_t at = 0; item + 1 == own.own_end && at < next.norm.weight.size(); at += kSteps)
+            __builtin_prefetch(&next.norm.weight[at], 0, 2), __builtin_prefetch(&next.norm.bias[at], 0, 2);
+        const float* gate = op.gate == kNone ? nullptr : values[op.gate].row(first);
+        const float* residual = op.residual == kNone ? nullptr : values[op.residual].row(first);
+        float* results = out.row(first);
+        for (Size token = 0; token < block.tokens; ++token) {
+            for (Size at = token * stride + panel * kPanel, end = at + kPanel; at < end; at += kSteps) {
+                __builtin_prefetch(results + at, 1, 2);
+                if (residual) __builtin_prefetch(residual + at, 0, 2);
             }
-            product.project(block, panel, ahead,
-                            [=, activation = op.activation](Size token, Size at, Floats result) {
-                                at += token * stride;
-                                result = activate(result, activation);
-                                if (gate) result *= load(gate + at);
-                                if (residual) result += load(residual + at);
-                                store(results + at, result);
-                            });
-        });
+        }
+        product.project(block, panel, ahead,
+                        [=, activation = op.activation](Size token, Size at, Floats result) {
+                            at += token * stride;
+                            result = activate(result, activation);
+                            if (gate) result *= load(gate + at);
+                            if (residual) result += load(residual + at);
+                            store(results + at, result);
+                        });
     });
 }

@@ -54,17 +54,20 @@ inline void read_row(const Table& table, Size index, float* to) {
 // Rounds an output's weights to INT8 levels, and returns their scale. `width` is a whole number of vectors.
 inline float quantise(float* weights, Size width) {
     const float scale = std::max(peak_of(weights, width), 1e-20F) / Isa::kWeightLimit;
-    for (Size at = 0; at < width; at += kLanes) store(weights + at, nearest(load(weights + at) * (1 / scale)));
+    for (Size at = 0; at < width; at += kLanes)
+        store(weights + at, nearest(load(weights + at) * (1 / scale)));
     return scale;
 }
 
-// Rounds a line of weights to levels from -8 to 7, and returns their scale, which BF16 holds. The scale's sign
-// gives the extra level to the side that reaches further. Of a few scales, the one with the least error wins.
+// Rounds a line of weights to levels from -8 to 7, and returns their scale, which BF16 holds. The scale's
+// sign gives the extra level to the side that reaches further. Of a few scales, the one with the least error
+// wins.
 inline float quantise_nibbles(float* weights) {
     Floats highest = {}, lowest = {};
     for (Size at = 0; at < kLine; at += kLanes)
         highest = max(load(weights + at), highest), lowest = max(-load(weights + at), lowest);
-    const float high = max_of(highest), low = std::max(max_of(lowest), 1e-20F), peak = high > low ? -high : low;
+    const float high = max_of(highest), low = std::max(max_of(lowest), 1e-20F),
+                peak = high > low ? -high : low;
     const auto levels = [weights](Size at, float scale) {
         return -max(-max(nearest(load(weights + at) * (1 / scale)), splat(-8)), splat(-7));
     };
@@ -91,7 +94,9 @@ inline void round_to_halves(float* weights, Size width) {
 }
 
 // Where an output's 16 bits lie among those of its step. See `load_weights`.
-inline Size bf16_place(Size lane) { return (lane / kLanes / 2 * kLanes + lane % kLanes) * 2 + lane / kLanes % 2; }
+inline Size bf16_place(Size lane) {
+    return (lane / kLanes / 2 * kLanes + lane % kLanes) * 2 + lane / kLanes % 2;
+}
 
 // Returns a vector of steps from a line of levels. Byte b of step s is level s + b * kSteps, as in a `Block`.
 inline Bits steps_of(const float* levels, Size first_step) {
@@ -121,8 +126,9 @@ inline void place_line(Format format, const float* weights, std::byte* line, Siz
     }
 }
 
-// Records what `screen.h` needs for its bound: the norm of an output's rounding errors, and that of its rounded
-// weights. The first also has room for the rounding of two sums in FP32, the screen's and the full head's.
+// Records what `screen.h` needs for its bound: the norm of an output's rounding errors, and that of its
+// rounded weights. The first also has room for the rounding of two sums in FP32, the screen's and the full
+// head's.
 inline void measure_rounding(Projection& projection, Size output, const float* weights, const float* levels,
                              float scale, Size width) {
     Floats errors = {}, squares = {};
@@ -147,10 +153,12 @@ inline void pack_output(Projection& projection, Size output, float* weights) {
         Floats levels = {};
         for (Size step = 0; step < kLine; step += kLanes) levels += load(weights + at + step);
         if (format == Format::int8) {
-            projection.sums[output] += std::bit_cast<uint32_t>(sum_of(levels) + kRounder) - std::bit_cast<uint32_t>(kRounder);
+            projection.sums[output] +=
+                std::bit_cast<uint32_t>(sum_of(levels) + kRounder) - std::bit_cast<uint32_t>(kRounder);
             continue;
         }
-        reinterpret_cast<uint16_t*>(line + kNibbleBytes)[bf16_place(lane)] = std::bit_cast<uint32_t>(scale) >> 16;
+        reinterpret_cast<uint16_t*>(line + kNibbleBytes)[bf16_place(lane)] =
+            std::bit_cast<uint32_t>(scale) >> 16;
         projection.scales[output] = sum += sum_of(levels) * scale;
     }
 }
@@ -162,8 +170,10 @@ inline void copy_levels(Projection& projection, const Table& weight, Size index)
     uint32_t sums[kPanel] = {};
     for (Size input = 0; input < weight.columns; ++input) {
         const int8_t* column = weight.row<int8_t>(first) + input * weight.column_step;
-        int8_t* step = panel + (input / kLine * kSteps + input % kSteps) * kPanel * 4 + input % kLine / kSteps;
-        for (Size lane = 0; lane < count; ++lane) sums[lane] += step[lane * 4] = column[lane * weight.row_step];
+        int8_t* step =
+            panel + (input / kLine * kSteps + input % kSteps) * kPanel * 4 + input % kLine / kSteps;
+        for (Size lane = 0; lane < count; ++lane)
+            sums[lane] += step[lane * 4] = column[lane * weight.row_step];
     }
     std::copy_n(sums, count, &projection.sums[first]);
     std::copy_n(weight.scales + first, count, &projection.scales[first]);
@@ -178,12 +188,14 @@ inline void equalise(Projection& projection, const Table& weight) {
     Buffer<float> row(width);
     for (Size index = 0; index < weight.rows; index += step) {
         read_row(weight, index, row.data());
-        for (Size at = 0; at < width; ++at) means[at] += row[at] / count, squares[at] += row[at] / count * row[at];
+        for (Size at = 0; at < width; ++at)
+            means[at] += row[at] / count, squares[at] += row[at] / count * row[at];
     }
     projection.means.assign(means.begin(), means.end());
     projection.norm = {Norm::affine, Buffer<float>(width), Buffer<float>(width)};
     for (Size at = 0; at < width; ++at)
-        projection.norm.weight[at] = float(std::sqrt(std::min(1e30, std::max(1e-30, squares[at] - means[at] * means[at]))));
+        projection.norm.weight[at] =
+            float(std::sqrt(std::min(1e30, std::max(1e-30, squares[at] - means[at] * means[at]))));
 }
 
 // Packs in the projection's format. Unless it `equalises`, a format of 16 bits must hold the weights exactly.
@@ -199,12 +211,14 @@ inline void pack(Projection& projection, const Table& weight, bool equalises, Ar
     projection.errors.resize(is_screen ? padded : 0), projection.norms.resize(is_screen ? padded : 0);
     threads.for_each(panels, weight.rows * weight.columns, [&](Size panel) {
         const Size first = panel * kPanel, count = std::min(kPanel, weight.rows - first);
-        if (format == Format::int8 && weight.format == Format::int8) return copy_levels(projection, weight, panel);
+        if (format == Format::int8 && weight.format == Format::int8)
+            return copy_levels(projection, weight, panel);
         Buffer<float> row(width), exact(is_screen ? width : 0);
         for (Size output = first; output < first + count; ++output) {
             read_row(weight, output, row.data());
             for (Size at = 0; equalises && at < width; at += kLanes)
-                store(&row[at], (load(&row[at]) - load(&projection.means[at])) / load(&projection.norm.weight[at]));
+                store(&row[at],
+                      (load(&row[at]) - load(&projection.means[at])) / load(&projection.norm.weight[at]));
             if (is_screen) exact = row;
             float scale = 1;
             if (format == Format::int8) scale = projection.scales[output] = quantise(row.data(), width);

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
@@ -121,21 +122,25 @@ class Items {
     Items(std::span<Share> shares, Size part)
         : part(part), parts(std::ssize(shares)), own_end(shares[part].end), shares_(shares) {}
 
+    // It claims a quarter of what is left of a share, since a claim waits for all earlier writes to end.
     bool take(Size& item) {
-        for (; visited_ < parts; ++visited_) {
+        while (next_ >= end_) {
+            if (visited_ == parts) return false;
             Share& share = shares_[(part + visited_) % parts];
-            if (share.next >= share.end) continue;
-            item = share.next++;
-            if (item < share.end) return true;
+            const Size left = share.end - share.next, count = std::max<Size>(left / 4, 1);
+            next_ = left > 0 ? share.next.fetch_add(count) : share.end;
+            end_ = std::min(next_ + count, share.end);
+            visited_ += next_ >= end_;
         }
-        return false;
+        item = next_++;
+        return true;
     }
 
     const Size part, parts, own_end;
 
   private:
     std::span<Share> shares_;
-    Size visited_ = 0;
+    Size visited_ = 0, next_ = 0, end_ = 0;
 };
 
 struct Threads {

@@ -136,7 +136,8 @@ void multiply_tile(const float* inputs, Size lines, Panel panel, Size ahead_step
 
 // A nibble holds its weight plus 8. Each line is summed in integers, and then scaled. The results are floats.
 template <int kHeight>
-void multiply_nibbles(const float* inputs, Size lines, Panel panel, Size ahead_step, float* out, Size stride) {
+void multiply_nibbles(const float* inputs, Size lines, Panel panel, Size ahead_step, float* out,
+                      Size stride) {
     using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
     constexpr int kVectors = Isa::kPanelVectors;
     const auto* weights = static_cast<const char*>(panel.weights);
@@ -166,8 +167,8 @@ void multiply_nibbles(const float* inputs, Size lines, Panel panel, Size ahead_s
             const Floats scales = load_weights<Format::bf16>(weights + kNibbleBytes, vector);
 #pragma GCC unroll 6
             for (int token = 0; token < kHeight; ++token)
-                totals[token][vector] = fma(__builtin_convertvector((Ints)sums[token][vector], Floats), scales,
-                                            totals[token][vector]);
+                totals[token][vector] = fma(__builtin_convertvector((Ints)sums[token][vector], Floats),
+                                            scales, totals[token][vector]);
         }
     }
     for (int token = 0; token < kHeight; ++token, out += stride)
@@ -177,14 +178,15 @@ void multiply_nibbles(const float* inputs, Size lines, Panel panel, Size ahead_s
 template <Format kFormat, int... kHeights>
 constexpr auto tiles_of(std::integer_sequence<int, kHeights...>) {
     constexpr int kMost = tile_height(kFormat);
-    if constexpr (kFormat == Format::int4) return std::array{multiply_nibbles<std::min(kHeights + 1, kMost)>...};
+    if constexpr (kFormat == Format::int4)
+        return std::array{multiply_nibbles<std::min(kHeights + 1, kMost)>...};
     else return std::array{multiply_tile<kFormat, std::min(kHeights + 1, kMost)>...};
 }
 
 constexpr auto kHeights = std::make_integer_sequence<int, kTile>();
 constexpr std::array kTiles = {tiles_of<Format::fp32>(kHeights), tiles_of<Format::bf16>(kHeights),
                                tiles_of<Format::fp16>(kHeights), tiles_of<Format::int8>(kHeights),
- tiles_of<Format::int4>(kHeights)};
+                               tiles_of<Format::int4>(kHeights)};
 
 // Writes [tokens, kPanel] to `out`. Each tile prefetches its share, so memory is busy all the while.
 inline void multiply(Block& block, Panel panel, float* out, Size stride) {

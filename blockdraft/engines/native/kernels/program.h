@@ -7,6 +7,7 @@
 #include <span>
 #include <variant>
 
+#include "cache.h"
 #include "weights.h"
 
 namespace blockdraft {
@@ -72,7 +73,8 @@ struct Head {
     Table unquantised;     // to score an integer weight's candidates again
     bool gives_probs;      // in place of logits
     std::optional<Pointer> pointer = {};
-    std::shared_ptr<HeadPackings> packings = {};  // A screened head has these, and `projection` has no panels.
+    std::shared_ptr<HeadPackings> packings =
+        {};  // A screened head has these, and `projection` has no panels.
 };
 
 using Operation = std::variant<Lookup, Normalise, Linear, Attention, Store, Input, Output, Head>;
@@ -97,10 +99,11 @@ struct Span {
 // A token after which the head predicts, and where the answers go. One that is not wanted is null.
 struct Read {
     Size token;
-    const Row* row;
+    Row* row;
     std::span<const int64_t> banned, penalised, named;
     int64_t* best_ids;
-    float *best_scores, *log_sum_exp = nullptr, *named_logits = nullptr, *hidden_states = nullptr, *logits = nullptr;
+    float *best_scores, *log_sum_exp = nullptr, *named_logits = nullptr, *hidden_states = nullptr,
+                        *logits = nullptr;
 };
 
 struct Batch {

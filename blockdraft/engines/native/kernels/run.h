@@ -77,7 +77,8 @@ class Run {
     const Projection& next_projection(const Linear& current) const {
         for (const Step& step : std::span(steps_).subspan(index_ + 1)) {
             if (const auto* op = std::get_if<Linear>(&step.operation)) return op->projection;
-            if (const auto* op = std::get_if<Head>(&step.operation); op && !op->packings) return op->projection;
+            if (const auto* op = std::get_if<Head>(&step.operation); op && !op->packings)
+                return op->projection;
         }
         return current.projection;
     }

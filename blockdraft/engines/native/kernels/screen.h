@@ -4,7 +4,7 @@
 // Let x be a token's states and w a row's weights, which the screen rounds to x' and w'. Then
 // x.w - x'.w' = x.(w - w') + (x - x').w', which is at most |x| |w - w'| + |x - x'| |w'| by Cauchy-Schwarz.
 
-constexpr Size kMaxGroup = 96;     // So many reads' estimates are held at once.
+constexpr Size kMaxGroup = 96;  // So many reads' estimates are held at once.
 
 // The log-sum-exp takes a row's exact logit if its estimate could move the result by this much.
 constexpr float kMaxShift = 2e-5F;
@@ -23,7 +23,8 @@ struct Bound {
         if (is_rounded) block.reset(screen.format, 1, screen.inputs), block.quantise(0, scaled, false);
         Floats squares = {}, errors = {};
         for (Size at = 0; at < width; at += kLanes) {
-            const Floats value = load(scaled + at), lost = is_rounded ? value - block.dequantised(0, at) : Floats{};
+            const Floats value = load(scaled + at),
+                         lost = is_rounded ? value - block.dequantised(0, at) : Floats{};
             squares = fma(value, value, squares), errors = fma(lost, lost, errors);
         }
         norm = safe_norm(squares), error = safe_norm(errors);
@@ -38,12 +39,14 @@ struct Bound {
     // Returns it for a vector of rows. The last term is for the rounding as the bias and the bound are added.
     Floats at(Size first, Floats estimates) const {
         return fma(load(&screen->errors[first]), splat(norm),
-                   fma(load(&screen->norms[first]), splat(error), fma(abs(estimates), splat(8 * kRoundoff), splat(slack))));
+                   fma(load(&screen->norms[first]), splat(error),
+                       fma(abs(estimates), splat(8 * kRoundoff), splat(slack))));
     }
 
     const Projection* screen = nullptr;
     float norm = 0, error = 0;
-    float offset = 0, slack = 0;  // The columns' means add the first to each logit, and the second to its bound.
+    float offset = 0,
+          slack = 0;  // The columns' means add the first to each logit, and the second to its bound.
 };
 
 // Turns one read's estimates into its answers.
@@ -71,7 +74,8 @@ class Refinement {
     static constexpr float kExcluded = -1e37F;  // This is far below any estimate, and has a finite bound.
     static constexpr Size kTogether = 8;        // So many sums hide an FMA's latency.
 
-    // Calls `take(index in ids, logit)`. Each sum goes in the order of `multiply_tile`, so it has the same bits.
+    // Calls `take(index in ids, logit)`. Each sum goes in the order of `multiply_tile`, so it has the same
+    // bits.
     template <class Take>
     void score(std::span<const Size> ids, const Take& take) const {
         thread_local Buffer<float> scratch[kTogether];
@@ -124,8 +128,8 @@ class Refinement {
         return log_sum_exp(segments);
     }
 
-    // The unlikely rows keep their estimates, whose errors are far below their bounds, and mostly cancel. A row
-    // whose bound is too wide for that is scored again, unless all such rows together could not matter.
+    // The unlikely rows keep their estimates, whose errors are far below their bounds, and mostly cancel. A
+    // row whose bound is too wide for that is scored again, unless all such rows together could not matter.
     bool sum_exponentials() {
         const float least = total(true), wide = 0.01F * std::sqrt(float(op_.projection.inputs));
         Floats widest = {};
@@ -144,13 +148,15 @@ class Refinement {
 
     // Leaves a row out of later searches. Returns false if it does not exist, or is out already.
     bool exclude(Size id) {
-        return 0 <= id && id < op_.projection.outputs && std::exchange(estimates_[id], kExcluded) != kExcluded;
+        return 0 <= id && id < op_.projection.outputs &&
+               std::exchange(estimates_[id], kExcluded) != kExcluded;
     }
 
     bool choose(std::vector<Candidate>& best) {
         for (const int64_t id : read_.banned)
             if (exclude(id)) offer(best, {kBanned, id});
-        std::vector<Candidate> penalised;  // A penalty keeps the order of logits, so it keeps a bound a bound.
+        std::vector<Candidate>
+            penalised;  // A penalty keeps the order of logits, so it keeps a bound a bound.
         for (const int64_t id : read_.penalised) {
             if (id < 0 || id >= op_.projection.outputs) continue;
             const Floats estimates = load(estimates_ + id / kLanes * kLanes);
@@ -165,7 +171,8 @@ class Refinement {
 
         // The k highest bounds are scored first, since their exact scores rule out most of the rest.
         std::vector<Candidate> likeliest(best.size());
-        for_rows_reaching(likeliest.back().score, [&](Size id, float upper, float) { offer(likeliest, {upper, id}); });
+        for_rows_reaching(likeliest.back().score,
+                          [&](Size id, float upper, float) { offer(likeliest, {upper, id}); });
         for (const Candidate candidate : likeliest)
             if (candidate.score > -kInfinity && exclude(candidate.id)) ids.push_back(candidate.id);
         offer_exactly(1);
@@ -187,8 +194,8 @@ class Refinement {
 };
 
 // Returns false if the screen could not answer every read, or only at a loss.
-inline bool screen_group(const Head& op, const Projection& screen, Size candidates, std::span<const Read> reads,
-                         const Matrix& input, Threads threads) {
+inline bool screen_group(const Head& op, const Projection& screen, Size candidates,
+                         std::span<const Read> reads, const Matrix& input, Threads threads) {
     const Size count = std::ssize(reads), stride = round_up(screen.outputs, kSegment) + kSteps;
     const Matrix states = states_of(op, reads, input);
     std::vector<Bound> bounds(count);
@@ -201,25 +208,24 @@ inline bool screen_group(const Head& op, const Projection& screen, Size candidat
     float* estimates = at_least(buffer, count * stride);
     std::vector<float> peaks(count * product.runs);
     std::atomic<bool> pays = true;
-    threads.share(product.items, product.cost, [&](Items own) {
-        product.for_items(own, [&](Block& block, Size first_read, Size item) {
-            const Size segment = item % product.runs, start = segment * kSegment,
-                       stop = std::min(start + kSegment, screen.outputs);
-            float* rows = estimates + first_read * stride;
-            for (Size panel = start / kPanel; panel * kPanel < stop; ++panel)
-                product.project(block, panel, panel_at(screen, panel + 1),
-                                [=](Size read, Size at, Floats values) { store(rows + read * stride + at, values); });
-            for (Size index = first_read; index < first_read + block.tokens; ++index, rows += stride) {
-                const Bound bound = bounds[index];
-                Floats peak = splat(-kInfinity);
-                for (Size at = start; at < stop; at += kLanes) {
-                    const Floats values = load(rows + at) + bound.offset;
-                    store(rows + at, values);
-                    peak = max(values + bound.at(at, values), peak);
-                }
-                peaks[index * product.runs + segment] = max_of(peak);
+    product.for_items(threads, [&](Block& block, Size first_read, Size item, const Items&) {
+        const Size segment = item % product.runs, start = segment * kSegment,
+                   stop = std::min(start + kSegment, screen.outputs);
+        float* rows = estimates + first_read * stride;
+        for (Size panel = start / kPanel; panel * kPanel < stop; ++panel)
+            product.project(
+                block, panel, panel_at(screen, panel + 1),
+                [=](Size read, Size at, Floats values) { store(rows + read * stride + at, values); });
+        for (Size index = first_read; index < first_read + block.tokens; ++index, rows += stride) {
+            const Bound bound = bounds[index];
+            Floats peak = splat(-kInfinity);
+            for (Size at = start; at < stop; at += kLanes) {
+                const Floats values = load(rows + at) + bound.offset;
+                store(rows + at, values);
+                peak = max(values + bound.at(at, values), peak);
             }
-        });
+            peaks[index * product.runs + segment] = max_of(peak);
+        }
     });
     // Scoring a row again takes as long as the full head takes to read 32 rows, or to multiply by 256.
     op.packings->earn(screen.outputs / 32 + count * screen.outputs / 256);
@@ -236,7 +242,8 @@ inline Size screen(const Head& op, Size candidates, std::span<const Read> reads,
                    Threads threads) {
     HeadPackings& packings = *op.packings;
     if (!packings.screens) return 0;
-    const bool sums = std::ranges::any_of(reads, [](const Read& read) { return read.log_sum_exp != nullptr; });
+    const bool sums =
+        std::ranges::any_of(reads, [](const Read& read) { return read.log_sum_exp != nullptr; });
     const auto packed = packings.get(sums ? HeadPackings::fine : HeadPackings::coarse, threads);
     const Projection& screen = packed->projection;
     // A group's estimates take no more memory than the screen saves.

@@ -25,7 +25,8 @@ struct Table {
     // instead of touched, because a fault would make many neighbouring rows resident too.
     template <class T>
     const T* fetch(Size index, Buffer<T>& scratch) const {
-        const Size bytes = columns * Size(sizeof(T)), start = file_offset + index * row_step * Size(sizeof(T));
+        const Size bytes = columns * Size(sizeof(T)),
+                   start = file_offset + index * row_step * Size(sizeof(T));
         const bool is_read = file >= 0 && pread(file, at_least(scratch, columns), bytes, start) == bytes;
         return is_read ? scratch.data() : row<T>(index);
     }
@@ -111,7 +112,8 @@ class HeadPackings {
         const auto is_moderate = [](float value) { return -kMaxNorm < value && value < kMaxNorm; };
         const Projection& own = made->projection;
         made->is_bounded = std::ranges::all_of(own.errors, is_moderate) &&
-                           std::ranges::all_of(own.norms, is_moderate) && std::ranges::all_of(own.bias, is_moderate);
+                           std::ranges::all_of(own.norms, is_moderate) &&
+                           std::ranges::all_of(own.bias, is_moderate);
         return made;
     }
 
