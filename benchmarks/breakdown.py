@@ -1,4 +1,4 @@
-"""Where the time of a request goes at batch 1, compared with the hardware's lower bound (the floor).
+"""Where a request's time goes at batch 1, beside the hardware's lower bound (the floor), and its memory.
 
 python -m benchmarks.breakdown BUNDLE multi30k/test_2016_flickr.en --precision int8
 
@@ -9,7 +9,6 @@ are the best that PyTorch reaches here, in a large sum and a large product.
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from timeit import repeat
 from unittest.mock import patch
 
@@ -17,6 +16,7 @@ import click
 import numpy as np
 import torch
 
+from benchmarks.memory import peaks
 from benchmarks.race import SETTLE_SECONDS, load_on, precision_flag, report
 from benchmarks.workload import read_inputs
 from blockdraft import Generator, Options
@@ -25,7 +25,6 @@ from blockdraft.engines.rows import Row, Tree
 from blockdraft.runtime.scoring import Scorer
 
 ENCODER, VERIFIER, DRAFTER, PYTHON = "Encoder", "Verifier passes", "Drafter", "Python"
-SHORT, LONG = 16, 512  # output tokens
 WIDTHS, _ROUNDS = (1, 5, 9, 16), 5
 SIDE = 1536  # of the large product
 
@@ -46,7 +45,7 @@ def machine_rates(precision: str, threads: int) -> tuple[float, float]:
 
 def floor_of(engine: NativeGraph, bandwidth: float, arithmetic: float) -> Callable[[int], float]:
     """Maps a run's token count to its minimum time in seconds."""
-    size, weights = engine.program.weight_bytes, engine.program.weight_count
+    size, weights = engine.weight_bytes, engine.weight_count
     return lambda tokens: max(size / bandwidth, 2 * weights * tokens / arithmetic)
 
 
@@ -75,10 +74,10 @@ def profile(
     parts = {verifier.encoder.program: ENCODER, verifier.decoder.program: VERIFIER}
     add, score = verifier.encode, verifier.score
 
-    def timed(kernels: Callable[..., None], *arguments: object) -> None:
-        start = time.perf_counter()
-        kernels(*arguments)
+    def timed(kernels: Callable[..., object], *arguments: object) -> object:
+        start, result = time.perf_counter(), kernels(*arguments)
         seconds[parts.get(kernels.__self__, DRAFTER)] += time.perf_counter() - start
+        return result
 
     def counted_add(rows: list[Row]) -> object:
         tokens[ENCODER].append(sum(row.source.length for row in rows))
@@ -89,10 +88,10 @@ def profile(
         return score(trees)
 
     generator.generate(texts[0], options)
-    if generator.precision == "fp32":  # the INT8 drafter packs its weights once, which is not Python's time
-        generator.generate(texts[0], replace(options, drafter="int8", block_size=2))
+    generator.runtime.prepare_drafters(options)
     with (
-        patch("blockdraft.engines.native.engine._call", timed),
+        patch("blockdraft.engines.native.engine.call", timed),
+        patch("blockdraft.engines.native.int4.call", timed),
         patch.multiple(verifier, encode=counted_add, score=counted_score),
     ):
         start = time.perf_counter()
@@ -101,38 +100,20 @@ def profile(
     return seconds, tokens
 
 
-def long_over_short(generator: Generator, text: str, options: Options) -> float:
-    """Ratio of per-token times in plain decoding, without the first token, which waits for the encoder."""
-
-    def seconds_per_token(length: int) -> float:
-        fixed = replace(options, drafter="none", min_new_tokens=length, max_new_tokens=length)
-        starts = []
-        with patch.object(generator.runtime.loop, "on_step", lambda rows: starts.append(time.perf_counter())):
-            generator.generate(text, fixed)
-        return (starts[-1] - starts[1]) / (len(starts) - 2)
-
-    before, long, after = (
-        [seconds_per_token(SHORT) for _ in range(4)],
-        seconds_per_token(LONG),
-        [seconds_per_token(SHORT) for _ in range(4)],
-    )
-    return long / (sum(before + after) / 8)
-
-
 @click.command(help=__doc__)
 @click.argument("bundle")
 @click.argument("inputs")
 @click.option("--limit", type=click.IntRange(min=1), default=50, show_default=True)
-@click.option("--long", "with_long", is_flag=True, help=f"Also time a token of {LONG} beside one of {SHORT}.")
+@click.option("--memory", "with_memory", is_flag=True, help="Also give peak memory, on the first 3 inputs.")
 @precision_flag
-def main(bundle: str, inputs: str, limit: int, with_long: bool, precision: str | None) -> None:
+def main(bundle: str, inputs: str, limit: int, with_memory: bool, precision: str | None) -> None:
     texts, options = read_inputs(inputs)[:limit], Options(raw=True, truncate=True, batch_size=1)
     with load_on("cpu", bundle, None, precision=precision) as generator:
         if not isinstance((model := generator.runtime.loop.verifier).decoder, NativeGraph):
             raise click.ClickException("This measures the fused engine. Build that, and upgrade the bundle.")
         seconds, tokens = profile(generator, texts, options)
         passes = passes_over_floor(generator, texts[0], options)
-        growth = long_over_short(generator, texts[0], options) if with_long else None
+        memory = peaks(generator, texts[:3]) if with_memory else {}
     bandwidth, arithmetic = machine_rates(generator.precision, generator.threads)
     floors = {}
     for part, engine in {ENCODER: model.encoder, VERIFIER: model.decoder}.items():
@@ -149,8 +130,8 @@ def main(bundle: str, inputs: str, limit: int, with_long: bool, precision: str |
     )
     for width, (taken, ratio) in zip(WIDTHS, passes, strict=True):
         click.echo(f"A pass of {width} takes {1000 * taken:.1f} ms, {ratio:.2f} times its floor.")
-    if growth:
-        click.echo(f"A token of {LONG} takes {growth:.2f}x the time of a token of {SHORT}.")
+    for side, megabytes in memory.items():
+        click.echo(f"Peak memory, {side}: {megabytes:,.0f} MB.")
 
 
 if __name__ == "__main__":

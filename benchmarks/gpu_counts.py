@@ -13,8 +13,6 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from benchmarks.engine_log import decoder_layers
-from benchmarks.null_gpu import DRAFT_LEN, step_times
 from benchmarks.workload import read_inputs
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
@@ -28,6 +26,8 @@ from blockdraft.text.prompt import with_any_language
 from tests.backends import simulated, simulated_provider
 from tests.doubles import tensorrt
 from tests.doubles.cuda import Machine
+from tests.doubles.null_gpu import DRAFT_LEN, step_times
+from tests.engines.engine_log import decoder_layers
 
 LABELS = {
     "captured_share": "Runs replayed from a CUDA graph, on TensorRT",

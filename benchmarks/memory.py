@@ -1,19 +1,12 @@
-"""Peak memory compared with CTranslate2's, each in a process of its own, without torch. Linux only.
-
-python -m benchmarks.memory BUNDLE multi30k/test_2016_flickr.en --precision int8
-"""
+"""Peak memory at batch 1, loading included: each side in a process of its own, without torch. Linux only."""
 
 import json
 import re
 import subprocess
 import sys
 
-import click
-
 from benchmarks.peers import converted
-from benchmarks.race import load_on, precision_flag, report
-from benchmarks.workload import read_inputs
-from blockdraft import Options
+from blockdraft import Generator, Options
 from blockdraft.export.checks.parity import load_origin
 
 _START = """
@@ -27,12 +20,14 @@ import ctranslate2, tokenizers
 tokenizer = tokenizers.Tokenizer.from_str(job["tokenizer"])
 translator = ctranslate2.Translator(job["converted"], intra_threads=job["threads"])
 sources = [list(map(tokenizer.id_to_token, ids)) for ids in job["sources"]]
-translator.translate_batch(sources, beam_size=job["beams"], max_batch_size=job["batch_size"])
+translator.translate_batch(sources, beam_size=1, max_batch_size=1)
 """,
     "Blockdraft": """
 from blockdraft import Generator, Options
 generator = Generator.load(job["bundle"], backend="cpu", precision=job["precision"], threads=job["threads"])
-generator.generate_from_ids(job["sources"], Options(batch_size=job["batch_size"], num_beams=job["beams"]))
+options = Options(batch_size=1, drafter=job["drafter"])
+generator.runtime.prepare_drafters(options)
+generator.generate_from_ids(job["sources"], options)
 """,
 }
 _END = 'print(open("/proc/self/status").read())'
@@ -44,33 +39,18 @@ def peak_megabytes(script: str, job: dict[str, object]) -> float:
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
 
 
-@click.command(help=__doc__)
-@click.argument("bundle")
-@click.argument("inputs")
-@click.option("--limit", type=click.IntRange(min=1), default=10, show_default=True)
-@click.option("--batch-size", type=click.IntRange(min=1), default=1, show_default=True)
-@click.option("--num-beams", type=click.IntRange(min=1), default=1, show_default=True)
-@precision_flag
-def main(
-    bundle: str, inputs: str, limit: int, batch_size: int, num_beams: int, precision: str | None
-) -> None:
-    texts = read_inputs(inputs)[:limit]
-    with load_on("cpu", bundle, None, precision=precision) as generator:
-        checkpoint = load_origin(generator.bundle)
-        job = {
-            "bundle": str(generator.bundle.folder),
-            "converted": str(converted(checkpoint, generator)),
-            "tokenizer": checkpoint.tokenizer.backend_tokenizer.to_str(),
-            "sources": [generator.prompter.build(text, Options(truncate=True)).source_ids for text in texts],
-            "precision": generator.precision,
-            "threads": generator.threads,
-            "batch_size": batch_size,
-            "beams": num_beams,
-        }
-    peaks = {name: peak_megabytes(script, job) for name, script in _SIDES.items()}
-    rows = [[name, f"{peak:,.0f}", f"{peak / peaks['CTranslate2']:.2f}x"] for name, peak in peaks.items()]
-    click.echo(report(generator, len(texts), batch_size, [["", "Peak MB", "Over CTranslate2"], *rows]))
-
-
-if __name__ == "__main__":
-    main()
+def peaks(generator: Generator, texts: list[str]) -> dict[str, float]:
+    checkpoint = load_origin(generator.bundle)
+    job = {
+        "bundle": str(generator.bundle.folder),
+        "converted": str(converted(checkpoint, generator)),
+        "tokenizer": checkpoint.tokenizer.backend_tokenizer.to_str(),
+        "sources": [generator.prompter.build(text, Options(truncate=True)).source_ids for text in texts],
+        "precision": generator.precision,
+        "threads": generator.threads,
+    }
+    return {
+        "CTranslate2": peak_megabytes(_SIDES["CTranslate2"], job),
+        "plain decoding": peak_megabytes(_SIDES["Blockdraft"], job | {"drafter": "none"}),
+        "with the 4-bit drafter": peak_megabytes(_SIDES["Blockdraft"], job | {"drafter": "auto"}),
+    }

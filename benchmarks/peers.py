@@ -1,7 +1,12 @@
 """Decoders from text to text, set up alike: the same device, precision, threads, rules and truncation."""
 
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Protocol
 
 import ctranslate2
@@ -13,6 +18,22 @@ from blockdraft.checkpoints import cache_folder
 from blockdraft.export.checks.reference import Reference
 from blockdraft.export.readers.checkpoint import Checkpoint
 
+ROOT = Path(__file__).parents[1]
+
+# It uses only the public interface, which every revision has.
+_WORKER = """
+import json, sys
+from blockdraft import Generator, Options
+bundle, precision, options = json.loads(sys.argv[1])
+if hasattr(Options, "raw"):  # Revisions without this option are always raw.
+    options["raw"] = True
+generator = Generator.load(bundle, backend="cpu", precision=precision)
+for line in sys.stdin:
+    results = generator.generate(json.loads(line), Options(**options))
+    assert not any(row.error for row in results), results
+    rows = [[row.text, row.token_ids, row.generated_tokens, row.verifier_passes] for row in results]
+    print(json.dumps(rows), flush=True)
+"""
 _DTYPES = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
 
 
@@ -40,6 +61,35 @@ class Blockdraft:
             Output(result.text, result.token_ids, result.generated_tokens, result.verifier_passes)
             for result in results
         ]
+
+
+class Process:
+    """Blockdraft's code in a folder, run by a process of its own, which ends with the stack."""
+
+    def __init__(
+        self, stack: ExitStack, code: Path, bundle: Path, precision: str, options: dict[str, object]
+    ) -> None:
+        command = [sys.executable, "-c", _WORKER, json.dumps([str(bundle.resolve()), precision, options])]
+        pipe = subprocess.PIPE
+        self._process = stack.enter_context(
+            subprocess.Popen(command, cwd=code, stdin=pipe, stdout=pipe, text=True)
+        )
+
+    def __call__(self, texts: list[str]) -> list[Output]:
+        print(json.dumps(texts), file=self._process.stdin, flush=True)
+        return [Output(*row) for row in json.loads(self._process.stdout.readline())]
+
+
+def installed(stack: ExitStack, revision: str) -> Path:
+    """Return a folder with a git revision's code and kernels. A folder that has them is returned as it is."""
+    if Path(revision).is_dir():
+        return Path(revision)
+    folder = Path(stack.enter_context(TemporaryDirectory()))
+    # pip would take a name such as HEAD for a branch.
+    commit = subprocess.check_output(["git", "rev-parse", revision], cwd=ROOT, text=True).strip()
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+    subprocess.run([*install, f"git+{ROOT.as_uri()}@{commit}"], check=True)
+    return folder
 
 
 class Transformers:
@@ -77,7 +127,7 @@ def converted(checkpoint: Checkpoint, like: Generator) -> Path:
 
 
 class CTranslate2:
-    def __init__(self, checkpoint: Checkpoint, like: Generator, options: Options, beams: int = 1) -> None:
+    def __init__(self, checkpoint: Checkpoint, like: Generator, options: Options) -> None:
         manifest = like.bundle.manifest
         self._translator = ctranslate2.Translator(
             str(converted(checkpoint, like)),
@@ -89,7 +139,7 @@ class CTranslate2:
         self._tokenizer = checkpoint.tokenizer
         self._rules, self._batch_size = manifest.rules, options.batch_size
         self._length_penalty = 1 if options.length_penalty is None else options.length_penalty
-        self._beams = max(beams, options.num_beams)
+        self._beams = options.num_beams
 
     def __call__(self, texts: list[str]) -> list[Output]:
         tokenizer = self._tokenizer

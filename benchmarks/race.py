@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 
 import click
+from sacrebleu import BLEU
 
 from benchmarks.peers import Decoder, Output
 from blockdraft import Generator
@@ -17,6 +18,7 @@ from blockdraft.engines.processor import cpu_name
 from blockdraft.engines.tensorrt.build import build_engines
 
 SETTLE_SECONDS = 0.05  # lets one side's spinning threads go idle before the next is timed
+PACKING_SECONDS = 2  # lets the 4-bit drafter be packed, which would take a core from another side
 
 device_flag = click.option(
     "--device",
@@ -48,6 +50,9 @@ class Record:
     def speed_over(self, other: "Record") -> str:
         return f"{sum(other.seconds) / sum(self.seconds):.2f}x"
 
+    def bleu(self, references: list[str]) -> str:
+        return f"{BLEU().corpus_score([output.text for output in self.outputs], [references]).score:.1f}"
+
     def tokens_per_pass(self) -> str:
         passes = sum(output.passes for output in self.outputs)
         return f"{sum(output.tokens for output in self.outputs) / passes:.2f}" if passes else ""
@@ -61,7 +66,8 @@ def race(sides: dict[str, Decoder], texts: list[str], batch_size: int) -> dict[s
     batches = [texts[at : at + batch_size] for at in range(0, len(texts), batch_size)]
     records, names = {name: Record() for name in sides}, list(sides)
     for decode in sides.values():
-        decode(batches[0][:32])  # warm-up
+        decode(batches[0][:32])  # This warms it up.
+    time.sleep(PACKING_SECONDS)
     for index, batch in enumerate(with_progress(batches)):
         first = index % len(names)
         for name in names[first:] + names[:first]:
@@ -72,6 +78,10 @@ def race(sides: dict[str, Decoder], texts: list[str], batch_size: int) -> dict[s
     return records
 
 
+def markdown(table: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [table[0], ["---"] * len(table[0]), *table[1:]])
+
+
 def report(generator: Generator, inputs: int, batch_size: int, table: list[list[str]]) -> str:
     """The set-up, then `table` in Markdown. Its first row is the header."""
     on_gpu = generator.backend not in CPU_BACKENDS
@@ -79,12 +89,11 @@ def report(generator: Generator, inputs: int, batch_size: int, table: list[list[
     if generator.setup.backend == FUSED:
         device = f"{instruction_set()}, "
     packages = ("onnxruntime", "ctranslate2", "transformers", "torch")
-    rows = [table[0], ["---"] * len(table[0]), *table[1:]]
     return "\n".join(
         [
             f"{generator.bundle.manifest.origin.name}, {inputs} inputs, {generator.precision}, "
             f"batch {batch_size}, {device}{generator.threads} threads, {cpu_name()}",
             ", ".join(f"{name} {import_module(name).__version__}" for name in packages) + "\n",
-            *(f"| {' | '.join(row)} |" for row in rows),
+            markdown(table),
         ]
     )

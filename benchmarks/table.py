@@ -1,189 +1,155 @@
-"""The headline table: eight workloads in FP32 and INT8, compared with CTranslate2 at the same precision.
+"""The main table of docs/performance.md: each workload beside CTranslate2, on all of this machine's cores.
 
-python -m benchmarks.table TRAINED PLAIN BART --flan FLAN --json runs.json --chart docs/speed.svg
+python -m benchmarks.table FOLDER
 
-Each is a bundle with fp32 and int8: t5-base English-German with a drafter trained on Multi30k, the same
-without one, bart-large-cnn, and flan-t5-base with the same prefix. `transformers` runs in FP32, in the first
-run only.
+It first makes the bundles that FOLDER lacks, and trains the captions' drafter. With --revision, that revision
+makes them, so that it can read them too, and is timed as one more side.
 """
 
-import json
-from collections import defaultdict
-from collections.abc import Iterator
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from typing import NamedTuple
 
 import click
-from matplotlib import rc_context
-from matplotlib.figure import Figure
-from sacrebleu import BLEU
 
-from benchmarks.peers import Blockdraft, CTranslate2, Decoder, Transformers
-from benchmarks.race import Record, load_on, race, report
-from benchmarks.workload import read_inputs
+from benchmarks.peers import ROOT, CTranslate2, Decoder, Process, installed
+from benchmarks.race import load_on, markdown, race
+from benchmarks.shapes import MARIAN, NLLB
+from benchmarks.workload import find_inputs, read_inputs
 from blockdraft import Options
+from blockdraft.engines.native.program import instruction_set
+from blockdraft.engines.processor import cpu_name
+from blockdraft.engines.threads import available_threads
 from blockdraft.export.checks.parity import load_origin
 
 CAPTIONS, NEWS, ARTICLES = "multi30k/test_2016_flickr.en", "wmt/newstest2013.en-de.en", "cnndm/articles.jsonl"
-PRECISIONS = ("fp32", "int8")
-OURS, PEER, BEAM, SLOW = "Blockdraft", "CTranslate2", "beam 5", "transformers"
-
-Ratio = tuple[str, str, float]  # the workload, the column and the speed
-
-
-def measure(
-    name: str,
-    bundle: str,
-    texts: list[str],
-    precision: str,
-    *,
-    beams: bool,
-    slow: bool,
-    batches: tuple[int, int] = (1, 1),
-    num_beams: int = 1,
-) -> Iterator[Ratio]:
-    """`num_beams` is for every side. `beams` adds CTranslate2 at beam 5 as a side of its own."""
-    with load_on("cpu", bundle, None, precision=precision) as generator:
-        options = generator.tasks.checked(
-            Options(raw=True, truncate=True, batch_size=batches[0], num_beams=num_beams)
-        )
-        peer = (load_origin(generator.bundle), generator, replace(options, batch_size=batches[1]))
-        sides: dict[str, Decoder] = {OURS: Blockdraft(generator, options), PEER: CTranslate2(*peer)}
-        if beams:
-            sides[BEAM] = CTranslate2(*peer, beams=5)
-        if slow and precision == "fp32":
-            sides[SLOW] = Transformers(*peer)
-        records = race(sides, texts, 1 if batches == (1, 1) else len(texts))
-    click.echo(f"\n{name}: {report(generator, len(texts), batches[0], details(records, beams))}")
-    for side, (row, column) in {
-        PEER: (name, precision),
-        BEAM: (f"{name}, against beam 5", precision),
-        SLOW: (name, SLOW),
-    }.items():
-        if side in records:
-            yield row, column, sum(records[side].seconds) / sum(records[OURS].seconds)
+SHAPES = {"marian": MARIAN, "nllb": NLLB}
+EXPORTS = {
+    "t5": ["google-t5/t5-base", "--task=translation_en_to_de"],
+    "trained": ["google-t5/t5-base", "--task=translation_en_to_de"],
+    "flan": ["google/flan-t5-base", "--prefix=translate English to German: "],
+    "bart": ["facebook/bart-large-cnn"],
+}
+TRAINING_MINUTES = 14
 
 
-def details(records: dict[str, Record], with_bleu: bool) -> list[list[str]]:
-    rows = [["", "Seconds", "Tokens a pass", f"Same ids as {PEER}", "BLEU"]]
-    for name, record in records.items():
-        outputs = [output.text for output in record.outputs]
-        targets = read_inputs(CAPTIONS.removesuffix("en") + "de")[: len(outputs)]
-        bleu = f"{BLEU().corpus_score(outputs, [targets]).score:.1f}" if with_bleu else ""
-        rows.append(
-            [
-                name,
-                f"{sum(record.seconds):.1f}",
-                record.tokens_per_pass(),
-                record.agreement(records[PEER]),
-                bleu,
-            ]
-        )
-    return rows
+class Workload(NamedTuple):
+    name: str
+    bundle: str
+    inputs: str | None  # A shape makes its own.
+    count: int
+    beams: int = 1
+    batches: tuple[int, int] = (1, 1)  # These are ours and CTranslate2's.
+
+    @property
+    def precisions(self) -> list[str]:
+        return ["fp32"] if self.bundle in SHAPES else ["fp32", "int8"]
+
+    @property
+    def drafts(self) -> bool:
+        return self.beams == 1 and self.bundle not in SHAPES
 
 
-def draw(speeds: dict[str, dict[str, list[float]]], path: Path) -> None:
-    with rc_context(
-        {"svg.fonttype": "none", "svg.hashsalt": "same", "axes.spines.top": False, "axes.spines.right": False}
-    ):
-        axes = (figure := Figure(figsize=(8, 4.2), layout="constrained")).subplots()
-        for offset, precision, colour in zip((-0.2, 0.2), PRECISIONS, ("#1565c0", "#d97706"), strict=True):
-            medians = [median(columns[precision]) for columns in speeds.values()]
-            bars = axes.barh(
-                [row + offset for row in range(len(speeds))],
-                medians,
-                0.38,
-                color=colour,
-                label=precision.upper(),
+WORKLOADS = [
+    Workload("News, t5-base", "t5", NEWS, 50),
+    Workload("News, t5-base, beam 4", "t5", NEWS, 30, beams=4),
+    Workload("News, flan-t5-base", "flan", NEWS, 25),
+    Workload("Captions, t5-base, trained drafter", "trained", CAPTIONS, 80),
+    Workload("Articles, bart-large-cnn", "bart", ARTICLES, 10),
+    # These two batch sizes were chosen on Multi30k's validation set.
+    Workload("A file of captions, trained drafter", "trained", CAPTIONS, 1000, batches=(64, 128)),
+    Workload("Marian's shape, random weights", "marian", None, 30),
+    Workload("Marian's shape, random weights, beam 4", "marian", None, 30, beams=4),
+    Workload("Marian's shape, random weights, batch 32", "marian", None, 384, batches=(32, 32)),
+    Workload("NLLB-600M's shape, random weights", "nllb", None, 8),
+    Workload("NLLB-600M's shape, random weights, beam 4", "nllb", None, 8, beams=4),
+    Workload("NLLB-600M's shape, random weights, batch 32", "nllb", None, 128, batches=(32, 32)),
+]
+
+
+def make_bundle(name: str, folder: Path, blockdraft: Callable[..., object]) -> None:
+    unfinished = folder.with_suffix(".unfinished")
+    if name in SHAPES:
+        blockdraft("export", SHAPES[name].checkpoint(), "-o", unfinished)
+    else:
+        blockdraft("export", *EXPORTS[name], "--precision=fp32,int8", "-o", unfinished)
+    if name == "trained":
+        sources, targets = (find_inputs(f"multi30k/train.{ending}") for ending in ("en", "t5-base.de"))
+        if not (sources and targets):
+            raise click.ClickException("Multi30k's training set is not under $BLOCKDRAFT_DATA/data.")
+        files = ["--sources", sources.resolve(), "--targets", targets.resolve()]
+        blockdraft("train", unfinished, "--kind=step", f"--minutes={TRAINING_MINUTES}", *files)
+    unfinished.rename(folder)
+
+
+def measure(workload: Workload, bundle: Path, precision: str, earlier: Path | None) -> list[str]:
+    """Return a row of the table. Each of Blockdraft's sides has a process, and so a planner, of its own."""
+    count, (ours, theirs) = workload.count, workload.batches
+    texts = read_inputs(workload.inputs)[:count] if workload.inputs else SHAPES[workload.bundle].inputs(count)
+    if (
+        ours > 1
+    ):  # Sides take turns on parts of a file. Sorted first, it gives each the batches it would make.
+        texts.sort(key=len)
+    settings = {"truncate": True, "batch_size": ours, "num_beams": workload.beams}
+    with load_on("cpu", str(bundle), None, precision=precision) as generator:
+        options = replace(generator.tasks.checked(Options(raw=True, **settings)), batch_size=theirs)
+        sides: dict[str, Decoder] = {"peer": CTranslate2(load_origin(generator.bundle), generator, options)}
+    plain, default = settings | {"drafter": "none"}, "drafted" if workload.drafts else "plain"
+    with ExitStack() as stack:
+        sides["plain"] = Process(stack, ROOT, bundle, precision, plain)
+        if workload.drafts:
+            sides["drafted"] = Process(stack, ROOT, bundle, precision, settings)
+        if earlier:
+            sides["earlier"] = Process(
+                stack, earlier, bundle, precision, settings if workload.inputs else plain
             )
-            axes.bar_label(bars, fmt="%.2fx", padding=3)
-        axes.axvline(1, color="#555", linewidth=1)
-        axes.set(yticks=range(len(speeds)), yticklabels=list(speeds), xlabel="Speed over CTranslate2")
-        axes.invert_yaxis()
-        axes.legend(frameon=False)
-        figure.savefig(path, metadata={"Date": None})
+        records = race(sides, texts, 2 * theirs if ours != theirs else ours)
+    best = records[default]
+    if best.agreement(records["plain"]) != best.agreement(best):
+        raise click.ClickException(f"Drafting changed an output of: {workload.name}, in {precision}.")
+    return [
+        workload.name,
+        precision.upper(),
+        f"{1000 * sum(best.seconds) / len(texts):,.0f}",
+        records["plain"].speed_over(records["peer"]),
+        best.speed_over(records["plain"]) if workload.drafts else "",
+        best.speed_over(records["peer"]),
+        best.agreement(records["peer"]),
+        *([best.speed_over(records["earlier"]), best.agreement(records["earlier"])] if earlier else []),
+    ]
 
 
 @click.command(help=__doc__)
-@click.argument("trained")
-@click.argument("plain")
-@click.argument("bart")
-@click.option("--flan", help="It decodes the news too.")
-@click.option("--transformers/--no-transformers", default=True)
-@click.option("--runs", type=click.IntRange(min=0), default=3, show_default=True)
+@click.argument("folder", type=click.Path(file_okay=False, resolve_path=True, path_type=Path))
+@click.option("--revision", help="A git revision, or a checkout whose kernels are built.")
+@click.option("--only", multiple=True, help="Run the workloads whose names contain this.")
 @click.option(
-    "--json", "runs_file", type=click.Path(path_type=Path), help="Runs are added to what this file holds."
+    "--share", type=click.FloatRange(0, min_open=True), default=1, help="Scale the numbers of inputs."
 )
-@click.option("--chart", type=click.Path(path_type=Path))
-@click.option(
-    "--lines",
-    default=(60, 30, 30, 1000),
-    type=(int, int, int, int),
-    show_default=True,
-    help="Captions, articles, news and the file.",
-)
-@click.option(
-    "--beam-lines", default=(10, 30), type=(int, int), show_default=True, help="Articles and news, at beam 4."
-)
-@click.option(
-    "--batches", default=(64, 128), type=(int, int), show_default=True, help="For the file: ours, theirs."
-)
-def main(
-    trained: str,
-    plain: str,
-    bart: str,
-    flan: str | None,
-    transformers: bool,
-    runs: int,
-    runs_file: Path | None,
-    chart: Path | None,
-    lines: tuple[int, ...],
-    beam_lines: tuple[int, ...],
-    batches: tuple[int, int],
-) -> None:
-    ratios: list[Ratio] = json.loads(runs_file.read_text()) if runs_file and runs_file.exists() else []
-    workloads = {
-        "Captions": (trained, CAPTIONS, (1, 1), 1),
-        "Articles": (bart, ARTICLES, (1, 1), 1),
-        "News": (plain, NEWS, (1, 1), 1),
-        "File": (trained, CAPTIONS, batches, 1),
-        "Articles, beam 4 on both sides": (bart, ARTICLES, (1, 1), 4),
-        "News, beam 4 on both sides": (plain, NEWS, (1, 1), 4),
-        "News, flan-t5-base": (flan, NEWS, (1, 1), 1),
-    }
-    for _ in range(runs):
-        is_first = transformers and not ratios
-        for (name, (bundle, inputs, sizes, width)), count in zip(
-            workloads.items(), (*lines, *beam_lines, lines[2] if flan else 0), strict=True
-        ):
-            for precision in PRECISIONS if count else ():
-                texts, slow = read_inputs(inputs)[:count], is_first and name != "File" and width == 1
-                ratios += measure(
-                    name,
-                    bundle,
-                    texts,
-                    precision,
-                    beams=name == "Captions",
-                    slow=slow,
-                    batches=sizes,
-                    num_beams=width,
-                )
-                if runs_file:
-                    runs_file.write_text(json.dumps(ratios))
-    speeds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for row, column, speed in ratios:
-        speeds[row][column].append(speed)
-    click.echo(f"\n| Workload | FP32 | INT8 | FP32, over {SLOW} |\n| --- | --- | --- | --- |")
-    for row, columns in speeds.items():
-        click.echo(f"| {' | '.join([row, *(spread(columns[column]) for column in (*PRECISIONS, SLOW))])} |")
-    if chart:
-        draw(speeds, chart)
+def main(folder: Path, revision: str | None, only: tuple[str, ...], share: float) -> None:
+    workloads = [each for each in WORKLOADS if not only or any(part in each.name for part in only)]
+    header = ["Workload", "Precision", "ms an input", "Engine", "Drafting", "Over CTranslate2", "Its ids"]
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        earlier = installed(stack, revision) if revision else None
 
+        def blockdraft(*arguments: str) -> None:
+            command = [sys.executable, "-m", "blockdraft", *arguments]
+            subprocess.run(command, cwd=earlier or ROOT, stdout=sys.stderr, check=True)
 
-def spread(speeds: list[float]) -> str:
-    extremes = f" ({min(speeds):.2f} to {max(speeds):.2f})" if len(speeds) > 1 else ""
-    return f"{median(speeds):.2f}x{extremes}" if speeds else ""
+        for name in dict.fromkeys(workload.bundle for workload in workloads):
+            if not (folder / name).exists():
+                make_bundle(name, folder / name, blockdraft)
+        click.echo(f"{cpu_name()}, {instruction_set()}, {available_threads()} threads\n")
+        click.echo(markdown([header + [f"Over {revision}", "Its ids"] * bool(revision)]))
+        for workload in workloads:
+            scaled = workload._replace(count=max(round(workload.count * share), 1))
+            for precision in workload.precisions:
+                click.echo(f"| {' | '.join(measure(scaled, folder / workload.bundle, precision, earlier))} |")
 
 
 if __name__ == "__main__":

@@ -48,73 +48,70 @@ def benchmark(tmp_path):
 
 @pytest.fixture(scope="module")
 def every_precision(tmp_path_factory):
-    return export_bundle(T5, tmp_path_factory.mktemp("all"), task=TASK, precision="fp32,fp16,int8").folder
+    return export_bundle(T5, tmp_path_factory.mktemp("all"), task=TASK, precision="fp32,int8").folder
 
 
 def test_every_peer_reaches_the_same_output(benchmark):
     assert benchmark("compare", T5, SOURCES, f"--task={TASK}").count("| 2 of 2 |") == 4
 
 
-def test_every_row_of_the_drafter_table_is_scored(benchmark, tmp_path):
-    bundle = export_bundle(T5, tmp_path / "bundle", task=TASK, drafter=T5).folder
-    printed = benchmark("drafters", SOURCES, REFERENCES, bundle)
-    assert printed.count("| 100.0 |") == 7
-    assert float(re.search(r"\| bundle, exact \| ([\d.]+) \|", printed)[1]) > 3  # tokens a pass
+def test_other_options_are_sides_and_every_side_is_scored(benchmark, every_precision):
+    relaxed = json.dumps({"drafter": "int4", "block_size": 8, "beta": 3, "tau": 1})
+    flags = ["--precision=int8", f"--references={REFERENCES}", f"--options={relaxed}"]
+    printed = benchmark("compare", every_precision, SOURCES, *flags)
+    assert printed.count("| 100.0 |") == 4
+    assert float(re.search(r"} \|.*x \| ([\d.]+) \|", printed)[1]) > 3  # These are tokens a pass.
 
 
-def test_the_headline_table_keeps_its_runs_and_draws_them(benchmark, every_precision, tmp_path):
-    runs, chart = tmp_path / "runs.json", tmp_path / "speed.svg"
-    arguments = [*[every_precision] * 3, "--json", runs]
-    measured = benchmark("table", *arguments, "--runs=1")
-    redrawn = benchmark("table", *arguments, "--runs=0", "--chart", chart)
-    assert measured.endswith(redrawn)
-    assert "1 of 2" not in measured
-    speeds = [speed for _, column, speed in json.loads(runs.read_text()) if column != "transformers"]
-    assert len(speeds) == 14
-    assert all(f"{speed:.2f}x" in redrawn and f"{speed:.2f}x" in chart.read_text() for speed in speeds)
+def test_the_table_gives_the_engines_gain_and_draftings_apart(benchmark, every_precision, tmp_path):
+    (folder := tmp_path / "bundles").mkdir()
+    for name in ("t5", "trained"):
+        (folder / name).symlink_to(every_precision)
+    chosen = [
+        "--only=News, t5-base",
+        "--only=file",
+        "--only=Marian's shape, random weights, beam",
+        "--share=0.07",
+    ]
+    lines = benchmark("table", folder, *chosen, "--revision=HEAD").splitlines()
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[4:]]
+    assert len(rows) == 7
+    for name, _, _, engine, drafting, both, same, _, same_as_head in rows:
+        assert bool(drafting) == ("beam" not in name)
+        assert float(engine[:-1]) * float(drafting[:-1] or 1) == pytest.approx(float(both[:-1]), rel=0.03)
+        assert same == same_as_head == "2 of 2"
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_the_breakdown_accounts_for_the_whole_request(benchmark, every_precision, precision):
-    # Without VNNI, the planner does not reach the INT8 drafter within the two short sentences.
-    inputs = "examples/sentences.txt", "--limit=8"
-    printed = benchmark("breakdown", every_precision, *inputs, f"--precision={precision}", "--long")
-    shares = dict(re.findall(r"\| ([\w ]+) \| [\d.]+ \| ([\d.]+)% \|", printed))
-    drafting = {"Drafter"} if precision == "fp32" else set()  # the INT8 drafter
-    assert set(shares) == {"Encoder", "Verifier passes", "Python"} | drafting
-    # Python is the remainder, so a run that was missed or counted twice would show there.
-    assert 0 < float(shares["Python"]) < float(shares["Verifier passes"])
-    assert float(shares["Encoder"]) > 0
-    assert "A token of 512 takes" in printed
-    assert printed.count("times its floor") == 4
+def test_a_revision_runs_its_own_code(benchmark, every_precision, tmp_path):
+    (tmp_path / "t5").symlink_to(every_precision)
+    with pytest.raises(AssertionError, match="reads up to 1"):
+        benchmark("table", tmp_path, "--only=News, t5-base", "--revision=db0732e")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
-def test_peak_memory_includes_the_weights_on_both_sides(benchmark, every_precision):
-    printed = benchmark("memory", every_precision, SOURCES, "--precision=fp32")
-    peaks = [int(peak.replace(",", "")) for peak in re.findall(r"\| ([\d,]+) \|", printed)]
-    assert len(peaks) == 2
-    assert min(peaks) > 170  # MB of t5-small's layers
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_the_breakdown_accounts_for_the_whole_request(benchmark, every_precision, precision):
+    inputs = "examples/sentences.txt", "--limit=8"
+    printed = benchmark("breakdown", every_precision, *inputs, f"--precision={precision}", "--memory")
+    shares = dict(re.findall(r"\| ([\w ]+) \| [\d.]+ \| ([\d.]+)% \|", printed))
+    assert set(shares) == {"Encoder", "Verifier passes", "Drafter", "Python"}
+    # Python is the remainder, so a run that was missed or counted twice would show there.
+    assert 0 < float(shares["Python"]) < float(shares["Verifier passes"]) + float(shares["Drafter"])
+    assert float(shares["Encoder"]) > 0
+    assert printed.count("times its floor") == 4
+    theirs, plain, drafted = map(int, re.findall(r"Peak memory, .*: (\d+) MB", printed))
+    assert 60 < min(theirs, plain) <= plain < drafted  # t5-small has 60 million weights.
 
 
 @pytest.mark.parametrize(
     ("name", "arguments", "agreement", "times"),
     [
-        ("adaptive", [SOURCES, "--blocks=4"], r"\| 2 of 2 \|", 4),
         ("load", [SOURCES], r"\| ([1-9]\d*) of \1 \|", 4),
-        ("fp16", [SOURCES], r"\b([1-9]\d*) of \1 tokens agree", 1),
-        ("checks", [SOURCES, REFERENCES], r"chrF 100\.00; 0 of 2 lines warn|\b2 lines have", 3),
-        ("messages", ["examples/messages.jsonl", "--limit=3"], r": 3 of 3 are the library's", 7),
-        ("paragraphs", [SOURCES, "--paragraphs=1", "--sentences=2"], r"\| 2 \| 1\.00x", 1),
-        ("int8", [SOURCES, REFERENCES], r"BLEU 100\.00|on 2 of 2 lines", 3),
+        ("translation news", [SOURCES, REFERENCES], r"chrF 100\.00; 0 of 2 lines warn|\b2 lines have", 3),
+        ("translation messages", ["examples/messages.jsonl", "--limit=3"], r": 3 of 3 are the library's", 7),
+        ("translation spans", ["examples/interface-strings.txt"], r"(?:inputs|intact): 200\b", 2),
     ],
 )
 def test_all_sides_agree(benchmark, every_precision, name, arguments, agreement, times):
-    printed = benchmark(name, every_precision, *arguments)
+    printed = benchmark(*name.split(), every_precision, *arguments)
     assert len(re.findall(agreement, printed)) == times, printed
-
-
-def test_a_revision_runs_its_own_code(benchmark, every_precision):
-    assert benchmark("revision", "HEAD", every_precision, every_precision, SOURCES).count("| 2 of 2 |") == 2
-    with pytest.raises(AssertionError, match="reads up to 1"):
-        benchmark("revision", "db0732e", every_precision, every_precision, SOURCES)

@@ -11,7 +11,6 @@ from unittest.mock import patch
 import onnx
 import pytest
 
-from benchmarks.engine_log import decoder_layers
 from blockdraft.bundle.folder import Bundle
 from blockdraft.calibration import CalibrationOptions, calibrate_bundle
 from blockdraft.engines.gpu.limits import Limits
@@ -22,6 +21,7 @@ from blockdraft.engines.tensorrt.log import runtime_errors, trt_logger
 from blockdraft.engines.tensorrt.rewrites import accumulate_in_fp32
 from blockdraft.errors import EngineError
 from blockdraft.export import export_bundle
+from tests.engines.engine_log import decoder_layers
 from tests.tiny import FAMILIES
 from tests.tiny_fairseq import save_translator
 

@@ -1,4 +1,4 @@
-"""The fused engine's estimates of its own costs, from the bytes that a run reads and the products it makes."""
+"""The fused engine's estimates of its own costs, from the bytes that a run reads and its products."""
 
 from blockdraft.engines.costs import Roofline
 from blockdraft.engines.native.program import NativeGraph
@@ -27,7 +27,7 @@ def roofline(decoder: NativeGraph) -> Roofline:
 
 
 def int4_price(decoder: NativeGraph, verifier: Roofline, rows: int, source_tokens: int) -> float:
-    """Return the time of a 4-bit run, in plain passes. Both read the same cache, which a long source fills."""
+    """Return the time of a 4-bit run, in plain passes. Both read the same cache of the sources."""
     shared = _RUN_OVERHEAD_BYTES + source_tokens * decoder.cross_cache_bytes
     token = _INT4_TOKEN * _TOKEN_COSTS[decoder.instruction_set][1]
     own = decoder.weight_count * max(_INT4_BYTES, verifier.fixed * _INT4_BYTES + rows * token)

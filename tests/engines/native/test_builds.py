@@ -10,10 +10,10 @@ from functools import cache
 
 import pytest
 
-from benchmarks.instructions import inner_loops
 from blockdraft.engines.native import _kernels
 from tests.engines.native import comparison
 from tests.engines.native.conftest import ODD
+from tests.engines.native.instructions import inner_loops
 from tests.wheels import PIP, PROJECT, ROOT, copy_source
 
 ARM_GCC = "aarch64-linux-gnu-g++-11"  # This is the oldest that is supported.

@@ -21,7 +21,7 @@ LENGTH = {"min_new_tokens": 30, "max_new_tokens": 30}
 @pytest.mark.parametrize("family", ["t5", "bart"])
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_its_drafts_are_mostly_right_and_leave_no_trace_in_the_verifiers_scores(tiny, family, batch_size):
-    model = tiny(family, calm=True)
+    model = tiny(family)
     drafted, plain = (
         model.generator.generate(
             CORPUS, Options(drafter=drafter, block_size=6, batch_size=batch_size, logprobs=True, **LENGTH)
@@ -107,7 +107,7 @@ def test_a_whole_draft_is_one_call_into_the_engine(tiny, monkeypatch):
 
 @pytest.fixture
 def held_packer(tiny, monkeypatch):
-    """Give a generator whose packer has begun and is held up, its decoder, and the event that lets it go on."""
+    """Give a generator whose packer is held up, its decoder, and the event that lets it go on."""
     monkeypatch.setattr("blockdraft.engines.native.costs._RUN_OVERHEAD_BYTES", 0)
     monkeypatch.setattr("blockdraft.engines.native.int4._PACKED_AT_ONCE", 0)
     generator, go_on, parent = Generator.load(tiny("t5").bundle, threads=1), threading.Event(), os.getpid()

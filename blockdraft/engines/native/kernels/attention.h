@@ -95,7 +95,8 @@ inline void extend_caches(const Attention& op, const Batch& batch, Threads threa
             lacking.push_back(&span);
     }
     threads.for_each(std::ssize(lacking), std::ssize(lacking) * Threads::kWorthSharing, [&](Size at) {
-        lacking[at]->row->own[op.layer].reserve(op.heads, op.head_size, lacking[at]->start + lacking[at]->count);
+        lacking[at]->row->own[op.layer].reserve(op.heads, op.head_size,
+                                                lacking[at]->start + lacking[at]->count);
     });
     for (const Span& span : batch.spans) span.row->own[op.layer].length = span.start + span.count;
 }

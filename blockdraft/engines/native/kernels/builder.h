@@ -47,9 +47,9 @@ class Program {
             {"none", none}, {"relu", relu}, {"gelu", gelu}, {"gelu_tanh", gelu_tanh}, {"silu", silu}};
         require(kActivations.contains(activation), "an activation is unknown");
         Projection packed = make_projection(use(input), weight, scales, bias);
-        pack(packed, as_table(weight), scales, false);
         packed.norm = make_norm(norm, norm_weight, norm_bias, epsilon, packed.inputs);
         packed.is_rectified = is_rectified;
+        pack(packed, as_table(weight), scales, Columns::balanced);
         const Size width = packed.outputs;
         for (const Size other : {gate, residual})
             require(other == kNone || use(other) == width, "a gate or a residual has another width");
@@ -109,7 +109,7 @@ class Program {
             op.packings = std::make_shared<HeadPackings>(lasting, projection, kernels.pack, packers);
             weight_counts[size_t(Format::int8)] += projection.inputs * projection.outputs;
         } else {
-            pack(projection, located(weight), scales, quantised_ == Format::int4);
+            pack(projection, located(weight), scales, Columns::equalised);
         }
         add(std::move(op), 0);
     }
@@ -202,7 +202,7 @@ class Program {
         return {inputs, table.rows, padded(bias, table.rows)};
     }
 
-    void pack(Projection& projection, Table table, const Weights& scales, bool equalises) {
+    void pack(Projection& projection, Table table, const Weights& scales, Columns in_int4) {
         const Buffer<float> row_scales = padded(scales, scales ? table.rows : 0);
         table.scales = row_scales.data();
         const Threads packers{pool_->workers(), quantised_ == Format::int4 ? 1 : pool_->threads};
@@ -210,7 +210,8 @@ class Program {
         projection.format = quantised_ ? *quantised_
                             : scales   ? Format::int8
                                        : kernels.narrowest_format(table, packers);
-        kernels.pack(projection, table, equalises, arena_, packers);
+        kernels.pack(projection, table, quantised_ == Format::int4 ? in_int4 : Columns::unchanged, arena_,
+                     packers);
         weight_counts[size_t(projection.format)] += table.rows * table.columns;
     }
 

@@ -1,5 +1,5 @@
-// Whole drafts in one call. It grows the trees that `runtime/drafting/builder.py` grows a run at a time, by the
-// same arithmetic, and that file describes the terms.
+// Whole drafts in one call. It grows the trees that `runtime/drafting/builder.py` grows a run at a time, by
+// the same arithmetic, and that file describes the terms.
 #pragma once
 
 #include <numeric>
@@ -46,7 +46,8 @@ class DraftTree {
                     children.emplace_back(ids[at], std::min<double>(probs[at], kMaxConfidence));
         } else {
             const nb::gil_scoped_acquire locked;
-            const auto allowed = rules_(path, Tokens(ids.begin(), ids.end()), std::vector(probs.begin(), probs.end()));
+            const auto allowed =
+                rules_(path, Tokens(ids.begin(), ids.end()), std::vector(probs.begin(), probs.end()));
             require(nb::try_cast(allowed, children), "the rules did not return tokens with probabilities");
         }
         if (!children.empty()) push({0, std::ssize(tokens_) - 1, 0, std::move(children), path, 1, prob});
@@ -89,10 +90,16 @@ class DraftTree {
             Node node = std::move(*best);
             frontier_.erase(best);
             const auto [token, own] = node.children[0];
-            tokens_.push_back(token), confidences_.push_back(node.confidence), parents_.push_back(node.parent);
+            tokens_.push_back(token), confidences_.push_back(node.confidence),
+                parents_.push_back(node.parent);
             if (node.children.size() > 1 && 0 < own && own < node.rest)
-                push({0, node.parent, 0, {node.children.begin() + 1, node.children.end()}, node.path,
-                      node.rest - own, node.prob + node.cost});
+                push({0,
+                      node.parent,
+                      0,
+                      {node.children.begin() + 1, node.children.end()},
+                      node.path,
+                      node.rest - own,
+                      node.prob + node.cost});
             if (std::ranges::count(final_tokens_, token)) continue;
             path = std::move(node.path), prob = -node.cost, --room;
             path.push_back(token);
@@ -121,8 +128,8 @@ inline void soften(std::span<float> scores, float temperature) {
 // A head that gives logits has them softened at `temperature`.
 inline std::vector<GrownDraft> draft(const Program& program, const std::vector<Row*>& rows,
                                      const std::vector<DraftPlan>& plans,
-                                     const std::vector<Acceptance>& acceptances, Size candidates, Size vocabulary,
-                                     float temperature) {
+                                     const std::vector<Acceptance>& acceptances, Size candidates,
+                                     Size vocabulary, float temperature) {
     const Head* head = decoder_head(program);
     require(plans.size() == rows.size(), "each row needs a plan");
     require(0 < candidates && candidates <= 1024, "the number of candidates is out of range");
@@ -142,7 +149,8 @@ inline std::vector<GrownDraft> draft(const Program& program, const std::vector<R
         for (DraftTree* tree : growing) {
             tree->feed(program, batch);
             const Size at = std::ssize(batch.reads) * candidates;
-            batch.reads.push_back({std::ssize(batch.tokens) - 1, tree->row, {}, {}, {}, &ids[at], &scores[at]});
+            batch.reads.push_back(
+                {std::ssize(batch.tokens) - 1, tree->row, {}, {}, {}, &ids[at], &scores[at]});
         }
         run_decoder(program, batch, threads);
         std::vector<double> totals(acceptances.size());

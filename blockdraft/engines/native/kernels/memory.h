@@ -44,9 +44,10 @@ inline void* map_pages(size_t bytes) {
     return start;
 }
 
-// Each request takes and frees megabytes of caches and activations. `malloc` would return those to the system,
-// and then fault them in again page by page, so freed blocks are kept for reuse. A large block is a mapping.
-// Any spare one is resized before a new one is made, so keeping those does not raise the peak of memory.
+// Each request takes and frees megabytes of caches and activations. `malloc` would return those to the
+// system, and then fault them in again page by page, so freed blocks are kept for reuse. A large block is a
+// mapping. Any spare one is resized before a new one is made, so keeping those does not raise the peak of
+// memory.
 class Recycler {
   public:
     static void* take(size_t bytes) {
@@ -99,8 +100,9 @@ class Recycler {
     Spare remove(size_t bytes) {
         const std::unique_lock lock(mutex_, std::try_to_lock);
         if (!lock || spare_.empty()) return {};
-        const auto nearest = std::ranges::min_element(
-            spare_, {}, [bytes](Spare spare) { return std::max(spare.bytes, bytes) - std::min(spare.bytes, bytes); });
+        const auto nearest = std::ranges::min_element(spare_, {}, [bytes](Spare spare) {
+            return std::max(spare.bytes, bytes) - std::min(spare.bytes, bytes);
+        });
         const Spare found = *nearest;
         if (bytes <= kLargest && found.bytes != bytes) return {};
         spare_.erase(nearest), kept_ -= found.bytes;

@@ -94,11 +94,13 @@ void define(nb::module_& module) {
                          const Head* head = program.final_head();
                          return head && head->packings && head->packings->screens;
                      })
-        .def_prop_ro("cross_cache_bytes", [](const Program& program) {
-            Size bytes = 0;
-            for (const auto& shape : program.cross_caches) bytes += 8 * shape.heads * shape.head_size;
-            return bytes;
-        })
+        .def_prop_ro("cross_cache_bytes",
+                     [](const Program& program) {
+                         Size bytes = 0;
+                         for (const auto& shape : program.cross_caches)
+                             bytes += 8 * shape.heads * shape.head_size;
+                         return bytes;
+                     })
         .def_ro("weight_counts", &Program::weight_counts);
 }
 

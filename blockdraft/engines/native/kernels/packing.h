@@ -179,10 +179,11 @@ inline void copy_levels(Projection& projection, const Table& weight, Size index)
     std::copy_n(weight.scales + first, count, &projection.scales[first]);
 }
 
-// Finds each column's mean, and its spread, by which a norm scales that input instead. With both taken out of
-// the weights, no column is rounded more coarsely than another. Any values are correct, so it samples rows.
-inline void equalise(Projection& projection, const Table& weight) {
-    const Size width = round_up(weight.columns, kPadding), step = ceil_div(weight.rows, 2048);
+// Returns a size for each column, by which its weights are divided and the projection's norm multiplies. Then
+// no column is rounded much more coarsely than another. Any sizes are correct, so it only samples the rows.
+inline Buffer<float> move_column_sizes(Projection& projection, const Table& weight, Columns columns) {
+    const Size width = round_up(weight.columns, kPadding),
+               step = ceil_div(weight.rows, columns == Columns::balanced ? 256 : 2048);
     const auto count = double(ceil_div(weight.rows, step));
     std::vector<double> means(width), squares(width);
     Buffer<float> row(width);
@@ -191,20 +192,27 @@ inline void equalise(Projection& projection, const Table& weight) {
         for (Size at = 0; at < width; ++at)
             means[at] += row[at] / count, squares[at] += row[at] / count * row[at];
     }
+    if (columns == Columns::balanced) std::ranges::fill(means, 0);
     projection.means.assign(means.begin(), means.end());
-    projection.norm = {Norm::affine, Buffer<float>(width), Buffer<float>(width)};
-    for (Size at = 0; at < width; ++at)
-        projection.norm.weight[at] =
-            float(std::sqrt(std::min(1e30, std::max(1e-30, squares[at] - means[at] * means[at]))));
+    Norm& norm = projection.norm;
+    if (norm.kind == Norm::none) norm = {Norm::affine, Buffer<float>(width, 1), Buffer<float>(width)};
+    Buffer<float> sizes(width);
+    for (Size at = 0; at < width; ++at) {
+        const double variance = std::min(1e30, std::max(1e-30, squares[at] - means[at] * means[at]));
+        sizes[at] = float(std::pow(variance, columns == Columns::balanced ? 0.25 : 0.5));
+        norm.weight[at] *= sizes[at], norm.bias[at] *= sizes[at];
+    }
+    return sizes;
 }
 
-// Packs in the projection's format. Unless it `equalises`, a format of 16 bits must hold the weights exactly.
-inline void pack(Projection& projection, const Table& weight, bool equalises, Arena& arena, Threads threads) {
+// Packs in the projection's format. A format of 16 bits must hold unchanged weights exactly.
+inline void pack(Projection& projection, const Table& weight, Columns columns, Arena& arena,
+                 Threads threads) {
     const Format format = projection.format;
     const Size panels = ceil_div(weight.rows, kPanel), padded = round_up(weight.rows, kPadding),
                width = round_up(weight.columns, kPadding);
-    const bool is_screen = equalises && format != Format::int4;
-    if (equalises) equalise(projection, weight);
+    const bool is_scaled = columns != Columns::unchanged, is_screen = is_scaled && format != Format::int4;
+    const Buffer<float> sizes = is_scaled ? move_column_sizes(projection, weight, columns) : Buffer<float>();
     projection.panels = arena.take(panels * panel_bytes(projection));
     projection.scales.resize(is_integer(format) ? padded : 0);
     projection.sums.resize(format == Format::int8 ? padded : 0);
@@ -216,9 +224,8 @@ inline void pack(Projection& projection, const Table& weight, bool equalises, Ar
         Buffer<float> row(width), exact(is_screen ? width : 0);
         for (Size output = first; output < first + count; ++output) {
             read_row(weight, output, row.data());
-            for (Size at = 0; equalises && at < width; at += kLanes)
-                store(&row[at],
-                      (load(&row[at]) - load(&projection.means[at])) / load(&projection.norm.weight[at]));
+            for (Size at = 0; is_scaled && at < width; at += kLanes)
+                store(&row[at], (load(&row[at]) - load(&projection.means[at])) / load(&sizes[at]));
             if (is_screen) exact = row;
             float scale = 1;
             if (format == Format::int8) scale = projection.scales[output] = quantise(row.data(), width);

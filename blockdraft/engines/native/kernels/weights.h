@@ -14,6 +14,10 @@ enum class Format : uint8_t { fp32, bf16, fp16, int8, int4 };
 
 constexpr bool is_integer(Format format) { return format >= Format::int8; }
 
+// How much of each column's size moves from the weights to the input before they are rounded: none, half of
+// it on a log scale, or all of it, with the column's mean.
+enum class Columns : uint8_t { unchanged, balanced, equalised };
+
 // A matrix of the bundle. Steps count items.
 struct Table {
     template <class T>
@@ -56,7 +60,7 @@ struct Projection {
     Buffer<float> scales = {};              // In INT8 this is its scale, and in INT4 the sum of its weights.
     Buffer<uint32_t> sums = {};             // This is the sum of its INT8 weights.
     Buffer<float> errors = {}, norms = {};  // See `measure_rounding`.
-    Buffer<float> means = {};  // These have been taken out of each input's weights. See `equalise`.
+    Buffer<float> means = {};  // These have been taken out of each input's weights. See `Columns`.
     std::byte* panels = nullptr;
 };
 
@@ -71,7 +75,7 @@ class HeadPackings {
         bool is_bounded = false;  // No weight or bias is so large that a screen's bound could overflow.
     };
     static constexpr float kMaxNorm = 1e15F;
-    using Pack = void (*)(Projection&, const Table&, bool equalises, Arena&, Threads);
+    using Pack = void (*)(Projection&, const Table&, Columns, Arena&, Threads);
 
     // `unpacked` has the narrowest format that holds the weight exactly.
     HeadPackings(const Table& weight, const Projection& unpacked, Pack pack, Threads threads)
@@ -108,7 +112,8 @@ class HeadPackings {
     std::shared_ptr<const Packed> packed(Kind kind, Threads threads) const {
         auto made = std::make_shared<Packed>(Packed{unpacked_, {}});
         if (kind != full) made->projection.format = kind == coarse ? Format::int8 : Format::fp16;
-        pack_(made->projection, weight, kind != full, made->arena, threads);
+        pack_(made->projection, weight, kind == full ? Columns::unchanged : Columns::equalised, made->arena,
+              threads);
         const auto is_moderate = [](float value) { return -kMaxNorm < value && value < kMaxNorm; };
         const Projection& own = made->projection;
         made->is_bounded = std::ranges::all_of(own.errors, is_moderate) &&

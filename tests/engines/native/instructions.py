@@ -1,6 +1,6 @@
 """Instructions for each weight in the inner loops of the matrix product, counted in a compiler's assembly.
 
-python -m benchmarks.instructions neon_dotprod --compiler aarch64-linux-gnu-g++
+python -m tests.engines.native.instructions neon_dotprod --compiler aarch64-linux-gnu-g++
 
 It runs nothing, so it needs no such processor. A count is not a time.
 """
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import click
 
-KERNELS = Path(__file__).parents[1] / "blockdraft/engines/native/kernels"
+KERNELS = Path(__file__).parents[3] / "blockdraft/engines/native/kernels"
 FORMATS = ("fp32", "bf16", "fp16", "int8")
 
 _FLAGS = "-std=c++20 -O3 -fPIC -ffp-contract=off -fno-schedule-insns -fno-strict-aliasing"  # as in setup.py

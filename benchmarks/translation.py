@@ -1,25 +1,33 @@
-"""What ordinary messages lose in translation into German, and whether every interface gives the same text.
+"""What a translator's default changes beside --raw.
 
-python -m benchmarks.messages BUNDLE examples/messages.jsonl
-
-Each message lists its spans, its amounts, and for each sentence some stems of which a translation has one.
-A sentence without any of its stems is printed, since only a reader can tell a loss from a synonym.
+python -m benchmarks.translation news BUNDLE wmt/newstest2013.en-de.en wmt/newstest2013.en-de.de
+python -m benchmarks.translation messages BUNDLE examples/messages.jsonl
+python -m benchmarks.translation spans BUNDLE examples/interface-strings.txt
 """
 
+import asyncio
 import json
+import random
 import re
 import subprocess
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import click
 import httpx
+from sacrebleu import corpus_chrf
 
 from benchmarks.load import serving
+from benchmarks.workload import read_inputs
 from blockdraft import Generator, Options, Result
+from blockdraft.files.input_file import InputFile
+from blockdraft.files.reader import read_texts
+from blockdraft.text.documents import find_marks
 
 Message = dict[str, Any]
 
@@ -32,6 +40,11 @@ _CURRENCIES = (
     "chf|fran[kc]",
 )
 _LOST_LETTER = re.compile(r"\ufffd|\b(?:ffn|ffentl|nder[nu]|sterreich|rzt|gypt|rger|lter|l\b)")
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
 
 
 def losses(message: Message, result: Result) -> Iterator[tuple[str, object]]:
@@ -101,11 +114,16 @@ def interfaces(bundle: str, http: httpx.Client) -> dict[str, Callable[[list[str]
     }
 
 
-@click.command(help=__doc__)
+@main.command()
 @click.argument("bundle")
 @click.argument("path", type=click.Path(path_type=Path))
 @click.option("--limit", type=int)
-def main(bundle: str, path: Path, limit: int | None) -> None:
+def messages(bundle: str, path: Path, limit: int | None) -> None:
+    """What ordinary messages lose in German, and whether every interface gives the same text.
+
+    Each lists its spans, its amounts, and for each sentence some stems of which a translation has one. A
+    sentence without any of its stems is printed, since only a reader can tell a loss from a synonym.
+    """
     messages = [json.loads(line) for line in path.read_text().splitlines()][:limit]
     texts = [message["text"] for message in messages]
     with Generator.load(bundle) as generator:
@@ -132,6 +150,78 @@ def main(bundle: str, path: Path, limit: int | None) -> None:
             ]
             same = sum(text == result.text for text, result in zip(theirs, results, strict=True))
             click.echo(f"{name}: {same} of {len(texts)} are the library's text.")
+
+
+def seconds_in_turn(generator: Generator, texts: list[str], sides: list[Options]) -> list[list[float]]:
+    """Give each text to each side. The order is random, since the planner learns from the side before."""
+    times: list[list[float]] = [[] for _ in sides]
+    rng = random.Random(0)
+    for text in texts:
+        for side in rng.sample(range(len(sides)), len(sides)):
+            start = time.perf_counter()
+            generator.generate(text, sides[side])
+            times[side].append(time.perf_counter() - start)
+    return times
+
+
+@main.command()
+@click.argument("bundle")
+@click.argument("sources")
+@click.argument("references")
+@click.option("--limit", type=int)
+@click.option("--timed", default=100, help="Time this many lines that the default leaves as they are.")
+@click.option("--threads", type=int)
+def news(
+    bundle: str, sources: str, references: str, limit: int | None, timed: int, threads: int | None
+) -> None:
+    """Quality, warnings and time, on lines that have references."""
+    texts, wanted = read_inputs(sources)[:limit], read_inputs(references)[:limit]
+    with Generator.load(bundle, threads=threads) as generator:
+        raw, default = (generator.generate(texts, Options(raw=each, batch_size=32)) for each in (True, False))
+        for name, results in (("raw", raw), ("default", default)):
+            chrf = corpus_chrf([result.text for result in results], [wanted]).score
+            kinds = Counter(kind for result in results for kind in {*result.warning_kinds})
+            warned = sum(bool(result.warnings) for result in results)
+            click.echo(f"{name}: chrF {chrf:.2f}; {warned} of {len(texts)} lines warn: {dict(kinds)}")
+        same = [text for text, one, other in zip(texts, raw, default, strict=True) if one.text == other.text]
+        click.echo(f"{len(same)} lines have the model's own output.")
+        if timed:
+            plain, checked = seconds_in_turn(generator, same[:timed], [Options(raw=True), Options()])
+            middle = median(one / other for one, other in zip(checked, plain, strict=True))
+            click.echo(
+                f"Their time over raw: {sum(checked) / sum(plain):.3f} in all, {middle:.3f} at the median."
+            )
+
+
+def marked(text: str) -> Counter[str]:
+    return Counter(text[mark.start : mark.end] for mark in find_marks(text))
+
+
+async def count_intact(generator: Generator, texts: list[str]) -> dict[str, int]:
+    plain = await generator.agenerate(texts, Options(raw=True))
+    with await generator.prepare(texts) as submission:
+        results = {index: last.result for index, last in submission.chunks()}
+    return {
+        "inputs": len(texts),
+        "intact with --raw": sum(
+            marked(text) == marked(each.text) for text, each in zip(texts, plain, strict=True)
+        ),
+        "intact": sum(marked(text) == marked(results[index].text) for index, text in enumerate(texts)),
+        "decoded again": sum(
+            any(len(decoding.requests) > 1 for decoding in answer.decodings) for answer in submission.answers
+        ),
+        "with a warning": sum(bool(result.warnings) for result in results.values()),
+    }
+
+
+@main.command()
+@click.argument("bundle")
+@click.argument("path")
+def spans(bundle: str, path: str) -> None:
+    """How often protection keeps every span, needs another attempt, or falls back."""
+    with Generator.load(bundle) as generator:
+        for name, count in asyncio.run(count_intact(generator, read_texts(InputFile(path), None))).items():
+            click.echo(f"{name}: {count}")
 
 
 if __name__ == "__main__":
