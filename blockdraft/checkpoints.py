@@ -11,7 +11,6 @@ from pathlib import Path
 
 import platformdirs
 import xxhash
-from filelock import FileLock
 
 from blockdraft.bundle.contract import FORMAT_VERSION
 from blockdraft.bundle.folder import Bundle
@@ -50,6 +49,8 @@ def find_bundle(model: str | Path, *, task: str | None, prefix: str | None, prec
     destination = cache_folder() / f"{Path(name).name}-{key}"
 
     if not Bundle.exists(destination):
+        from filelock import FileLock
+
         try:
             with FileLock(cache_folder() / "locks" / key):
                 if not Bundle.exists(destination):  # or another process exported it while we waited

@@ -1,6 +1,5 @@
 """Optional dependencies, and the command that fixes an installation."""
 
-from importlib import metadata
 from importlib.util import find_spec
 
 from blockdraft.errors import BlockdraftError
@@ -35,4 +34,6 @@ def require_extra(*extras: str) -> None:
 
 
 def _is_installed(package: str) -> bool:
+    from importlib import metadata
+
     return next(iter(metadata.distributions(name=package)), None) is not None

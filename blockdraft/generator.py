@@ -1,6 +1,5 @@
 """The public face of Blockdraft: a model that is loaded, and the ways to ask it for results."""
 
-import asyncio
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -192,6 +191,8 @@ class Generator:
             pairs = with_own_options(texts, self.tasks.checked(options))
             hook = partial(unless_abandoned, on_source)
             return [unless_abandoned(partial(task, *pair, hook)) for pair in pairs]
+
+        import asyncio  # It takes megabytes, which a blocking caller does not need.
 
         is_long = sum(20 + len(str(text)) for text in texts) + len(repr(options)) > LONG_TEXT
         pool = long_text_pool(os.getpid()) if is_long else None

@@ -1,6 +1,5 @@
 """Answers that are being decoded for one caller, who may block, await or stream."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
@@ -71,6 +70,8 @@ class Submission:
 
     async def achunks(self, convert: Callable[[int, Chunk], Part]) -> AsyncIterator[tuple[int, Part]]:
         """Checks, detokenising and `convert` run in a thread, so that the event loop does no text work."""
+        import asyncio
+
         event_loop, reported = asyncio.get_running_loop(), asyncio.Event()
         self._progress.wake = lambda: event_loop.call_soon_threadsafe(reported.set)
 

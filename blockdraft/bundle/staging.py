@@ -14,7 +14,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
-from filelock import FileLock, Timeout
 
 from blockdraft.bundle.folder import MANIFEST, Bundle, checksum
 from blockdraft.bundle.formats import RETIRED_FILE
@@ -81,6 +80,8 @@ class Staging:
 @contextmanager
 def staged(destination: Path) -> Iterator[Staging]:
     """Yield a private folder on the destination's file system. Only `publish` changes the bundle."""
+    from filelock import FileLock, Timeout  # It takes megabytes, which decoding does not need.
+
     destination = destination.resolve()
     # Inside a folder that exists, since it may be a mount point, which a rename cannot cross.
     parent = destination if destination.is_dir() else destination.parent

@@ -1,6 +1,7 @@
 """Choosing a backend, and opening a bundle's graphs on it."""
 
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -238,7 +239,15 @@ def _require_contract(bundle: Bundle, role: Role, precision: str, encoder: Graph
 
 
 def _has_cuda_provider() -> bool:
-    if find_spec("onnxruntime") is None:
+    if (spec := find_spec("onnxruntime")) is None:
+        return False
+    # Importing it takes 14 MB, so the usual CPU build is recognised by its files.
+    libraries = Path(spec.origin or "").parent / "capi"
+    if (
+        "onnxruntime" not in sys.modules
+        and libraries.is_dir()
+        and not any(libraries.glob("*providers_cuda*"))
+    ):
         return False
     import onnxruntime
 

@@ -5,7 +5,6 @@ from enum import Enum
 from typing import NamedTuple
 
 import regex
-from langcodes import tag_distance
 
 from blockdraft.bundle.manifest import Purpose
 from blockdraft.text.detection import MIN_BYTES, WORD, guess, is_detectable
@@ -98,6 +97,8 @@ def _is_wrong_language(source: str, output: str, purpose: Purpose) -> bool:
         return False
     if target is None:
         return is_own and lead > _LEAD_OF_SOURCE_OR_ENGLISH
+    from langcodes import tag_distance
+
     is_similar = tag_distance(target, found.language) <= 25  # This is CLDR's bound for alike languages.
     if found.language == "en" or (is_own and not is_similar):
         return lead > _LEAD_OF_SOURCE_OR_ENGLISH

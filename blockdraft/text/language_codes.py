@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Annotated, NamedTuple
 
-from langcodes import Language
-from langcodes.registry_parser import parse_registry
 from msgspec import Meta
 
 from blockdraft.options import MAX_CODE
@@ -53,10 +51,14 @@ _known = cache(Tag.of)  # It is used only for a model's own codes, so that reque
 
 def _usual_script(language: str) -> str:
     """langcodes remembers all that it parses, so it is given only codes that exist."""
+    from langcodes import Language
+
     return (Language.get(language).maximize().script or "").lower() if language in _names() else ""
 
 
 @cache
 def _names() -> dict[str, str]:
+    from langcodes.registry_parser import parse_registry
+
     entries = (entry for entry in parse_registry() if entry.get("Type") == "language")  # type: ignore[no-untyped-call]
     return {entry["Subtag"]: entry["Description"][0].partition(" (")[0] for entry in entries}

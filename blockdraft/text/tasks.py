@@ -1,7 +1,7 @@
 """What is done with one input: decide what it asks for, cut it into segments, and give each its task."""
 
 import logging
-import secrets
+import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -103,7 +103,7 @@ class TextTasks:
 
     def _context(self, options: Options) -> Context:
         if options.samples:  # Several samples each have a score.
-            seed = secrets.randbits(63) if options.seed is None else options.seed
+            seed = random.SystemRandom().getrandbits(63) if options.seed is None else options.seed
             options = replace(options, seed=seed, logprobs=options.logprobs or options.num_hypotheses > 1)
         tokenizer = self._tokenizer.variant(pretokenized=options.pretokenized)
         return Context(self._runtime, self._prompter, tokenizer, self._view(options), options, OTHER)

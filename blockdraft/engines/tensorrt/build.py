@@ -10,7 +10,6 @@ from itertools import pairwise
 from pathlib import Path
 
 import msgspec
-from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
 from blockdraft.bundle.contract import Tensor
@@ -88,6 +87,8 @@ def build_engines(
     store = open_store(
         opened, backend, precision, None if engine_dir is None else Path(engine_dir), device_index
     )
+    from filelock import FileLock, Timeout
+
     require_extra(backend)
     try:
         store.folder.mkdir(parents=True, exist_ok=True)

@@ -45,9 +45,9 @@ inline void* map_pages(size_t bytes) {
 }
 
 // Each request takes and frees megabytes of caches and activations. `malloc` would return those to the
-// system, and then fault them in again page by page, so freed blocks are kept for reuse. A large block is a
-// mapping. Any spare one is resized before a new one is made, so keeping those does not raise the peak of
-// memory.
+// system, and then fault them in again page by page, so freed blocks are kept for reuse. That does not raise
+// the peak of memory: a large block is a mapping, which is resized to fit, and small ones are freed if none
+// fits.
 class Recycler {
   public:
     static void* take(size_t bytes) {
@@ -104,7 +104,8 @@ class Recycler {
             return std::max(spare.bytes, bytes) - std::min(spare.bytes, bytes);
         });
         const Spare found = *nearest;
-        if (bytes <= kLargest && found.bytes != bytes) return {};
+        if (bytes <= kLargest && found.bytes != bytes)
+            return keep_at_most(kept_ - std::min(kept_, bytes)), Spare{};
         spare_.erase(nearest), kept_ -= found.bytes;
         return found;
     }
@@ -113,8 +114,12 @@ class Recycler {
         const std::unique_lock lock(mutex_, std::try_to_lock);
         if (!lock) return release(spare);
         spare_.insert(spare_.begin(), spare);
-        for (kept_ += spare.bytes; kept_ > limit_; spare_.pop_back())
-            kept_ -= spare_.back().bytes, release(spare_.back());
+        kept_ += spare.bytes;
+        keep_at_most(limit_);
+    }
+
+    void keep_at_most(size_t bytes) {
+        for (; kept_ > bytes; spare_.pop_back()) kept_ -= spare_.back().bytes, release(spare_.back());
     }
 
     const size_t limit_;
