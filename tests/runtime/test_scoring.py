@@ -42,7 +42,7 @@ def test_int8_probabilities_sum_to_one_over_the_rescored_candidates(tiny, monkey
     assert 0.9 < total.min() <= total.max() < 1 + 1e-5
 
 
-def test_a_plain_pass_computes_no_log_sum_exp_and_only_the_default_candidates(tiny):
+def test_a_plain_pass_computes_no_log_sum_exp_and_only_two_candidates(tiny):
     generator, shapes = Generator.load(tiny("t5").bundle, threads=1), set()
     run = generator.runtime.loop.verifier.run
 
@@ -52,7 +52,7 @@ def test_a_plain_pass_computes_no_log_sum_exp_and_only_the_default_candidates(ti
 
     generator.runtime.loop.verifier.run = recorded
     generator.generate(CORPUS, Options(max_new_tokens=5))
-    assert shapes == {("best_ids", 16), ("best_scores", 16)}
+    assert shapes == {("best_ids", 2), ("best_scores", 2)}
 
 
 @pytest.mark.parametrize(

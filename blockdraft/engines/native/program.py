@@ -72,6 +72,7 @@ class NativeGraph:
                 raise ClosedError("The model was closed while its weights were being packed.")
             getattr(program, operation.kind)(**self._arguments(program, operation, bits))
         self._weights.require_unchanged()
+        program.trim()
         return program
 
     def _arguments(self, program: "Kernels", operation: Operation, bits: int | None) -> dict[str, object]:

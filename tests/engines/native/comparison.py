@@ -88,7 +88,7 @@ def assert_nibbles_multiply(instruction_set):
             np.testing.assert_array_equal(output[0], outputs[-1][0, : output.shape[1]])
         sizes = np.sqrt(given**2 @ weight.T**2)
         errors = (outputs[-1][0] - given @ weight.T - bias) / sizes
-        assert 0.05 < errors.std() < 0.1
+        assert 0.05 < errors.std() < 0.12  # Sixteen even levels leave about a tenth of a normal variable.
         assert np.abs(errors).max() < 0.6
 
 

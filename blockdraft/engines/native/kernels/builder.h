@@ -6,6 +6,10 @@
 
 #include "arrays.h"
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace blockdraft {
 
 using Weights = std::optional<Vector<float>>;
@@ -132,6 +136,14 @@ class Program {
 
     // Tokens with this id see their whole block.
     void masks(Size token) { mask_token = token; }
+
+    // Call this after the last operation. It gives back the memory that reading and packing the weights took.
+    void trim() {
+        arena_.trim();
+#ifdef __GLIBC__
+        malloc_trim(0);
+#endif
+    }
 
     const Head* final_head() const {
         return steps.empty() ? nullptr : std::get_if<Head>(&steps.back().operation);

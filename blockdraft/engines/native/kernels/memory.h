@@ -166,6 +166,7 @@ class Arena {
             return block->data();
         }
         if (bytes > end_ - next_) {
+            trim();
             const Size size = round_up(bytes, kRegion);
             void* region = map_pages(size);
             regions_.emplace_back(region, [size](void* start) { munmap(start, size); });
@@ -176,7 +177,14 @@ class Arena {
         return next_ - bytes;
     }
 
+    // Gives back the unused part of the last huge page.
+    void trim() {
+        const Size unused = (end_ - next_) / kPage * kPage;
+        if (unused) madvise(end_ - unused, unused, MADV_DONTNEED);
+    }
+
   private:
+    static constexpr Size kPage = 64 << 10;  // This is a multiple of any system's small page.
     static constexpr Size kRegion = Size{128} << 20;
     std::vector<std::shared_ptr<void>> regions_;
     std::byte *next_ = nullptr, *end_ = nullptr;

@@ -86,6 +86,7 @@ void define(nb::module_& module) {
         .def("pointer", &Program::pointer, "layer"_a, "shortlist"_a, "slots"_a, "follow_bonus"_a,
              "max_token"_a)
         .def("masks", &Program::masks, "token"_a)
+        .def("trim", &Program::trim)
         .def("encode", encode)
         .def("decode", decode)
         .def("draft", draft)

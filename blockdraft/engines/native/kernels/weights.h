@@ -114,6 +114,7 @@ class HeadPackings {
         if (kind != full) made->projection.format = kind == coarse ? Format::int8 : Format::fp16;
         pack_(made->projection, weight, kind == full ? Columns::unchanged : Columns::equalised, made->arena,
               threads);
+        made->arena.trim();
         const auto is_moderate = [](float value) { return -kMaxNorm < value && value < kMaxNorm; };
         const Projection& own = made->projection;
         made->is_bounded = std::ranges::all_of(own.errors, is_moderate) &&
