@@ -36,16 +36,14 @@ def cancellation(rng, weight, states):
 
 
 def worst_rounding(rng, weight, states):
-    """Each state has a best row whose weights all round against it, and rivals whose weights round for it."""
-    states[:] = np.sign(states)
-    weight[:] = np.sign(weight)
-    weight[1::3] = -weight[: len(weight[1::3]) * 3 : 3]  # The rows that are sampled have even columns.
+    """Each state's best row needs the whole bound: its weights all round down, and its rivals' are exact."""
+    states[:], weight[:], width = np.sign(states), np.sign(weight), weight.shape[1]
+    weight[3::6] = -weight[::6]  # Every third row is sampled, so each column has mean 0 and size 1.
     for index, state in enumerate(states):
-        rows = 3 * np.arange(5 * index, 5 * index + 5) + 2  # None of these is sampled.
-        weight[rows] = state * 1.51
-        weight[rows[0]] = state * 1.49
-        weight[rows[0], 1] = state[1] * 30
-        weight[rows, 0] = state[0] * rng.choice([64, 127])
+        rows = 3 * np.arange(12 * index, 12 * index + 12) + 1
+        weight[rows] = state * np.where(np.arange(width) < 0.45 * width, 2, 1)
+        weight[rows[0]] = state * 1.499
+        weight[rows, 0] = state[0] * rng.choice([64, 127])  # With the largest level here, a step is 1.
 
 
 def tiny(rng, weight, states):
