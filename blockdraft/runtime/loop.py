@@ -75,7 +75,8 @@ class Loop:
         """Fail what is unfinished and free the engines. After a fork, those are the parent's to free."""
         self._closed = True
         self._inbox.put(None)
-        if self.process == os.getpid() and not isinstance(threading.current_thread(), _Thread):
+        # The garbage collector may call this on one of Blockdraft's threads, for which the loop would wait.
+        if self.process == os.getpid() and not threading.current_thread().name.startswith("blockdraft-"):
             self._thread.join()
 
     def _send(self, message: Callable[[], None]) -> None:
