@@ -39,10 +39,11 @@ class Shape(NamedTuple):
 
     def _model(self) -> BartForConditionalGeneration:
         sizes = {"layers": self.layers, "attention_heads": self.width // 64, "ffn_dim": 4 * self.width}
-        halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+        settings = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+        settings["normalize_before"] = False  # CTranslate2's converter reads this.
         torch.manual_seed(0)
         model = BartForConditionalGeneration(
-            BartConfig(vocab_size=self.vocabulary, d_model=self.width, max_position_embeddings=512, **halves)
+            BartConfig(vocab_size=self.vocabulary, d_model=self.width, max_position_embeddings=512, **settings)
         )
         model.generation_config = GenerationConfig(
             decoder_start_token_id=2,
