@@ -160,9 +160,10 @@ inline void head(const Head& op, const Batch& batch, const Matrix& input, Thread
         return read.logits || (read.log_sum_exp && op.projection.format != Format::fp32);
     };
     const bool runs_full = std::ranges::any_of(reads, needs_full);
-    const auto others = std::ranges::partition(
-        reads, [&](const Read& read) { return !needs_full(read) && (read.log_sum_exp || !runs_full); });
-    const std::span screened(reads.begin(), others.begin());
+    const auto others = std::partition(reads.begin(), reads.end(), [&](const Read& read) {
+        return !needs_full(read) && (read.log_sum_exp || !runs_full);
+    });
+    const std::span screened(reads.begin(), others);
     const Size answered = screened.empty() ? 0 : screen(op, batch.candidates, screened, input, threads);
     if (answered == std::ssize(reads)) return;
     const auto full = op.packings->get(HeadPackings::full, threads);
