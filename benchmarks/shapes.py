@@ -43,7 +43,9 @@ class Shape(NamedTuple):
         settings["normalize_before"] = False  # CTranslate2's converter reads this.
         torch.manual_seed(0)
         model = BartForConditionalGeneration(
-            BartConfig(vocab_size=self.vocabulary, d_model=self.width, max_position_embeddings=512, **settings)
+            BartConfig(
+                vocab_size=self.vocabulary, d_model=self.width, max_position_embeddings=512, **settings
+            )
         )
         model.generation_config = GenerationConfig(
             decoder_start_token_id=2,
