@@ -18,10 +18,8 @@ _INT4_TOKEN = 1.5  # It takes so many times as long as an INT8 weight to multipl
 
 def roofline(decoder: NativeGraph) -> Roofline:
     in_16_bits, in_int8 = _TOKEN_COSTS[decoder.instruction_set]
-    floats, weight_bytes = (
-        decoder.weight_count - decoder.integer_count,
-        decoder.weight_bytes / decoder.weight_count,
-    )
+    floats = decoder.weight_count - decoder.integer_count
+    weight_bytes = decoder.weight_bytes / decoder.weight_count
     token = (decoder.integer_count * in_int8 + floats * 2 * in_16_bits) / decoder.weight_bytes
     return Roofline(0.02, token, 0.35, row=0.08 / weight_bytes, drafter_run=0.04 / weight_bytes)
 

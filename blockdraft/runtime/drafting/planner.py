@@ -9,7 +9,7 @@ from blockdraft.engines.base import Capabilities
 from blockdraft.engines.rows import Tree
 from blockdraft.runtime.drafting.base import Proposer
 from blockdraft.runtime.drafting.budgets import AdaptiveBudget, Budget, FixedBudget, PlannerStats
-from blockdraft.runtime.drafting.prices import CostModel, Prices
+from blockdraft.runtime.drafting.prices import CostModel
 from blockdraft.runtime.search.sequence import Sequence
 
 
@@ -54,7 +54,7 @@ class Planner:
     def _assign_budgets(self, batch: Mapping[Sequence, list[Proposer]]) -> dict[Sequence, Budget]:
         private, budget_of = [], dict[Sequence, Budget]()
         source_tokens = sum(sequence.row.source.length for sequence in batch)
-        prices = Prices(*self.costs.prices(len(batch))[:3], len(batch), source_tokens)
+        prices = self.costs.prices(len(batch))._replace(rows=len(batch), source_tokens=source_tokens)
         self._stats.rows = len(batch)
         fixed = FixedBudget(self._stats, prices, self._branching)
         shared = AdaptiveBudget(
