@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from blockdraft import Generator, Options
 from blockdraft.export import export_bundle
 from blockdraft.text.streaming import SpanSplitter, StreamDecoder
+from tests.calls import submitted
 from tests.tiny import CORPUS, save_checkpoint
 from tests.tiny_fairseq import save_translator
 
@@ -59,7 +60,12 @@ def test_streaming_decodes_each_token_a_bounded_number_of_times(tmp_path):
     generator, decoded = Generator(export_bundle(checkpoint, tmp_path / "bundle"), threads=1), []
     join = generator.tokenizer._join
     generator.tokenizer._join = lambda ids: decoded.append(len(ids)) or join(ids)
-    chunks = list(generator.stream(CORPUS[0], Options(drafter="none", max_new_tokens=800)))
+    call, chunks = submitted(generator, CORPUS[:1], Options(drafter="none", max_new_tokens=800)), []
+    # A reader that falls behind gets fewer, longer chunks, so the loop itself takes one before each pass.
+    generator.runtime.loop.on_step = lambda rows: chunks.append(call.answers[0].next_chunk())
+    with call:
+        [(_, last)] = call.chunks()
+    chunks = [*filter(None, chunks), last]
     assert len(chunks) > 400
     assert "".join(chunk.text for chunk in chunks) == chunks[-1].result.text
     assert sum(decoded) < 40 * 800  # decoding all the ids for each chunk would take 400 times 800
