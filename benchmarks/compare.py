@@ -6,6 +6,7 @@ Each --options adds a side, such as '{"block_size": 8, "beta": 3, "tau": 1}'.
 """
 
 import json
+from contextlib import ExitStack
 from dataclasses import replace
 
 import click
@@ -57,10 +58,10 @@ def main(
     transformers: bool,
 ) -> None:
     texts, options = read_inputs(inputs)[:limit], Options(raw=True, truncate=True, batch_size=batch_size)
-    with load_on(device, model, threads, task, precision) as generator:
+    with load_on(device, model, threads, task, precision) as generator, ExitStack() as stack:
         loaded = load_origin(generator.bundle)
         sides: dict[str, Decoder] = {
-            BASELINE: CTranslate2(loaded, generator, options),
+            BASELINE: CTranslate2(stack, loaded, generator, options),
             PLAIN: Blockdraft(generator, replace(options, drafter="none")),
             "Blockdraft": Blockdraft(generator, options),
         }

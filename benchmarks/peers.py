@@ -21,7 +21,7 @@ from blockdraft.export.readers.checkpoint import Checkpoint
 ROOT = Path(__file__).parents[1]
 
 # It uses only the public interface, which every revision has.
-_WORKER = """
+_BLOCKDRAFT = """
 import json, sys
 from blockdraft import Generator, Options
 bundle, precision, options = json.loads(sys.argv[1])
@@ -33,6 +33,15 @@ for line in sys.stdin:
     assert not any(row.error for row in results), results
     rows = [[row.text, row.token_ids, row.generated_tokens, row.verifier_passes] for row in results]
     print(json.dumps(rows), flush=True)
+"""
+_CTRANSLATE2 = """
+import json, sys
+sys.modules.update(torch=None, transformers=None)
+import ctranslate2
+translator = ctranslate2.Translator(**json.loads(sys.argv[1]))
+for line in sys.stdin:
+    results = translator.translate_batch(**json.loads(line))
+    print(json.dumps([result.hypotheses[0] for result in results]), flush=True)
 """
 _DTYPES = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
 
@@ -63,21 +72,30 @@ class Blockdraft:
         ]
 
 
+class _Worker:
+    """A script in a process of its own, which answers lines of JSON and ends with the stack."""
+
+    def __init__(self, stack: ExitStack, script: str, settings: object, folder: Path = ROOT) -> None:
+        command, pipe = [sys.executable, "-c", script, json.dumps(settings)], subprocess.PIPE
+        self._process = stack.enter_context(
+            subprocess.Popen(command, cwd=folder, stdin=pipe, stdout=pipe, text=True)
+        )
+
+    def ask(self, question: object) -> list:
+        print(json.dumps(question), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+
 class Process:
-    """Blockdraft's code in a folder, run by a process of its own, which ends with the stack."""
+    """Blockdraft's code in a folder, run by a process of its own."""
 
     def __init__(
         self, stack: ExitStack, code: Path, bundle: Path, precision: str, options: dict[str, object]
     ) -> None:
-        command = [sys.executable, "-c", _WORKER, json.dumps([str(bundle.resolve()), precision, options])]
-        pipe = subprocess.PIPE
-        self._process = stack.enter_context(
-            subprocess.Popen(command, cwd=code, stdin=pipe, stdout=pipe, text=True)
-        )
+        self._worker = _Worker(stack, _BLOCKDRAFT, [str(bundle.resolve()), precision, options], code)
 
     def __call__(self, texts: list[str]) -> list[Output]:
-        print(json.dumps(texts), file=self._process.stdin, flush=True)
-        return [Output(*row) for row in json.loads(self._process.stdout.readline())]
+        return [Output(*row) for row in self._worker.ask(texts)]
 
 
 def installed(stack: ExitStack, revision: str) -> Path:
@@ -127,14 +145,17 @@ def converted(checkpoint: Checkpoint, like: Generator) -> Path:
 
 
 class CTranslate2:
-    def __init__(self, checkpoint: Checkpoint, like: Generator, options: Options) -> None:
+    """It has a process of its own, since a translator is much slower in one that has run another before."""
+
+    def __init__(self, stack: ExitStack, checkpoint: Checkpoint, like: Generator, options: Options) -> None:
         manifest = like.bundle.manifest
-        self._translator = ctranslate2.Translator(
-            str(converted(checkpoint, like)),
-            "cuda" if like.runtime.backend.gpu else "cpu",
-            compute_type=_DTYPES[like.precision],
-            intra_threads=like.threads,
-        )
+        translator = {
+            "model_path": str(converted(checkpoint, like)),
+            "device": "cuda" if like.runtime.backend.gpu else "cpu",
+            "compute_type": _DTYPES[like.precision],
+            "intra_threads": like.threads,
+        }
+        self._worker = _Worker(stack, _CTRANSLATE2, translator)
         self._reference = Reference(checkpoint, manifest, options)
         self._tokenizer = checkpoint.tokenizer
         self._rules, self._batch_size = manifest.rules, options.batch_size
@@ -144,8 +165,8 @@ class CTranslate2:
     def __call__(self, texts: list[str]) -> list[Output]:
         tokenizer = self._tokenizer
         sources = [tokenizer.convert_ids_to_tokens(self._reference.tokenise(text)) for text in texts]
-        results = self._translator.translate_batch(sources, **self._settings(self._rules, len(texts)))
-        rows = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
+        outputs = self._worker.ask({"source": sources, **self._settings(self._rules, len(texts))})
+        rows = [tokenizer.convert_tokens_to_ids(pieces) for pieces in outputs]
         return [Output(tokenizer.decode(ids, skip_special_tokens=True), ids) for ids in rows]
 
     def _settings(self, rules: Rules, rows: int) -> dict[str, object]:

@@ -87,19 +87,19 @@ def make_bundle(name: str, folder: Path, blockdraft: Callable[..., object]) -> N
 
 
 def measure(workload: Workload, bundle: Path, precision: str, earlier: Path | None) -> list[str]:
-    """Return a row of the table. Each of Blockdraft's sides has a process, and so a planner, of its own."""
+    """Return a row of the table. Each side has a fresh process, so no row or side affects another."""
     count, (ours, theirs) = workload.count, workload.batches
     texts = read_inputs(workload.inputs)[:count] if workload.inputs else SHAPES[workload.bundle].inputs(count)
-    if (
-        ours > 1
-    ):  # Sides take turns on parts of a file. Sorted first, it gives each the batches it would make.
+    # Sides take turns on parts of a file. Sorted first, it gives each the batches that it would make.
+    if ours > 1:
         texts.sort(key=len)
     settings = {"truncate": True, "batch_size": ours, "num_beams": workload.beams}
-    with load_on("cpu", str(bundle), None, precision=precision) as generator:
-        options = replace(generator.tasks.checked(Options(raw=True, **settings)), batch_size=theirs)
-        sides: dict[str, Decoder] = {"peer": CTranslate2(load_origin(generator.bundle), generator, options)}
     plain, default = settings | {"drafter": "none"}, "drafted" if workload.drafts else "plain"
     with ExitStack() as stack:
+        with load_on("cpu", str(bundle), None, precision=precision) as generator:
+            options = replace(generator.tasks.checked(Options(raw=True, **settings)), batch_size=theirs)
+            peer = CTranslate2(stack, load_origin(generator.bundle), generator, options)
+        sides: dict[str, Decoder] = {"peer": peer}
         sides["plain"] = Process(stack, ROOT, bundle, precision, plain)
         if workload.drafts:
             sides["drafted"] = Process(stack, ROOT, bundle, precision, settings)
