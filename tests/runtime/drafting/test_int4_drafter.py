@@ -160,6 +160,26 @@ def test_closing_ends_the_packer_without_finishing_its_work(held_packer):
     assert "blockdraft-packer" not in [thread.name for thread in threading.enumerate()]
 
 
+def test_closing_on_the_packers_own_thread_does_not_deadlock(tiny, monkeypatch):
+    """The garbage collector may close a generator on any thread, and the loop waits for this one."""
+    monkeypatch.setattr("blockdraft.engines.native.costs._RUN_OVERHEAD_BYTES", 0)
+    monkeypatch.setattr("blockdraft.engines.native.int4._PACKED_AT_ONCE", 0)
+    generator = Generator.load(tiny("t5").bundle, threads=1)
+    build, decoded, closed = NativeGraph._build, threading.Event(), threading.Event()
+
+    def close_and_build(*arguments):
+        decoded.wait(60)
+        generator.close()
+        closed.set()
+        return build(*arguments)
+
+    monkeypatch.setattr(NativeGraph, "_build", close_and_build)
+    generator.generate(CORPUS[0], Options(**LENGTH))
+    decoded.set()
+    assert closed.wait(60)
+    eventually(lambda: "blockdraft-packer" not in [thread.name for thread in threading.enumerate()])
+
+
 def test_a_process_that_is_forked_during_packing_packs_for_itself(held_packer):
     generator, decoder, _ = held_packer
     if not (child := os.fork()):
