@@ -97,7 +97,8 @@ def serve_replicas(
 
 def _reload(handle: Any) -> list[str]:
     """Reload every replica, and return each thing that any of them says, once."""
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)  # A handle reports its first use.
+    # A handle reports its first use, and warns of busy replicas. Neither matters to a broadcast.
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     lines: list[str] = []
     for said in handle.broadcast("reload").results(return_exceptions=True):
         has_failed = isinstance(said, BaseException)
