@@ -44,7 +44,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # A stamp for each set of extras that has been installed.
-.venv/.user: EXTRAS := cpu,export,serve
+.venv/.user: EXTRAS := cpu,export,serve,speech
 .venv/.dev: EXTRAS := dev
 .venv/.dev: PIP_FLAGS := --no-compile
 .venv/.user .venv/.dev: pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/*) | $(BIN)/pip

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 from blockdraft.errors import BlockdraftError
 from blockdraft.options import Options
-from blockdraft.results import Chunk, Result
+from blockdraft.results import Chunk, Result, Transcript
 
 if TYPE_CHECKING:
     from blockdraft.generator import Generator
 
-__all__ = ["BlockdraftError", "Chunk", "Generator", "Options", "Result"]
+__all__ = ["BlockdraftError", "Chunk", "Generator", "Options", "Result", "Transcript"]
 
 
 def __getattr__(name: str) -> Any:

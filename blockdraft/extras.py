@@ -9,6 +9,7 @@ _MODULES = {
     "fairseq": ("sacremoses", "subword_nmt"),
     "export": ("onnx", "torch", "transformers", "safetensors", "sacrebleu", "rouge_score", "matplotlib"),
     "serve": ("fastapi", "uvicorn", "prometheus_client"),
+    "speech": ("av",),
     "ray": ("ray",),
     "tensorrt": ("onnx",),
     "tensorrt-rtx": ("onnx",),

@@ -15,8 +15,10 @@ from blockdraft.engines.backends import open_backend, require_backend
 from blockdraft.engines.budget import ThreadBudget
 from blockdraft.errors import BlockdraftError, InputError, Spelling, as_flag
 from blockdraft.options import Options
-from blockdraft.results import Chunk, Result
+from blockdraft.results import Chunk, Result, Transcript, TranscriptChunk
 from blockdraft.runtime.core import Runtime
+from blockdraft.speech.audio import Audio
+from blockdraft.speech.tasks import SpeechTasks
 from blockdraft.submission import Submission
 from blockdraft.text.answer import Answer
 from blockdraft.text.documents import Reader
@@ -55,6 +57,7 @@ class Generator:
         self.runtime = Runtime(opened, MatchKeys(self.tokenizer), self.tokenizer.pad, budget)
         self.prompter = Prompter(self.runtime, self.tokenizer)
         self.tasks = TextTasks(self.runtime, self.tokenizer, self.prompter)
+        self.speech = SpeechTasks(self.runtime, self.tokenizer, self.prompter)
 
     @classmethod
     def load(
@@ -113,6 +116,27 @@ class Generator:
         """Read the pairs a window at a time, and yield the results of `score`."""
         pairs = paired(_listed(sources), _listed(targets))
         return self._generate(pairs, self.tasks.checked(for_scoring(options)), self.tasks.from_pair)
+
+    def transcribe(self, audio: Audio | Iterable[Audio], options: Options | None = None) -> list[Transcript]:
+        """Return a transcript of each file, or array at 16 kHz. One that fails affects no other."""
+        results = {
+            index: chunk.result for index, chunk in self.transcribe_iter(audio, options) if chunk.result
+        }
+        return [results[index] for index in range(len(results))]
+
+    def transcribe_iter(
+        self, audio: Audio | Iterable[Audio], options: Options | None = None, *, live: bool = False
+    ) -> Iterator[tuple[int, TranscriptChunk]]:
+        """Yield segments as they become final, with their recording's index. If `live`, tentative too."""
+        return self.speech.submission(audio, options, live=live).chunks()
+
+    async def atranscribe(
+        self, audio: Audio | Iterable[Audio], options: Options | None = None
+    ) -> list[Transcript]:
+        """This is `transcribe` for an event loop. Cancelling it frees its rows."""
+        chunks = self.speech.submission(audio, options).achunks()
+        results = {index: chunk.result async for index, chunk in chunks if chunk.result}
+        return [results[index] for index in range(len(results))]
 
     async def agenerate(self, texts: str | Iterable[str], options: Options | None = None) -> list[Result]:
         """This is `generate` for an event loop. Cancelling it frees its rows."""

@@ -16,8 +16,16 @@ MAX_CHARACTERS = 200_000  # One input has a limit, since tokenising takes time a
 MAX_CODE = 60  # This and the limits below count characters.
 MAX_PREFIX = 4000
 
+# Only models of speech take the first of these, and only models of text the second.
+SPEECH_OPTIONS = ("language", "translate", "prompt", "word_timestamps")
+TEXT_OPTIONS = (
+    *("source_lang", "target_lang", "task", "prefix", "protect", "truncate", "split_sentences"),
+    *("pretokenized", "target_prefix", "num_hypotheses", "logprobs", "top_logprobs"),
+)
+
 _MAX_WORD = 200
 _TEXT_LIMITS = {"prefix": MAX_PREFIX, "source_lang": MAX_CODE, "target_lang": MAX_CODE}
+_TEXT_LIMITS |= {"language": MAX_CODE, "prompt": MAX_PREFIX}
 
 _SET_BY_PRESET = ("beta", "tau", "block_size", "drafter")
 _BEAM_SETTINGS = ("length_penalty", "early_stopping")
@@ -104,7 +112,7 @@ class DecodingOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Options(DecodingOptions):
-    """Each field is the flag of the same name, which `blockdraft generate --help` describes.
+    """Each field is the flag of the same name, which the help of `generate` or `transcribe` describes.
 
     `None` leaves a choice to the checkpoint, or for `block_size`, to the drafter. It turns `protect` and
     `split_sentences` on for a translator, unless `raw` is set.
@@ -126,6 +134,10 @@ class Options(DecodingOptions):
     no_repeat_ngram_size: int | None = _count(None, 0)
     repetition_penalty: float | None = _real(None, 0.01, 100)
     bad_word: str | Sequence[str] = ()
+    language: str | None = None
+    translate: bool = False
+    prompt: str | None = None
+    word_timestamps: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bad_word", _texts("bad_word", self.bad_word))
@@ -167,6 +179,12 @@ def overridden(defaults: Options, given: dict[str, Any]) -> Options:
     if given.get("temperature") == 0:  # Clients send cutoffs even when they ask for greedy decoding.
         given = given | dict.fromkeys(_CUTOFFS)
     return replace(defaults, **{name: getattr(Options, name) for name in reset} | given)
+
+
+def require_unset(options: Options, names: Iterable[str], kind: str) -> None:
+    for name in names:
+        if getattr(options, name) != getattr(Options, name):
+            raise OptionError(Message(f"{{{name}}} is for models of {kind}. Leave it out."))
 
 
 def require_count(name: str, value: object, maximum: int = MAX_COUNT) -> None:

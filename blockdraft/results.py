@@ -72,3 +72,53 @@ class Chunk:
     @property
     def finish_reason(self) -> FinishReason | None:
         return self.result.finish_reason if self.result else None
+
+
+class Word(NamedTuple):
+    start: float  # Times are in seconds from the start of the recording.
+    end: float
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechSegment:
+    start: float
+    end: float
+    text: str
+    token_ids: list[int]  # with its timestamps
+    drafted: list[bool]  # for each of `token_ids`
+    words: list[Word] | None = None  # if asked for
+    # These describe the window in which it was decoded.
+    avg_logprob: float = 0.0
+    no_speech_prob: float = 0.0
+    compression_ratio: float = 0.0
+    temperature: float = 0.0
+
+    def to_row(self) -> dict[str, Any]:
+        row: dict[str, Any] = {"start": self.start, "end": self.end, "text": self.text}
+        return row if self.words is None else row | {"words": [word._asdict() for word in self.words]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcript(Result):
+    """One that has failed keeps the segments from before the failure."""
+
+    language: str | None = None  # This is what was spoken, or None if nothing was and none was given.
+    duration: float = 0.0
+    segments: list[SpeechSegment] = field(default_factory=list)
+
+    def to_row(self) -> dict[str, Any]:
+        """The row that `transcribe --format json` writes."""
+        segments = [segment.to_row() for segment in self.segments]
+        return super().to_row() | {"language": self.language, "duration": self.duration, "segments": segments}
+
+
+@dataclass(frozen=True)
+class TranscriptChunk:
+    """The segments that have become final since the chunk before. The last chunk carries the whole result."""
+
+    segments: list[SpeechSegment]
+    seconds: float  # So much of the recording is done.
+    duration: float | None  # Until the end, this is what the file states.
+    tentative: SpeechSegment | None = None  # This is being decoded, and the next chunk replaces it.
+    result: Transcript | None = None

@@ -3,7 +3,7 @@ import pickle
 import random
 import shutil
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import pytest
@@ -20,6 +20,7 @@ from blockdraft.training import TrainingOptions, train_drafter
 from tests import backends
 from tests.shared import SharedFolders
 from tests.tiny import CORPUS, save_checkpoint
+from tests.tiny_whisper import save_whisper
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -56,7 +57,9 @@ class Exported:
 
     @cached_property
     def model(self):
-        return transformers.AutoModelForSeq2SeqLM.from_pretrained(self.checkpoint).requires_grad_(False)
+        is_speech = transformers.AutoConfig.from_pretrained(self.checkpoint).model_type == "whisper"
+        loader = transformers.AutoModelForSpeechSeq2Seq if is_speech else transformers.AutoModelForSeq2SeqLM
+        return loader.from_pretrained(self.checkpoint).requires_grad_(False)
 
     @cached_property
     def tokenizer(self):
@@ -103,7 +106,8 @@ def tiny(shared):
 
     def get(family, precision="fp32", **settings):
         def make(folder):
-            checkpoint = save_checkpoint(folder / "checkpoint", family, **settings)
+            save = save_whisper if family == "whisper" else partial(save_checkpoint, family=family)
+            checkpoint = save(folder / "checkpoint", **settings)
             export_bundle(checkpoint, folder / "bundle", precision=precision)
 
         return opened(shared(make, family, precision, settings))

@@ -16,6 +16,7 @@ MAX_CANDIDATES = 64  # Every backend can return this many for a token, which cov
 MAX_NAMED = 16  # Every backend can return the logits of this many named tokens at each position.
 
 SOURCE_IDS = "source_ids"
+SOURCE_FEATURES = "source_features"  # [batch, source, 2 * mel bins]: speech has two frames a position
 SOURCE_LENGTHS = "source_lengths"
 ENCODER_STATES = "encoder_states"  # [batch, source, width]
 
@@ -39,13 +40,19 @@ LOG_SUM_EXP = "log_sum_exp"  # [batch, block, 1], before the rules
 HIDDEN_STATES = "hidden_states"  # [batch, block, width], after the final norm
 LOGITS = "logits"  # [batch, block, vocabulary], before the rules
 
+# Only a model of speech has these two. The first is [batch, block, 4]: the start and stop of a range of
+# tokens, and those of a range of timestamps. All other tokens are banned. So is the first range, if the
+# timestamps together are likelier than its best token.
+ALLOWED_RANGES = "allowed_ranges"
+ALIGNMENT = "alignment"  # [batch, block, source]: the mean cross-attention of the heads that follow time
+
 # A drafter's block is a chain, so its positions and its mask follow from CACHE_POSITIONS.
 VERIFIER_STATES = "verifier_states"  # [batch, source, width], unless it has its own encoder
 READS = "reads"  # the indices in the block to predict at, padded with the last
 POINTER_KEYS = "cross_key.pointer"  # shaped like a cross-attention key
 BEST_PROBS = "best_chances"  # shaped like its BEST_IDS
 
-INPUT_AXES = {
+INPUT_AXES: dict[str, tuple[int | str, ...]] = {
     SOURCE_IDS: ("batch", "source"),
     SOURCE_LENGTHS: ("batch",),
     TOKENS: ("batch", "block"),
@@ -54,6 +61,7 @@ INPUT_AXES = {
     ATTENTION_MASK: ("batch", "block", "capacity"),
     BANNED: ("batch", "block", "bans"),
     PENALISED: ("batch", "block", "history"),
+    ALLOWED_RANGES: ("batch", "block", 4),
     TOP_K: ("candidates",),
     NAMED_IDS: ("batch", "block", "named"),
     ALL_LOGITS: ("vocabulary",),
@@ -110,19 +118,23 @@ class Signature(NamedTuple):
 def verifier_signatures(manifest: Manifest) -> tuple[Signature, Signature]:
     """Return the encoder's and the decoder's tensors. `formats.py` adapts them for an older bundle."""
     cross, own = _caches(manifest.model.decoder_layers)
-    encoder = Signature({SOURCE_IDS, SOURCE_LENGTHS}, {ENCODER_STATES, *cross})
+    source = SOURCE_FEATURES if manifest.speech else SOURCE_IDS
+    encoder = Signature({source, SOURCE_LENGTHS}, {ENCODER_STATES, *cross})
     inputs = {TOKENS, CACHE_POSITIONS, POSITION_IDS, ATTENTION_MASK, SOURCE_LENGTHS, *cross, *own}
     inputs |= {BANNED, TOP_K, NAMED_IDS, ALL_LOGITS}
     if manifest.graph_rules.repetition_penalty != 1:
         inputs.add(PENALISED)
     outputs = {BEST_IDS, BEST_SCORES, NAMED_LOGITS, LOG_SUM_EXP, HIDDEN_STATES, LOGITS, *map(updated, own)}
+    if manifest.speech:
+        inputs.add(ALLOWED_RANGES)
+        outputs.add(ALIGNMENT)
     return encoder, Signature(inputs, outputs)
 
 
 def drafter_signatures(kind: str, layers: int) -> tuple[Signature, Signature]:
     cross, own = _caches(layers)
     inputs, outputs = {TOKENS, READS, SOURCE_LENGTHS}, {BEST_IDS, BEST_PROBS}
-    encoder = Signature({SOURCE_IDS, SOURCE_LENGTHS}, cross)
+    encoder = Signature(set(), cross, {SOURCE_IDS, SOURCE_FEATURES, SOURCE_LENGTHS, VERIFIER_STATES})
     if kind == "fairseq":  # no self-attention cache
         return encoder, Signature(inputs | cross, outputs, {SOURCE_IDS})
     if kind != "sibling":

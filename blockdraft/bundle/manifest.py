@@ -106,7 +106,7 @@ class SearchSettings(Struct, frozen=True, kw_only=True):
 class Purpose(Struct, frozen=True):
     """What a model does in one task. A language is an ISO 639 code, or None if it is not fixed or known."""
 
-    kind: Literal["translation", "summarisation", "other"]
+    kind: Literal["translation", "summarisation", "transcription", "other"]
     source_language: str | None = None
     target_language: str | None = None
 
@@ -154,6 +154,25 @@ class Text(Struct, frozen=True, kw_only=True):
     @property
     def starts_with_language(self) -> bool:
         return self.languages is not None and self.languages.target_slot == "start_token"
+
+
+class Speech(Struct, frozen=True, kw_only=True):
+    """What Whisper hears, and the tokens that prompt it. Timestamps follow `no_timestamps` to the end."""
+
+    mel_bins: Count
+    encoder_fingerprint: str  # A sibling with the same one reads this encoder's states.
+    languages: dict[str, TokenId]  # This is empty if the model knows only English, and so is `tasks`.
+    tasks: dict[Literal["transcribe", "translate"], TokenId]
+    default_language: str | None = None  # Fine-tuning may have fixed these two.
+    translates: bool = False
+    previous_text: TokenId
+    no_speech: TokenId
+    no_timestamps: TokenId
+    max_initial_timestamp: Annotated[int, Meta(ge=0)] | None = None
+
+    @property
+    def first_timestamp(self) -> int:
+        return self.no_timestamps + 1
 
 
 class PieceTables(Struct, frozen=True):
@@ -268,7 +287,7 @@ class Calibration(Struct, frozen=True, kw_only=True):
 class Probe(Struct, frozen=True):
     """The checkpoint's best token after each of `decoder_ids`, under no rules, with its log-probability."""
 
-    source_ids: Annotated[list[TokenId], Meta(min_length=1)]
+    source_ids: Annotated[list[TokenId], Meta(min_length=1)]  # For speech, they seed a pattern of features.
     decoder_ids: Annotated[list[TokenId], Meta(min_length=1)]
     best_ids: list[TokenId]
     logprobs: list[float]
@@ -287,6 +306,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     rules: Rules
     search: SearchSettings
     text: Text
+    speech: Speech | UnsetType = UNSET
     precisions: dict[str, Graphs]
     tasks: dict[str, Task] = field(default_factory=dict)
     base_task: Task  # what holds outside any task, and so under a caller's own prefix

@@ -21,7 +21,18 @@ class Weight(Struct, frozen=True):
 
 class Operation(Struct, frozen=True):
     kind: Literal[
-        "lookup", "norm", "linear", "attention", "store", "input", "output", "head", "pointer", "masks"
+        "lookup",
+        "unfold",
+        "norm",
+        "linear",
+        "attention",
+        "store",
+        "input",
+        "output",
+        "head",
+        "timestamps",
+        "pointer",
+        "masks",
     ]
     # An argument that names a value holds the index of the operation that makes it.
     arguments: dict[str, Weight | bool | int | float | str]

@@ -75,6 +75,8 @@ def parse_purpose(given: str) -> Purpose:
 def _purpose_of_model(manifest: Manifest, folder: Path) -> Purpose:
     """Return what the model does with no task and no prefix."""
     family, text = manifest.model.family, manifest.text
+    if manifest.speech:
+        return Purpose("transcription")
     if family == "fairseq" and text.before:  # Of fairseq's models, only BART starts a source with a token.
         family = "bart"
     if family not in ("marian", "m2m_100", "fairseq"):  # The other families are also tuned to summarise.

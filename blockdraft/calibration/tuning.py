@@ -6,6 +6,7 @@ import time
 from blockdraft.bundle.manifest import GPU_INT8, Tuning
 from blockdraft.bundle.staging import Staging
 from blockdraft.calibration.samples import for_seconds
+from blockdraft.engines.rows import Source
 from blockdraft.export.graphs.graph import CACHE, INPUT_PEAK, OUTPUT_PEAK, Numerics
 from blockdraft.export.graphs.writing import Writers
 from blockdraft.export.precision.instrumented import Example, open_instrumented
@@ -51,7 +52,7 @@ def record_peaks(
         "fp16" if precision == "fp16" else "fp32", instrument="ranges"
     )  # FP16 rescales some sites
     with open_instrumented(writers, numerics, staging.folder) as (encoder, decoder):
-        for example in for_seconds(sorted(examples, key=lambda pair: -len(pair[0])), seconds, min_items=2):
+        for example in for_seconds(sorted(examples, key=lambda pair: -pair[0].length), seconds, min_items=2):
             encoded = encoder.run([example], {})
             for name, value in (encoded | decoder.run([example], encoded)).items():
                 if name.endswith((INPUT_PEAK, OUTPUT_PEAK)):
@@ -68,7 +69,9 @@ def overflowing(peaks: Peaks) -> tuple[str, ...]:
 def _small_batch(examples: list[Example]) -> list[Example]:
     chosen: list[Example] = []
     for source, tokens in examples:
-        chosen.append((source[:-1][:_MAX_SOURCE_TOKENS] + source[-1:], tokens[:_MAX_OUTPUT_TOKENS]))
-        if len(chosen) * sum(max(map(len, side)) for side in zip(*chosen, strict=True)) > _SENSITIVITY_TOKENS:
+        ids = source.ids[:-1][:_MAX_SOURCE_TOKENS] + source.ids[-1:]
+        chosen.append((Source.of_ids(ids), tokens[:_MAX_OUTPUT_TOKENS]))
+        width = max(source.length for source, _ in chosen) + max(len(tokens) for _, tokens in chosen)
+        if len(chosen) * width > _SENSITIVITY_TOKENS:
             return chosen[:-1]
     return chosen

@@ -1,5 +1,6 @@
 """Flags that several commands share, gathered into the objects that the library takes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from functools import wraps
 from typing import TYPE_CHECKING, Any, get_args
@@ -10,7 +11,7 @@ from blockdraft.cli.help import Callback, Decorator, Section
 from blockdraft.engines.names import BACKENDS
 from blockdraft.errors import as_flag
 from blockdraft.files.input_file import FORMATS, UNITS, InputFile
-from blockdraft.options import DRAFTERS, MAX_COUNT, MAX_THREADS, Options, overridden
+from blockdraft.options import DRAFTERS, MAX_COUNT, MAX_THREADS, SPEECH_OPTIONS, Options, overridden
 
 if TYPE_CHECKING:
     from blockdraft.generator import Generator
@@ -28,6 +29,12 @@ _HELP = {
         "split_sentences": "Decode each sentence of an input by itself. A translator does so by default.",
         "protect": "Keep placeholders, tags, URLs and emoji unchanged. A translator does so by default.",
         "truncate": "Cut a source that is over the model's limit. Otherwise a summariser reads it in parts.",
+    },
+    Section.SPEECH: {
+        "language": "Take the speech to be in this language, such as de. By default, it is detected.",
+        "translate": "Write English, whatever language is spoken.",
+        "prompt": "Tell the model names and terms that may be spoken, spelt as you want them.",
+        "word_timestamps": "Time each word, and tighten each segment to its words.",
     },
     Section.BEAMS: {
         "num_beams": "Search with N beams, or with the checkpoint's number. By default, decoding is greedy.",
@@ -177,15 +184,18 @@ def input_flag(**settings: Any) -> Decorator:
     return click.option("-i", "--input", "input_path", type=path, metavar="FILE", **settings)
 
 
-def decoding_flags(*, searching: bool = True, **defaults: Any) -> Decorator:
+def decoding_flags(
+    *, searching: bool = True, without: Collection[str] = SPEECH_OPTIONS, **defaults: Any
+) -> Decorator:
     """Give a command the arguments `options` and `load`. One that only scores is not `searching`."""
     names = list(_SECTIONS) if searching else [*_SCORING, *_HELP[Section.MODEL], *_HELP[Section.HARDWARE]]
+    names = [name for name in names if name not in without]
 
     def decorate(command: Callback) -> Callback:
         @wraps(command)
         def gather(**flags: Any) -> None:
             values = {name: flags.pop(name) for name in names}
-            load = Loader({name: values.pop(name) for name in _LOADING})
+            load = Loader({name: values.pop(name, None) for name in _LOADING})
             given = {name: value for name, value in values.items() if value is not None}
             command(options=overridden(Options(**defaults), given), load=load, **flags)
 

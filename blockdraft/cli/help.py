@@ -20,6 +20,7 @@ class Section(Enum):
     """The sections of a command's help, in order. A plain `click.option` is listed in the first."""
 
     COMMON = "Common options"
+    SPEECH = "Speech"
     FILES = "Files"
     LIMITS = "Limits"
     BEAMS = "Beam search and scores"

@@ -13,7 +13,7 @@ from blockdraft.bundle import contract
 from blockdraft.bundle.manifest import Model
 from blockdraft.engines.costs import Roofline
 from blockdraft.engines.drafts import Acceptance, DraftPlan, GrownDraft, SelfDrafter
-from blockdraft.engines.rows import DEFAULT_HEAD, Features, Head, Row, Scores, Tree
+from blockdraft.engines.rows import DEFAULT_HEAD, Features, Head, Ranges, Row, Scores, Tree
 
 UNLIMITED = sys.maxsize
 
@@ -68,9 +68,14 @@ class Engine(ABC):
     def __init__(self, encoder: Graph, decoder: Graph, model: Model) -> None:
         self.encoder, self.decoder, self.model = encoder, decoder, model
 
-    @abstractmethod
     def encode(self, rows: Sequence[Row]) -> list[Features | None]:
         """Give each new row a cache. Return the encoder's states, which are valid until the next call."""
+        new = [row for row in rows if self.encoder not in (row.source.encodings or ())]
+        states = dict(zip(new, self._encode(new), strict=True))
+        for row in rows:
+            if (kept := row.source.encodings) is not None:
+                row.cache, states[row] = kept.setdefault(self.encoder, (row.cache, states.get(row)))
+        return [states[row] for row in rows]
 
     def score(self, trees: Mapping[Row, Tree], head: Head = DEFAULT_HEAD) -> dict[Row, Scores]:
         """Run one pass over a tree for each row. Unless `keep` follows, the next pass overwrites it."""
@@ -141,6 +146,10 @@ class Engine(ABC):
         """Return states that `encode` has just returned, as an array."""
         return np.asarray(states)
 
+    def _encode(self, rows: list[Row]) -> list[Features | None]:
+        """Do the work of `encode`, if each row owns its cache. Otherwise, override `encode`."""
+        raise NotImplementedError
+
     @abstractmethod
     def _move_slots(self, row: Row, moves: dict[int, int]) -> None:
         """Copy self-attention entries to lower slots, in ascending order."""
@@ -160,6 +169,10 @@ class Engine(ABC):
         """Return the rule lists of a pass and room for its outputs, all [rows, width, n]."""
         head = head.covering({tree.head for tree in batch}, self.model.candidates)
         decoder, inputs = self.decoder, self._rule_lists(batch, width)
+        if contract.ALLOWED_RANGES in decoder.inputs:
+            anything = Ranges(0, self.model.target_vocabulary)
+            ranges = [tree.ranges + [anything] * (width - len(tree.ranges)) for tree in batch]
+            inputs[contract.ALLOWED_RANGES] = np.array(ranges, np.int64)
         candidates = head.candidates or self.model.candidates
         columns = {contract.BEST_IDS: candidates, contract.BEST_SCORES: candidates}
         if head.logprobs:
@@ -169,10 +182,19 @@ class Engine(ABC):
             columns[contract.HIDDEN_STATES] = decoder.outputs[contract.HIDDEN_STATES].width
         if head.logits:
             columns[contract.LOGITS] = self.model.target_vocabulary
+        if head.alignment:
+            columns[contract.ALIGNMENT] = self.model.max_source_tokens
         return inputs, {
             name: np.zeros((len(batch), width, count), decoder.outputs[name].dtype)
             for name, count in columns.items()
         }
+
+
+def feature_input(encoder: Graph) -> str | None:
+    """Return the input that takes a source's features, if the encoder has one."""
+    return next(
+        filter(encoder.inputs.__contains__, (contract.SOURCE_FEATURES, contract.VERIFIER_STATES)), None
+    )
 
 
 def _id_lists(lists: list[list[list[int]]], width: int, filler: int) -> NDArray[np.int64]:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from blockdraft.bundle.manifest import Manifest
+
 CACHED = -1  # As a parent, this is the first hypothesis in the cache. The second is -2, and so on.
 
 
@@ -20,15 +22,39 @@ class Features(Protocol):
 
 
 class Source(NamedTuple):
-    """What an encoder reads: ids, features or both. A drafter's features are the verifier's states."""
+    """What an encoder reads: ids, features or both. A drafter's features may be the verifier's states."""
 
     length: int
     ids: list[int]
     features: Features | None = None
+    # With this, an engine may leave its encoding here for the next request. No two may run at once.
+    encodings: dict[object, Any] | None = None
 
     @classmethod
     def of_ids(cls, ids: list[int]) -> "Source":
         return cls(len(ids), ids)
+
+    @classmethod
+    def of_probe(cls, ids: list[int], manifest: Manifest) -> "Source":
+        """Return a source for a self-test. A model of speech gets a pattern of features from the ids."""
+        if not manifest.speech:
+            return cls.of_ids(ids)
+        length = manifest.model.max_source_tokens
+        frames, bins = np.ogrid[: 2 * length, : manifest.speech.mel_bins]
+        pattern = np.sin(frames / (3 + sum(ids))) * np.cos(bins / 4 + 3 * np.sin(frames / 17)) - bins / 200
+        return cls(length, [], pattern.astype(np.float32).reshape(length, -1))
+
+
+class Ranges(NamedTuple):
+    """The tokens that may follow a node. `ALLOWED_RANGES` in `bundle/contract.py` has the rule."""
+
+    start: int
+    stop: int
+    timestamp_start: int = 0
+    timestamp_stop: int = 0
+
+    def allow(self, token: int) -> bool:
+        return self.start <= token < self.stop or self.timestamp_start <= token < self.timestamp_stop
 
 
 class Head(NamedTuple):
@@ -38,13 +64,14 @@ class Head(NamedTuple):
     logprobs: bool = False  # This asks for the log-sum-exp, and for the logits of `Tree.named`.
     hidden_states: bool = False
     logits: bool = False
+    alignment: bool = False
 
     def covering(self, others: set["Head"], default_candidates: int) -> "Head":
         """Return the smallest head that gives all that this one and the others ask for."""
-        counts, logprobs, hidden_states, logits = zip(self, *others, strict=True)
+        counts, *wanted = zip(self, *others, strict=True)
         most = max(count or 0 for count in counts)
         candidates = most if self.candidates or most > default_candidates else None
-        return Head(candidates, any(logprobs), any(hidden_states), any(logits))
+        return Head(candidates, *map(any, wanted))
 
 
 DEFAULT_HEAD = Head()
@@ -59,6 +86,7 @@ class Scores(NamedTuple):
     named_logits: NDArray[np.float32] | None = None
     hidden_states: NDArray[np.float32] | None = None
     logits: NDArray[np.float32] | None = None
+    alignment: NDArray[np.float32] | None = None
 
 
 @dataclass
@@ -76,6 +104,7 @@ class Tree:
     named: list[list[int]] = field(default_factory=list)  # The pass returns these tokens' logits.
     head: Head = DEFAULT_HEAD  # This is the least that the row needs.
     biases: list[list[tuple[int, float]]] = field(default_factory=list)  # The host adds these to the logits.
+    ranges: list[Ranges] = field(default_factory=list)  # Without one for each node, any token may follow.
 
     @classmethod
     def chain(cls, tokens: list[int]) -> "Tree":

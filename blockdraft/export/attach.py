@@ -159,6 +159,7 @@ def _stage_reranker(drafter: TrainedDrafter, staging: Staging) -> File | None:
 
 def _stage_checkpoint(checkpoint: Checkpoint, verifier: Bundle, staging: Staging) -> AttachedDrafter:
     network, manifest = checkpoint.network(), verifier.manifest
+    _require_same_source(checkpoint, network, manifest)
     _require_same_vocabulary(checkpoint, network, verifier)
     describe = partial(
         AttachedDrafter,
@@ -167,6 +168,10 @@ def _stage_checkpoint(checkpoint: Checkpoint, verifier: Bundle, staging: Staging
         max_source_tokens=None if network.encoder.positions is None else len(network.encoder.positions),
     )
     encoder, paper = partial(drafters.checkpoint_encoder_graph, network), checkpoint.fairseq
+    if manifest.speech and manifest.speech.encoder_fingerprint == network.encoder_fingerprint():
+        logger.info("The drafter has the model's own encoder, which will run once for both")
+        encoder = partial(drafters.shared_encoder_graph, network)
+        describe = partial(describe, parameters=_size([network.decoder, network.projection]))
     if paper is None or not paper.is_drafter:
         decoder = partial(drafters.sibling_decoder_graph, network)
         return describe(
@@ -181,6 +186,19 @@ def _stage_checkpoint(checkpoint: Checkpoint, verifier: Bundle, staging: Staging
         block_size=int(paper.settings.get("block_size") or _PAPER_BLOCK_SIZE),
         mask_token=UNKNOWN,
     )
+
+
+def _require_same_source(drafter: Checkpoint, network: Network, verifier: Manifest) -> None:
+    def source(mel_bins: int | None, positions: int) -> str:
+        return f"speech as {mel_bins} mel bins at {positions:,} positions" if mel_bins else "text"
+
+    config, speech = drafter.model.config, verifier.speech
+    ours = source(config.num_mel_bins, config.max_source_positions) if network.convolutions else "text"
+    if ours != (theirs := source(speech.mel_bins if speech else None, verifier.model.max_source_tokens)):
+        raise CheckpointError(
+            f"The drafter {drafter.name} reads {ours}, and {verifier.origin.name} reads {theirs}. "
+            "Use one that reads the same, or make one with `blockdraft train`."
+        )
 
 
 def _require_same_vocabulary(drafter: Checkpoint, network: Network, verifier: Bundle) -> None:

@@ -25,6 +25,7 @@ from blockdraft.export.readers.fairseq.text import FairseqText, export_fairseq_t
 from blockdraft.export.readers.rules import read_rules, read_search
 from blockdraft.export.readers.tasks import read_tasks
 from blockdraft.export.readers.text import export_text
+from blockdraft.export.readers.whisper import read_speech
 from blockdraft.export.spec import Network
 from blockdraft.export.trained_drafter import VerifierIdentity
 
@@ -70,6 +71,10 @@ def export_bundle(
         if loaded.fairseq and loaded.fairseq.is_drafter:
             raise CheckpointError(f"{checkpoint} is a drafter. Export its verifier, with it as --drafter.")
         network = loaded.network()
+        speech = read_speech(loaded.name, loaded.model, loaded.tokenizer, network)
+        for name, value in ("prefix", prefix), ("purpose", purpose), ("max_source_tokens", max_source_tokens):
+            if speech and value:
+                raise OptionError(Message(f"{{{name}}} is for models of text. Leave it out."))
         model = _describe(loaded, network, max_source_tokens)
         identity = VerifierIdentity(str(checkpoint), model.fingerprint, prefix)
         calibration = _earlier_calibration(staging.destination, identity, overwrite=overwrite)
@@ -92,13 +97,15 @@ def export_bundle(
             rules=rules,
             search=search,
             text=text,
+            speech=speech,
             precisions={"fp32": write_graphs(staging, writers, Numerics())},  # Only FP32 is checked exactly.
             tasks=tasks,
             base_task=base_task,
             versions={name: version(name) for name in ("blockdraft", "transformers")},
         )
         manifest = with_purposes(manifest, staging.folder, given_purpose)
-        logger.info("The model's purpose is %s. If that is wrong, give --purpose.", manifest.purpose)
+        if not speech:
+            logger.info("The model's purpose is %s. If that is wrong, give --purpose.", manifest.purpose)
         logger.info("Checking the graphs against the checkpoint")
         manifest = self_check(Bundle(staging.folder, manifest), loaded)
         manifest = structs.replace(manifest, calibration=calibration)

@@ -1,7 +1,7 @@
 """The neutral description of an encoder-decoder. Every family is read into it; the graphs come from it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from typing import Literal
 
 import numpy as np
@@ -78,19 +78,43 @@ class Stack:
 
 
 @dataclass(frozen=True)
+class Convolution:
+    """A projection of a position's columns, with the last of the one before and the first of the next."""
+
+    projection: Linear
+    before: int
+    after: int
+
+    @property
+    def width(self) -> int:
+        return int(self.projection.weight.shape[1]) - self.before - self.after
+
+
+@dataclass(frozen=True)
 class Network:
     encoder: Stack
     decoder: Stack
     projection: Linear
     output_scale: float = 1.0  # applied to the decoder's states before the projection
+    # Only a model of speech has the rest. Convolutions, each with a GELU, replace its encoder's embedding.
+    convolutions: list[Convolution] = field(default_factory=list)
+    first_timestamp: int | None = None
+    alignment_heads: list[tuple[int, int]] = field(default_factory=list)  # by layer and head
 
     def fingerprint(self) -> str:
         """Return a checksum of the trained weights, without tables whose rounding varies by platform."""
-        digest = xxhash.xxh3_64()
-        for stack in (self.encoder, self.decoder):
-            for weight in weights_of([stack.embedding, stack.layers]):
-                digest.update(np.ascontiguousarray(weight).data)
-        return digest.hexdigest()
+        stacks = [[stack.embedding, stack.layers] for stack in (self.encoder, self.decoder)]
+        return _checksum([stacks, self.convolutions])
+
+    def encoder_fingerprint(self) -> str:
+        return _checksum([self.convolutions, self.encoder])
+
+
+def _checksum(part: object) -> str:
+    digest = xxhash.xxh3_64()
+    for weight in weights_of(part):
+        digest.update(np.ascontiguousarray(weight).data)
+    return digest.hexdigest()
 
 
 def weights_of(part: object) -> Iterator[Weight]:

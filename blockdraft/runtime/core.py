@@ -23,7 +23,7 @@ from blockdraft.runtime.request import Request
 from blockdraft.runtime.search.base import Search
 from blockdraft.runtime.search.beam import BeamSearch
 from blockdraft.runtime.search.greedy import GreedySearch
-from blockdraft.runtime.search.rules import Guide, RuleBook
+from blockdraft.runtime.search.rules import Grammar, Guide, RuleBook
 from blockdraft.runtime.search.sampling import SamplingSearch
 from blockdraft.runtime.search.sequence import Sequence
 from blockdraft.runtime.sources import SourceLimits
@@ -91,13 +91,16 @@ class Runtime:
         task: Manifest,
         prefix: tuple[int, ...] = (),
         guide: Guide | None = None,
+        *,
+        grammar: Grammar | None = None,
+        aligned: bool = False,
     ) -> Request:
         """Make a request from options that have been `checked`. Its output starts with `prefix`."""
-        book = RuleBook(rules, source.ids, task.model, prefix, guide)
+        book = RuleBook(rules, source.ids, task.model, prefix, guide, grammar)
         on_host = guide is not None or settings.needs_all_logits(options, rules, task, self.capabilities)
 
         def new_search() -> Search:
-            sequence = Sequence(source, book, options)
+            sequence = Sequence(source, book, options, aligned=aligned)
             if options.uses_beams:
                 return BeamSearch(sequence, on_host=on_host, renormalise=settings.renormalises(options, task))
             return SamplingSearch(sequence) if options.samples else GreedySearch(sequence, on_host=on_host)

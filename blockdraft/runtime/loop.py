@@ -213,7 +213,7 @@ class Loop:
         This raises if the engine cannot decode even a source of one token.
         """
         self._reset()
-        self.verifier.encode([row := Row(Source.of_ids([0]))])
+        self.verifier.encode([row := Row(Source.of_probe([0], self._backend.bundle.manifest))])
         self.verifier.score({row: Tree.chain([0])})
         self._reset()
         if len(suspects) == 1:

@@ -68,15 +68,16 @@ class Scorer:
         finally:
             loop.verifier = verifier
 
-    def encode(self, sources: list[list[int]]) -> list[NDArray[np.float32]]:
+    def encode(self, sources: list[list[int]] | list[Source]) -> list[NDArray[np.float32]]:
         """Return the encoder's output for each source, [source, width]."""
         loop, states = self._runtime.loop, dict[int, NDArray[np.float32]]()
+        checked = [self._source(source) for source in sources]
 
         def encode_together(group: list[int]) -> list[NDArray[np.float32]]:
-            rows = [Row(self._source(sources[index])) for index in group]
+            rows = [Row(checked[index]) for index in group]
             return list(map(loop.verifier.to_host, loop.verifier.encode(rows)))
 
-        order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+        order = sorted(range(len(sources)), key=lambda index: -checked[index].length)
         size = min(self._runtime.capabilities.max_rows, _ENCODED_TOGETHER)
         for start in range(0, len(order), size):
             group = order[start : start + size]
@@ -85,7 +86,7 @@ class Scorer:
 
     def score(
         self,
-        source_ids: list[int],
+        source_ids: list[int] | Source,
         decoder_ids: list[int],
         *,
         candidates: int | None = None,
@@ -112,7 +113,7 @@ class Scorer:
 
     def with_timers(
         self,
-        source_ids: list[int],
+        source_ids: list[int] | Source,
         rules: Rules,
         rows: int,
         measure: Callable[[Callable[[int], float], Callable[[], float]], Value],
@@ -143,8 +144,8 @@ class Scorer:
 
         return runtime.loop.run_alone(encode_and_measure)
 
-    def _source(self, ids: list[int]) -> Source:
-        return Source.of_ids(self._runtime.sources.checked_ids(ids))
+    def _source(self, given: list[int] | Source) -> Source:
+        return given if isinstance(given, Source) else Source.of_ids(self._runtime.sources.checked_ids(given))
 
     def _check(self, decoder_ids: list[int], head: Head, named: list[list[int]]) -> None:
         bundle, model = self._runtime.bundle, self._runtime.bundle.manifest.model

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, defstruct
 
 from blockdraft.errors import OptionError, as_flag, worded
-from blockdraft.options import MAX_BEAMS, MAX_PREFIX, Options, overridden
+from blockdraft.options import MAX_BEAMS, MAX_PREFIX, SPEECH_OPTIONS, Options, overridden
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.fields import Neutral, converted, without_neutral
 from blockdraft.text.language_codes import Code
@@ -32,8 +32,9 @@ _WITHOUT_EFFECT = (
 )
 _NOT_PLAIN: Neutral = {"prompt": (), "stream": (False,), "logprobs": (False,), "spans": (False,)}
 _SERVER_ONLY = ("batch_size", "batch_tokens", "pretokenized")
+_OPTIONS = [option for option in dataclasses.fields(Options) if option.name not in SPEECH_OPTIONS]
 # A request sets each other option by a field, which has the option's name unless OpenAI has its own.
-_FIELDS = {option.name: option.name for option in dataclasses.fields(Options)} | {
+_FIELDS = {option.name: option.name for option in _OPTIONS} | {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "num_hypotheses": "n",
@@ -143,7 +144,7 @@ class CompletionRequest(Struct, forbid_unknown_fields=True):
 
 _OTHER_FIELDS: list[Any] = [
     (_FIELDS[option.name], option.type | None, None)  # type: ignore[operator]
-    for option in dataclasses.fields(Options)
+    for option in _OPTIONS
     if _FIELDS[option.name] not in (*CompletionRequest.__struct_fields__, *_SERVER_ONLY)
 ]
 _WholeRequest: Any = defstruct("WholeRequest", _OTHER_FIELDS, bases=(CompletionRequest,))

@@ -9,8 +9,8 @@ from itertools import chain
 
 from blockdraft.bundle.manifest import NO_LANGUAGE, OTHER, Manifest, Purpose
 from blockdraft.bundle.tasks import for_task, task_view
-from blockdraft.errors import Message, OptionError
-from blockdraft.options import MAX_CHARACTERS, Options
+from blockdraft.errors import BlockdraftError, Message, OptionError
+from blockdraft.options import MAX_CHARACTERS, SPEECH_OPTIONS, Options, require_unset
 from blockdraft.runtime.core import Runtime
 from blockdraft.text import notices
 from blockdraft.text.answer import Answer
@@ -43,7 +43,10 @@ class TextTasks:
 
     def checked(self, options: Options | None) -> Options:
         """Complete the options, or refuse those that do not suit this model before any input is read."""
+        if (manifest := self._runtime.bundle.manifest).speech:
+            raise BlockdraftError(f"{manifest.origin.name} reads speech, not text. Use `transcribe`.")
         options = with_direction(self._runtime.bundle, options or Options())
+        require_unset(options, SPEECH_OPTIONS, "speech")
         task = for_task(self._runtime.bundle, options.task, options.prefix)
         options = self._runtime.checked(options, self._prompter.rules(options), task)
         if options.pretokenized and task.manifest.model.family != "fairseq":

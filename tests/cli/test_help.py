@@ -26,7 +26,7 @@ def test_every_command_is_listed_with_its_whole_summary(cli):
 
 
 def test_every_option_has_a_flag():
-    flags = {flag.name for flag in main.commands["generate"].params}
+    flags = {flag.name for name in ("generate", "transcribe") for flag in main.commands[name].params}
     assert {field.name for field in fields(Options)} <= flags
 
 

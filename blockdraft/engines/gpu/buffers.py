@@ -17,6 +17,7 @@ _RESIDENT = {
     contract.VERIFIER_STATES,
     contract.HIDDEN_STATES,
     contract.LOGITS,
+    contract.ALIGNMENT,
     contract.ALL_LOGITS,
     contract.TOP_K,
 }

@@ -67,6 +67,8 @@ class GpuEngine(Engine):
         self._offsets = np.arange(steps)[:, None]
         self._cross, self._own = cache_axes(decoder, "source"), cache_axes(decoder, "capacity")
         self._buckets = {axis: buckets(axis, axes[axis]) for axis in ("source", "block", "window")}
+        if manifest.speech:  # Every window has the same length.
+            self._buckets["source"] = [axes["source"]]
         if not any("window" in tensor.shape for tensor in decoder.inputs.values()):
             self._buckets["window"] = [axes["capacity"]]
         fetched = [self._decoder.resident[name] for name in decoder.outputs if name in self._decoder.resident]
@@ -95,7 +97,10 @@ class GpuEngine(Engine):
         shaped = self._encoder.shaped(len(rows), self._bucket("source", max(lengths[live:])))
         if self._encoded_at == self._device.synchronisations:  # The last upload may still be reading.
             self._device.synchronise()
-        self._write(shaped, source_inputs(self.encoder, rows))
+        inputs = source_inputs(self.encoder, rows)
+        if contract.SOURCE_FEATURES in self.encoder.inputs:
+            inputs[contract.SOURCE_FEATURES] = np.array([row.source.features for row in rows])
+        self._write(shaped, inputs)
         encoded = shaped.binding.arrays
         for index, row in enumerate(rows):
             row.max_length = self._axes["capacity"] - self._axes["block"]

@@ -12,7 +12,7 @@ from blockdraft.errors import OptionError
 Role = Literal["verifier", "drafter"]
 
 MIN_BLOCK_LIMIT = 15  # Adaptive drafts are this long.
-_DEFAULT_BEAMS = 4
+_DEFAULT_BEAMS, _SPEECH_BEAMS = 4, 5
 
 
 class Limits(Struct, frozen=True):
@@ -34,9 +34,11 @@ class Limits(Struct, frozen=True):
     ) -> "Limits":
         """Lengths default to the model's own, and are capped at what it can use."""
         model, specials = manifest.model, len(manifest.text.before) + len(manifest.text.after)
+        beams = max(manifest.search.num_beams, _SPEECH_BEAMS if manifest.speech else _DEFAULT_BEAMS)
+        shortest = model.max_source_tokens if manifest.speech else specials + 1
         for name, value, minimum in (
             ("max_batch_size", max_batch_size, 1),
-            ("max_source_tokens", max_source_tokens, specials + 1),
+            ("max_source_tokens", max_source_tokens, shortest),
             ("max_block_size", max_block_size, MIN_BLOCK_LIMIT),
             ("max_new_tokens", max_new_tokens, 1),
             ("max_beams", max_beams, 1),
@@ -49,8 +51,7 @@ class Limits(Struct, frozen=True):
             min(max_source_tokens or model.max_source_tokens, model.max_source_tokens),
             max_block_size or 31,
             min(new_tokens, model.decoder_positions or new_tokens),
-            max_beams
-            or (max(manifest.search.num_beams, _DEFAULT_BEAMS) if has_full_verifier(manifest) else 1),
+            max_beams or (beams if has_full_verifier(manifest) else 1),
         )
 
     def axes(self, manifest: Manifest, role: Role) -> dict[str, int]:

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.bundle.manifest import GPU_INT8, Probe
+from blockdraft.bundle.manifest import GPU_INT8, Manifest, Probe
 from blockdraft.engines.base import Engine
 from blockdraft.engines.gpu.engine import Gpu
 from blockdraft.engines.rows import Head, Row, Source, Tree
@@ -47,7 +47,7 @@ def _first_fault(verifier: Engine, bundle: Bundle, gpu: Gpu, precision: str) -> 
     probes = [probe for probe in bundle.manifest.probes if len(probe.source_ids) <= limits.max_source_tokens]
     for batch in [*([probe] for probe in probes), probes[: min(2, limits.max_batch_size)]]:
         try:
-            error, agreement = _decode(verifier, batch, limits.max_new_tokens)
+            error, agreement = _decode(verifier, bundle.manifest, batch, limits.max_new_tokens)
         finally:
             verifier.reset()
         if not error <= _TOLERANCES[precision]:  # NaN fails too
@@ -57,9 +57,11 @@ def _first_fault(verifier: Engine, bundle: Bundle, gpu: Gpu, precision: str) -> 
     return None
 
 
-def _decode(verifier: Engine, probes: list[Probe], max_tokens: int) -> tuple[float, float]:
+def _decode(
+    verifier: Engine, manifest: Manifest, probes: list[Probe], max_tokens: int
+) -> tuple[float, float]:
     """Score the stored outputs, and return the mean error and the agreement."""
-    rows = {Row(Source.of_ids(probe.source_ids)): probe for probe in probes}
+    rows = {Row(Source.of_probe(probe.source_ids, manifest)): probe for probe in probes}
     verifier.encode(list(rows))
     length, errors, hits = min(max_tokens, *(len(probe.decoder_ids) for probe in probes)), [], []
     for start, stop in pairwise(sorted({min(end, length) for end in accumulate(_BLOCKS, initial=0)})):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from blockdraft.bundle import contract
 from blockdraft.bundle.manifest import Manifest
-from blockdraft.engines.base import Arrays, Blocks, Capabilities, Engine
+from blockdraft.engines.base import Arrays, Blocks, Capabilities, Engine, feature_input
 from blockdraft.engines.drafts import Acceptance, DraftPlan, GrownDraft
 from blockdraft.engines.memory import source_bytes
 from blockdraft.engines.native.costs import roofline
@@ -44,9 +44,6 @@ class NativeEngine(Engine):
             grows_drafts=True,
             survives_fork=True,
         )
-
-    def encode(self, rows: Sequence[Row]) -> list[Features | None]:
-        return [states for run in _encoder_runs(rows) for states in self._encode(run)]
 
     def run(self, blocks: Blocks, inputs: Arrays, outputs: Arrays) -> None:
         rows, tokens, starts, paths = blocks
@@ -103,13 +100,16 @@ class NativeEngine(Engine):
         return graph.in_bits(self._bits) if self._bits else graph.program
 
     def _encode(self, rows: list[Row]) -> list[Features | None]:
+        return [states for run in _encoder_runs(rows) for states in self._encode_together(run)]
+
+    def _encode_together(self, rows: list[Row]) -> list[Features | None]:
         """The sources lie back to back, so features and states are [1, tokens, width]."""
         for row in rows:
-            row.cache = self.encoder.new_cache(row.source.ids)
+            row.cache = self.encoder.new_cache(row.source.ids or [0] * row.source.length)
         arrays, ends = {}, list(accumulate((row.source.length for row in rows), initial=0))
-        if contract.VERIFIER_STATES in self.encoder.inputs:
+        if name := feature_input(self.encoder):
             features = [self.to_host(row.source.features) for row in rows]
-            arrays[contract.VERIFIER_STATES] = np.concatenate(features)[None]
+            arrays[name] = np.concatenate(features)[None]
         if output := self.encoder.outputs.get(contract.ENCODER_STATES):
             arrays[contract.ENCODER_STATES] = np.empty((1, ends[-1], output.width), np.float32)
         call(self._kernels(self.encoder).encode, [row.cache for row in rows], arrays)

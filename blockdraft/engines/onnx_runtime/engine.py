@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from blockdraft.bundle import contract, formats
 from blockdraft.bundle.manifest import Manifest
-from blockdraft.engines.base import Arrays, Blocks, Capabilities, Engine
+from blockdraft.engines.base import Arrays, Blocks, Capabilities, Engine, feature_input
 from blockdraft.engines.costs import onnx_runtime_roofline
 from blockdraft.engines.memory import source_bytes
 from blockdraft.engines.onnx_runtime.session import CpuSession
@@ -43,9 +43,6 @@ class OnnxRuntimeEngine(Engine):
             survives_fork=decoder.threads == 1,
         )
 
-    def encode(self, rows: Sequence[Row]) -> list[Features | None]:
-        return [self._encode(row) for row in rows]
-
     def run(self, blocks: Blocks, inputs: Arrays, outputs: Arrays) -> None:
         groups = defaultdict(list)  # Padding a short source to a very long one would waste memory.
         for index, row in enumerate(blocks.rows):
@@ -70,10 +67,13 @@ class OnnxRuntimeEngine(Engine):
         for name in self._own:
             row.cache[name][:, list(moves.values())] = row.cache[name][:, list(moves)]
 
-    def _encode(self, row: Row) -> Features | None:
+    def _encode(self, rows: list[Row]) -> list[Features | None]:
+        return [self._encode_alone(row) for row in rows]
+
+    def _encode_alone(self, row: Row) -> Features | None:
         inputs = source_inputs(self.encoder, [row])
-        if contract.VERIFIER_STATES in self.encoder.inputs:
-            inputs[contract.VERIFIER_STATES] = self.to_host(row.source.features)[None]
+        if name := feature_input(self.encoder):
+            inputs[name] = self.to_host(row.source.features)[None]
         row.cache = {name: array[0] for name, array in self.encoder.run(inputs).items()}
         states: Features | None = row.cache.pop(contract.ENCODER_STATES, None)
         return states

@@ -113,6 +113,8 @@ def _build_if_stale(store: Store, engine: Path, limits: Limits, first_form: str 
     bundle, (role, graph), forms = store.bundle, store.graphs()[engine], store.forms(engine)
     forms = forms[list(GRAPH_FORMS).index(first_form or "full") :] or forms[-1:]
     profile = profile_for(limits.axes(bundle.manifest, role))
+    if bundle.manifest.speech:  # Every window has the same length.
+        profile["source"] = (limits.max_source_tokens,) * 3
     with suppress(EngineError):
         record = store.record(engine)
         has_form = first_form is None or record.form == forms[0]

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
+import transformers
 from msgspec import structs
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Calibration, Manifest
+from blockdraft.engines.rows import Source
 from blockdraft.errors import CheckpointError
 from blockdraft.export.checks.parity import SAMPLES, compare, sample_options
 from blockdraft.export.checks.probes import record_probes
@@ -18,6 +19,7 @@ from blockdraft.runtime.scoring import Scorer
 
 _OUTPUT_TOKENS = 12
 _TOLERANCE = 1e-3  # relative to the largest logit; rounding is a hundred times smaller
+_FEATURE_TOLERANCE = 0.01
 
 
 def self_check(bundle: Bundle, checkpoint: Checkpoint) -> Manifest:
@@ -31,7 +33,7 @@ def self_check(bundle: Bundle, checkpoint: Checkpoint) -> Manifest:
     with Generator(uncalibrated, backend="cpu", precision=precision) as generator:
         if precision == "fp32":
             _require_logits(generator, checkpoint)
-            _require_parity(generator, checkpoint)
+            (_require_features if bundle.manifest.speech else _require_parity)(generator, checkpoint)
         return structs.replace(bundle.manifest, probes=record_probes(generator, checkpoint))
 
 
@@ -46,18 +48,34 @@ def _require_parity(generator: Generator, checkpoint: Checkpoint) -> None:
             raise _refusal(checkpoint, f"on a sample ({finding.setting}), {finding.message}")
 
 
+def _require_features(generator: Generator, checkpoint: Checkpoint) -> None:
+    """A checkpoint that was saved without its feature extractor is taken to have Whisper's own."""
+    whisper = generator.speech.whisper
+    try:
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(
+            checkpoint.name, revision=checkpoint.revision or "main"
+        )
+    except OSError:
+        return
+    chirp = np.sin(np.arange(whisper.window // 2) ** 2 / whisper.window).astype(np.float32)
+    theirs = extractor(chirp, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
+    ours = checkpoint.encoder_inputs(whisper.source(chirp))["input_features"]
+    if ours.shape != theirs.shape or not (ours - theirs).abs().max() < _FEATURE_TOLERANCE:
+        raise _refusal(checkpoint, "its preprocessor_config.json asks for other features than Whisper's")
+
+
 def _require_logits(generator: Generator, checkpoint: Checkpoint) -> None:
     """Greedy tokens can agree by luck, so the scores of one forced block are compared."""
-    source_ids = generator.prompter.build(
-        SAMPLES[0], sample_options(generator.bundle.manifest, Options())
-    ).source_ids
-    model = generator.bundle.manifest.model
+    manifest = generator.bundle.manifest
+    ids = (
+        [0]
+        if manifest.speech
+        else generator.prompter.build(SAMPLES[0], sample_options(manifest, Options())).source_ids
+    )
+    source, model = Source.of_probe(ids, manifest), manifest.model
     tokens = [model.target_vocabulary * step // 9 for step in range(2, 8)][: model.decoder_positions]
-    scores = Scorer(generator).score(source_ids, tokens).best_scores
-    logits = checkpoint.model(
-        input_ids=torch.tensor([source_ids]), decoder_input_ids=torch.tensor([tokens])
-    ).logits
-    expected = logits.topk(scores.shape[-1]).values.numpy()
+    scores = Scorer(generator).score(source, tokens).best_scores
+    expected = checkpoint.logits(source, tokens).topk(scores.shape[-1]).values.numpy()
     if not (error := np.abs(scores - expected).max() / np.abs(expected).max()) <= _TOLERANCE:  # NaN fails too
         raise _refusal(checkpoint, f"its logits are off by {error:.1e} of their size")
 

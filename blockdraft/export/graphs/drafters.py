@@ -107,12 +107,22 @@ def trained_decoder_graph(drafter: TrainedDrafter, source_vocabulary: int, weigh
 
 def checkpoint_encoder_graph(network: Network, weights: WeightFile, *, copies: bool = False) -> Graph:
     graph, encoder = Graph("encoder", weights), network.encoder
-    write_cross_cache(graph, *write_encoder(graph, encoder), network.decoder)
+    write_cross_cache(graph, *write_encoder(graph, encoder, network.convolutions), network.decoder)
     if copies:  # the fused engine keeps what the paper's masks attend to as one more layer of the cache
         add, positions = graph.fusion.add, graph.store(encoder.positions)
         values = add("lookup", "embedded", table=graph.store(encoder.embedding))
         keys = add("lookup", "placed", input=values, table=positions, by_position=True)
         add("store", keys=keys, values=values, layer=len(network.decoder.layers), heads=1)
+    return graph
+
+
+def shared_encoder_graph(network: Network, weights: WeightFile) -> Graph:
+    """A sibling that has the verifier's encoder only projects that encoder's states."""
+    graph, width = Graph("encoder", weights), network.encoder.width
+    states = graph.input(contract.VERIFIER_STATES, ["batch", "source", width], TensorProto.FLOAT)
+    layers = Layers(graph, network.decoder, states)
+    states = layers.flatten(graph.fusion.add("input", states, width=width), width)
+    write_cross_cache(graph, layers, states, network.decoder)
     return graph
 
 

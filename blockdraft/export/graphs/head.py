@@ -37,6 +37,9 @@ def write_head(graph: Graph, layers: Layers, hidden: str, network: Network, pena
     banned = flat_input(contract.BANNED)
     floor = graph.op("Expand", graph.real(MASKED), graph.op("Shape", banned))
     scores = graph.op("ScatterElements", scores, banned, floor, axis=1)
+    if network.first_timestamp is not None:
+        scores = _within_ranges(graph, scores, flat_input(contract.ALLOWED_RANGES))
+        graph.fusion.add("timestamps", weight=graph.store(projection.weight[network.first_timestamp :]))
     top_k = graph.last_axis(graph.input(contract.TOP_K))
     scores, ids = graph.multi_op("TopK", [scores, top_k], ["scores", "ids"], axis=1)
 
@@ -65,6 +68,23 @@ def write_head(graph: Graph, layers: Layers, hidden: str, network: Network, pena
     output(contract.NAMED_LOGITS, named_logits, "named")
     output(contract.LOG_SUM_EXP, total, 1)
     output(contract.HIDDEN_STATES, graph.fp32(hidden), network.decoder.width)
+
+
+def _within_ranges(graph: Graph, scores: str, ranges: str) -> str:
+    """Ban the tokens outside both ranges, and those of the first if the timestamps outweigh its best."""
+    ids, banned, bounds = graph.arange(scores, 1), graph.real(MASKED), graph.split(ranges, 4, axis=1)
+    tokens, timestamps = (
+        graph.op(
+            "Where",
+            graph.op("And", graph.op("GreaterOrEqual", ids, start), graph.op("Less", ids, stop)),
+            scores,
+            banned,
+        )
+        for start, stop in (bounds[:2], bounds[2:])
+    )
+    best = graph.op("ReduceMax", tokens, graph.ints([1]))
+    is_outweighed = graph.op("Greater", _log_sum_exp(graph, timestamps), best)
+    return graph.op("Max", graph.op("Where", is_outweighed, banned, tokens), timestamps)
 
 
 def _first(graph: Graph, logits: str, count: str) -> str:

@@ -4,15 +4,16 @@ States are flat, [batch * length, width], so that every projection is one Gemm o
 In mixed precision only matrix products and the caches are FP16: see `Graph.multi_op`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from blockdraft.bundle import contract
 from blockdraft.export.graphs.graph import Graph
 from blockdraft.export.graphs.projection import project
-from blockdraft.export.spec import Attention, FeedForward, Linear, Norm, Stack, Weight
+from blockdraft.export.spec import Attention, Convolution, FeedForward, Linear, Norm, Stack, Weight
 
 MASKED = -1e9  # finite, so that no softmax row can become NaN
 _HEADROOM = 64  # a power of two, so that scaling by it is exact
@@ -26,16 +27,20 @@ class Memory:
     values: str  # [batch, heads, length, head_size]
     bias: str  # broadcasts to [batch, heads, queries, length]
     layer: int | None = None  # the layer of the KV cache that holds them
+    alignment_heads: Sequence[int] = ()
 
 
 class Layers:
-    """A writer of the layers of one stack over `tokens`, [batch, length]."""
+    """A writer of the layers of one stack over `tokens`, [batch, length], or features of that shape."""
 
     def __init__(self, graph: Graph, stack: Stack, tokens: str) -> None:
         self._graph = graph
         self.stack = stack
         self._tokens = tokens
         self._token_shape = graph.op("Shape", tokens)
+        if tokens in (contract.SOURCE_FEATURES, contract.VERIFIER_STATES):
+            self._token_shape = graph.op("Slice", self._token_shape, graph.ints([0]), graph.ints([2]))
+        self.alignments: list[str] = []  # the alignment heads' attention, [batch, heads, length, source]
         self._shapes: dict[tuple[int, ...], str] = {}
         self._mask_and_columns: tuple[str, str]  # set by `with_relative_bias`
 
@@ -47,6 +52,24 @@ class Layers:
         if stack.positions is not None:
             states = self.add_positions(states, stack.positions, positions, stack.positionless_token)
         return self.norm(self.flatten(states, stack.width), stack.embedding_norm)
+
+    def convolve(self, convolutions: Sequence[Convolution], positions: str) -> str:
+        """Embed features, as `embed` does tokens."""
+        graph, stack = self._graph, self.stack
+        states = graph.fusion.add("input", self._tokens, width=convolutions[0].width)
+        for index, spec in enumerate(convolutions):
+            axes, end = graph.ints([1, 2]), 2**31 - 1
+            padded = graph.op("Pad", states, graph.ints([0, 1, 0, 0, 1, 0]))
+            before = graph.op("Slice", padded, graph.ints([0, -spec.before]), graph.ints([-2, end]), axes)
+            after = graph.op("Slice", padded, graph.ints([2, 0]), graph.ints([end, spec.after]), axes)
+            unfolded = graph.op("Concat", before, states, *[after] * bool(spec.after), axis=2)
+            graph.fusion.add("unfold", unfolded, input=states, before=spec.before, after=spec.after)
+            outputs, inputs = spec.projection.weight.shape
+            summed = self.linear(self.flatten(unfolded, inputs), spec.projection, f"convolution.{index}")
+            states = graph.fusion.extend(graph.op("Gelu", summed), summed, activation="gelu")
+            states = self.unflatten(states, outputs)
+        assert stack.positions is not None
+        return self.flatten(self.add_positions(states, stack.positions, positions), stack.width)
 
     def add_positions(self, states: str, table: Weight, positions: str, skipped: int | None = None) -> str:
         """Add position vectors to [batch, length, width]. Positions past the table share its last row."""
@@ -183,6 +206,8 @@ class Layers:
         if spec.relative_bias is not None:
             table, bias = spec.relative_bias, self._relative_bias(spec.relative_bias)
         probs = graph.op("Softmax", graph.op("Add", scores, bias), axis=-1)
+        if heads := list(memory.alignment_heads):
+            self.alignments.append(graph.op("Gather", probs, graph.ints(heads), axis=1))
         mixed = graph.op("MatMul", graph.cached(probs), memory.values)
         mixed = graph.op("Transpose", mixed, perm=[0, 2, 1, 3])
         mixed = graph.op("Reshape", mixed, graph.ints([-1, stack.heads * stack.head_size]))
@@ -195,6 +220,7 @@ class Layers:
             heads=stack.heads,
             scale=stack.head_size**-0.5 if stack.scale_scores else 1.0,
             relative_bias=graph.store(table),
+            alignment_heads=graph.store(np.array(heads)) if heads else None,
         )
         return self.linear(mixed, spec.output, f"{part}.output")
 
@@ -225,5 +251,8 @@ def _divide(spec: Linear, factor: int) -> Linear:
 
 
 def _fuse(*parts: Linear) -> Linear:
-    biases = [part.bias for part in parts if part.bias is not None]
-    return Linear(np.concatenate([part.weight for part in parts]), np.concatenate(biases) if biases else None)
+    weight = np.concatenate([part.weight for part in parts])
+    if all(part.bias is None for part in parts):
+        return Linear(weight)
+    biases = [np.zeros(len(part.weight), np.float32) if part.bias is None else part.bias for part in parts]
+    return Linear(weight, np.concatenate(biases))

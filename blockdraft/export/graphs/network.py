@@ -1,6 +1,6 @@
 """The two graphs of a model: an encoder that fills the cross-attention cache, and a block decoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from onnx import TensorProto
@@ -9,12 +9,12 @@ from blockdraft.bundle import contract
 from blockdraft.export.graphs.graph import Graph, Shape, WeightFile
 from blockdraft.export.graphs.head import write_head
 from blockdraft.export.graphs.layers import Layers, Memory
-from blockdraft.export.spec import Network, Stack
+from blockdraft.export.spec import Convolution, Network, Stack
 
 
 def encoder_graph(network: Network, weights: WeightFile) -> Graph:
     graph, stack = Graph("encoder", weights), network.encoder
-    layers, states = write_encoder(graph, stack)
+    layers, states = write_encoder(graph, stack, network.convolutions)
     name = graph.output(contract.ENCODER_STATES, ["batch", "source", stack.width])
     layers.unflatten(graph.fp32(states), stack.width, into=name)
     graph.fusion.add("output", input=states)
@@ -24,7 +24,11 @@ def encoder_graph(network: Network, weights: WeightFile) -> Graph:
 
 def decoder_graph(network: Network, weights: WeightFile, repetition_penalty: float) -> Graph:
     graph = Graph("decoder", weights)
-    layers, states = write_cached_decoder(graph, network.decoder, _tree_attention)
+    layers, states = write_cached_decoder(graph, network.decoder, _tree_attention, network.alignment_heads)
+    if layers.alignments:
+        heads = graph.op("Concat", *layers.alignments, axis=1)
+        name = graph.output(contract.ALIGNMENT, ["batch", "block", "source"])
+        graph.op("ReduceMean", heads, graph.ints([1]), keepdims=0, into=name)
     write_head(graph, layers, states, network, repetition_penalty)
     return graph
 
@@ -54,13 +58,17 @@ def chain_attention(
     return positions, layers.with_relative_bias(visible, positions, slots)
 
 
-def write_encoder(graph: Graph, stack: Stack) -> tuple[Layers, str]:
-    tokens = graph.input(contract.SOURCE_IDS)
+def write_encoder(graph: Graph, stack: Stack, convolutions: Sequence[Convolution] = ()) -> tuple[Layers, str]:
+    if convolutions:
+        shape: Shape = ["batch", "source", convolutions[0].width]
+        tokens = graph.input(contract.SOURCE_FEATURES, shape, TensorProto.FLOAT)
+    else:
+        tokens = graph.input(contract.SOURCE_IDS)
     layers = Layers(graph, stack, tokens)
     positions = graph.arange(tokens, 1)
     bias = source_mask(graph, layers, positions)
     bias = layers.with_relative_bias(bias, graph.unsqueeze(positions, 0), positions)
-    states = layers.embed(positions)
+    states = layers.convolve(convolutions, positions) if convolutions else layers.embed(positions)
     for index, layer in enumerate(stack.layers):
         graph.scope = f"encoder.{index}"
         states = layers.self_attention(states, layer.self_attention, partial(as_memory, graph, bias))
@@ -85,7 +93,10 @@ def write_cross_cache(graph: Graph, layers: Layers, states: str, decoder: Stack)
 
 
 def write_cached_decoder(
-    graph: Graph, stack: Stack, attention: Callable[[Graph, Layers], tuple[str, str]]
+    graph: Graph,
+    stack: Stack,
+    attention: Callable[[Graph, Layers], tuple[str, str]],
+    alignment_heads: Sequence[tuple[int, int]] = (),
 ) -> tuple[Layers, str]:
     """Write a decoder. `attention` gives each token's position, [batch, block], and its attention bias."""
     tokens, starts = graph.input(contract.TOKENS), graph.input(contract.CACHE_POSITIONS)
@@ -108,7 +119,8 @@ def write_cached_decoder(
 
     states = layers.embed(positions)
     for index in range(len(stack.layers)):
-        states = write_decoder_layer(graph, layers, states, index, partial(remember, index), source)
+        heads = [head for layer, head in alignment_heads if layer == index]
+        states = write_decoder_layer(graph, layers, states, index, partial(remember, index), source, heads)
     graph.scope = "decoder.output"
     return layers, layers.norm(states, stack.final_norm)
 
@@ -120,13 +132,15 @@ def write_decoder_layer(
     index: int,
     remember: Callable[[str, str], Memory],
     source: str,
+    alignment_heads: Sequence[int] = (),
 ) -> str:
     layer = layers.stack.layers[index]
     assert layer.cross_attention is not None
     graph.scope = f"decoder.{index}"
     keys, values = (graph.input(*tensor, graph.cache_type) for tensor in cross_cache(layers.stack, index))
     states = layers.self_attention(states, layer.self_attention, remember)
-    states = layers.cross_attention(states, layer.cross_attention, Memory(keys, values, source, index))
+    memory = Memory(keys, values, source, index, alignment_heads)
+    states = layers.cross_attention(states, layer.cross_attention, memory)
     return layers.feed_forward(states, layer.feed_forward)
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from blockdraft.bundle import contract
 from blockdraft.engines.onnx_runtime.session import session_options
 from blockdraft.engines.padding import padded
+from blockdraft.engines.rows import Source
 from blockdraft.engines.threads import available_threads
 from blockdraft.export.graphs.graph import Numerics, WeightFile
 from blockdraft.export.graphs.writing import Writers
@@ -24,14 +25,13 @@ from blockdraft.text.prompt import Prompt
 
 _ID_LISTS = (contract.BANNED, contract.PENALISED, contract.NAMED_IDS)
 
-Example = tuple[list[int], list[int]]  # the inputs of the encoder and of the decoder
+Example = tuple[Source, list[int]]  # the inputs of the encoder and of the decoder
 Values = dict[str, NDArray[Any]]
 
 
 def as_example(prompt: Prompt, result: Result) -> Example:
-    return prompt.source_ids, [prompt.rules.start_token or 0, *result.token_ids][
-        : result.generated_tokens or 1
-    ]
+    tokens = [prompt.rules.start_token or 0, *result.token_ids]
+    return Source.of_ids(prompt.source_ids), tokens[: result.generated_tokens or 1]
 
 
 def decoded_examples(generator: Generator, texts: list[str], options: Options) -> list[Example]:
@@ -54,11 +54,13 @@ class InstrumentedGraph:
 
     def run(self, examples: list[Example], given: Mapping[str, NDArray[Any]]) -> Values:
         """Run each example as one block, with empty caches and no rules but a ban on token 0."""
-        sources, blocks = map(list, zip(*examples, strict=True))
+        sources, blocks = [source for source, _ in examples], [tokens for _, tokens in examples]
         rows, width = (tokens := padded(blocks)).shape
         values = {
-            contract.SOURCE_IDS: padded(sources),
-            contract.SOURCE_LENGTHS: np.array(list(map(len, sources))),
+            contract.SOURCE_IDS: padded([source.ids or [0] for source in sources]),
+            contract.SOURCE_FEATURES: np.array([source.features for source in sources]),
+            contract.SOURCE_LENGTHS: np.array([source.length for source in sources]),
+            contract.ALLOWED_RANGES: np.zeros((rows, width, 4), np.int64),
             contract.TOKENS: tokens,
             contract.CACHE_POSITIONS: np.zeros(rows, np.int64),
             contract.POSITION_IDS: np.tile(np.arange(width), (rows, 1)),

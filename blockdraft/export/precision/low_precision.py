@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import GPU_INT8, Calibration, Manifest, Tuning
 from blockdraft.bundle.staging import Staging
+from blockdraft.engines.rows import Source
 from blockdraft.errors import CheckpointError
 from blockdraft.export.checks.parity import SAMPLES, sample_options
 from blockdraft.export.graphs.graph import Numerics
 from blockdraft.export.graphs.writing import Writers, write_graphs
-from blockdraft.export.precision.instrumented import decoded_examples
+from blockdraft.export.precision.instrumented import Example, decoded_examples
 from blockdraft.export.precision.ranges import highest_peak
 from blockdraft.export.precision.sensitivity import sensitive_sites
 from blockdraft.generator import Generator
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _REPEATS = 8  # The samples are repeated to make a source of about 400 tokens.
 _OUTPUT_TOKENS = 24
+CONVOLUTIONS = ("encoder.convolution.0", "encoder.convolution.1")
 
 
 def with_low_precisions(
@@ -33,13 +35,11 @@ def with_low_precisions(
     )
     if not wanted:
         return manifest
-    texts = [*SAMPLES, *[" ".join(SAMPLES * _REPEATS)] * ("fp16" in wanted)]
-    uncalibrated = replace(manifest, calibration=Calibration())
-    with Generator(Bundle(staging.folder, uncalibrated), backend="cpu") as generator:
-        options = sample_options(manifest, Options(max_new_tokens=_OUTPUT_TOKENS))
-        examples = decoded_examples(generator, texts, options)
+    examples = _examples(Bundle(staging.folder, manifest), is_long="fp16" in wanted)
     for precision in wanted:
         logger.info("Writing %s", precision)
+        if precision == "int8" and manifest.speech:  # Only real speech would show what else is sensitive.
+            tunings.setdefault(precision, Tuning(unquantised=CONVOLUTIONS))
         if precision == "int8" and precision not in tunings:
             found = sensitive_sites(writers, Numerics(precision), examples[: len(SAMPLES)], staging.folder)
             tunings[precision] = Tuning(unquantised=found)
@@ -55,3 +55,16 @@ def with_low_precisions(
             "`blockdraft calibrate --precision fp16` find what must stay in FP32."
         )
     return manifest
+
+
+def _examples(bundle: Bundle, *, is_long: bool) -> list[Example]:
+    if (manifest := bundle.manifest).speech:
+        return [
+            (Source.of_probe(probe.source_ids, manifest), probe.decoder_ids) for probe in manifest.probes[:1]
+        ]
+    texts = [*SAMPLES, *[" ".join(SAMPLES * _REPEATS)] * is_long]
+    with Generator(
+        Bundle(bundle.folder, replace(manifest, calibration=Calibration())), backend="cpu"
+    ) as generator:
+        options = sample_options(manifest, Options(max_new_tokens=_OUTPUT_TOKENS))
+        return decoded_examples(generator, texts, options)

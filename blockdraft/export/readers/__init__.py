@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from blockdraft.export.readers import bart, t5
+from blockdraft.export.readers import bart, t5, whisper
 from blockdraft.export.spec import Network
 
 READERS: dict[str, Callable[[Any], Network]] = {
@@ -15,4 +15,5 @@ READERS: dict[str, Callable[[Any], Network]] = {
     "pegasus": bart.read_pegasus,
     "t5": t5.read_t5,
     "umt5": t5.read_t5,
+    "whisper": whisper.read_whisper,
 }

@@ -80,5 +80,9 @@ def _untie(adapted: Any) -> None:
 
 
 def _logits(model: Any, ids: torch.Tensor) -> Any:
+    config, source = model.config, {"input_ids": ids}
+    if config.model_type == "whisper":
+        angles = torch.arange(config.num_mel_bins * 2 * config.max_source_positions)
+        source = {"input_features": angles.sin().reshape(1, config.num_mel_bins, -1)}
     with torch.no_grad():
-        return model(input_ids=ids, decoder_input_ids=ids).logits
+        return model(**source, decoder_input_ids=ids).logits

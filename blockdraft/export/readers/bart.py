@@ -39,7 +39,7 @@ def _network(
         embedding_norm = getattr(module, "layernorm_embedding", None)
         return Stack(
             embedding=array(module.embed_tokens.weight),
-            layers=[_layer(layer) for layer in module.layers],
+            layers=[read_layer(layer) for layer in module.layers],
             heads=heads,
             activation=activation(config.activation_function),
             pre_norm=pre_norm,
@@ -58,7 +58,7 @@ def _network(
     )
 
 
-def _layer(layer: Any) -> Layer:
+def read_layer(layer: Any) -> Layer:
     cross = getattr(layer, "encoder_attn", None)
     return Layer(
         _attention(layer.self_attn, layer.self_attn_layer_norm),

@@ -18,8 +18,9 @@ from transformers.utils import logging as transformers_logging
 from transformers.utils.hub import cached_file
 
 from blockdraft.bundle.manifest import Origin
+from blockdraft.engines.rows import Source
 from blockdraft.errors import BlockdraftError, CheckpointError, summarise
-from blockdraft.export.readers import READERS
+from blockdraft.export.readers import READERS, whisper
 from blockdraft.export.readers.adapter import ADAPTER_CONFIG, base_of, merged
 from blockdraft.export.readers.fairseq.model import COPY_WEIGHT, as_transformers, is_drafter
 from blockdraft.export.readers.fairseq.pickles import read_pickle
@@ -97,7 +98,19 @@ class Checkpoint:
     def generation_settings(self) -> dict[str, Any]:
         """Return the checkpoint's settings for `transformers`' `generate`, with the task's over them."""
         settings = self.model.generation_config.to_dict() | self.task_settings
-        return {key: value for key, value in settings.items() if value is not None and key != "prefix"}
+        settings = {key: value for key, value in settings.items() if value is not None and key != "prefix"}
+        return whisper.as_plain_settings(settings) if self.model.config.model_type == "whisper" else settings
+
+    def encoder_inputs(self, source: Source) -> dict[str, torch.Tensor]:
+        """Return a source as `transformers` takes it. Its features have a frame in each column."""
+        if source.features is None:
+            return {"input_ids": torch.tensor([source.ids])}
+        return {"input_features": torch.tensor(source.features).reshape(1, 2 * source.length, -1).mT}
+
+    def logits(self, source: Source, decoder_ids: list[int]) -> Any:
+        """Return those that follow each of `decoder_ids`, with teacher forcing: [tokens, vocabulary]."""
+        inputs = self.encoder_inputs(source) | {"decoder_input_ids": torch.tensor([decoder_ids])}
+        return self.model(**inputs, use_cache=False).logits[0]
 
     def origin(self, bundle_folder: Path) -> Origin:
         # Only Marian's tokenizer has these.
@@ -152,7 +165,9 @@ def _load_model(name: str, revision: str | None, config_path: Path, task: str | 
         with _reading(name, generation.name):
             json.loads(generation.read_bytes())  # `transformers` would drop a broken one, and its rules
     with _reading(name, "weights"):
-        model, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(
+        is_speech = config["model_type"] == "whisper"
+        loader = transformers.AutoModelForSpeechSeq2Seq if is_speech else transformers.AutoModelForSeq2SeqLM
+        model, report = loader.from_pretrained(
             name,
             dtype=torch.float32,
             output_loading_info=True,

@@ -14,8 +14,9 @@ from blockdraft.export.readers.languages import read_languages
 def export_text(
     tokenizer: Any, prefix: str, settings: dict[str, Any], vocabulary: int, staging: Staging
 ) -> Text:
-    languages = read_languages(tokenizer, settings, vocabulary)
-    before, after = _special_tokens_around(tokenizer)
+    is_speech = type(tokenizer).__name__ == "WhisperTokenizer"  # Its source is not text.
+    languages = None if is_speech else read_languages(tokenizer, settings, vocabulary)
+    before, after = ((), ()) if is_speech else _special_tokens_around(tokenizer)
     kind: Literal["tokenizers", "sentencepiece", "bytes"]
     if hasattr(tokenizer, "backend_tokenizer"):
         kind, files = "tokenizers", _write_native(tokenizer, staging)

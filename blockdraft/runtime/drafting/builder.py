@@ -60,12 +60,12 @@ class DraftBuilder:
 
     def allowed(self, path: list[int], ids: list[int], probs: list[float]) -> list[tuple[int, float]]:
         """Return the candidates that the rules let follow `path`, with their confidences."""
-        rules, generated = self.sequence.rules, len(path) - 1
-        if (forced := rules.forced(generated)) is not None:
+        rules = self.sequence.rules
+        if (forced := rules.forced(len(path) - 1)) is not None:
             return [(forced, 1.0)]
         banned, children = rules.banned(path), dict[int, float]()
         for token, prob in zip(ids, probs, strict=True):  # a token can be listed twice
-            if token not in children and rules.allows(token, generated, banned):
+            if token not in children and rules.allows(token, path, banned):
                 children[token] = min(prob, MAX_CONFIDENCE)
         return list(children.items())[: None if self.branching else 1]
 

@@ -47,8 +47,12 @@ class NetworkDrafter(Proposer):
     def encode(self, states: Mapping[Sequence, Features | None]) -> None:
         rows = {}
         for sequence, features in states.items():
-            ids = sequence.source_ids[: self._spec.max_source_tokens]
-            rows[sequence] = _Row(Source(len(ids), ids, features), path=list(sequence.tokens))
+            source = sequence.row.source
+            length = min(source.length, self._spec.max_source_tokens or source.length)
+            if contract.SOURCE_FEATURES in self.engine.encoder.inputs:
+                features = source.features
+            own = Source(length, source.ids[:length], features, source.encodings)
+            rows[sequence] = _Row(own, path=list(sequence.tokens))
         self.engine.encode(list(rows.values()))
         for sequence, row in rows.items():
             row.source = row.source._replace(features=None)
@@ -61,11 +65,10 @@ class NetworkDrafter(Proposer):
                 continue
             if builder.sequence.options.block_size and not self._spec.trained:
                 builder.branching = False  # A checkpoint's probabilities are not those of being accepted.
-            row.path = builder.path
-            if len(row.path) - row.start > self.engine.capabilities.max_width:  # It could never catch up.
-                self.remove(builder.sequence)
-            else:
+            if self._approach(row, builder.path):
                 drafting[row] = builder
+            else:
+                self.remove(builder.sequence)
         if any(builder.room for builder in drafting.values()):
             self._extend(drafting)
         for row, builder in drafting.items():
@@ -84,6 +87,16 @@ class NetworkDrafter(Proposer):
     @abstractmethod
     def _extend(self, builders: dict[_Row, DraftBuilder]) -> None:
         """Grow each row's draft."""
+
+    def _approach(self, row: _Row, path: list[int]) -> bool:
+        """Feed a row until one run can take the rest of its path. Return whether that is possible."""
+        row.path, width = path, self.engine.capabilities.max_width
+        while len(path) - row.start > width and self._spec.kind != "fairseq":  # That kind has no cache.
+            row.path = path[: row.start + width]
+            blocks = self._catch_up(self._rows_to_run([row]))
+            self._run(blocks, _read_last(blocks))
+            row.path = path
+        return len(path) - row.start <= width
 
     def _rows_to_run(self, wanted: list[_Row]) -> list[_Row]:
         return cast(list[_Row], self.engine.rows_to_run(list(wanted)))

@@ -50,4 +50,7 @@ class GreedySearch:
 
     def _append(self, node: int, token: int, *, drafted: bool) -> None:
         logprob = self._reader.logprobs(node, [token])[0] if self.sequence.options.logprobs else None
+        if self.sequence.alignment is not None:
+            assert self._reader.scores.alignment is not None
+            self.sequence.alignment.append(self._reader.scores.alignment[node])
         self.sequence.append(token, logprob, drafted=drafted)

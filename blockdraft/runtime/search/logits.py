@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from blockdraft.engines.rows import Head, Scores, Tree
+from blockdraft.engines.rows import Head, Ranges, Scores, Tree
 from blockdraft.results import TokenLogprob
 from blockdraft.runtime.search.sequence import Sequence
 
@@ -24,6 +24,7 @@ class LogitsReader:
             candidates=None if on_host else self._count,
             logprobs=self._options.uses_beams or self._options.logprobs,
             logits=on_host,
+            alignment=sequence.alignment is not None,
         )
         self._tree = Tree([], [])
         self._top: list[int] = []
@@ -66,6 +67,8 @@ class LogitsReader:
         if self._tree.penalised:
             _penalise(row, self._tree.penalised[node], self._rules.repetition_penalty)
         row[[token for token in self._tree.banned[node] if token < len(row)]] = -np.inf
+        if self._tree.ranges:
+            _keep_within(row, self._tree.ranges[node])
         if self._renormalise:
             row -= (peak := row.max()) + np.log(np.exp(row - peak).sum())
         return row
@@ -101,6 +104,14 @@ class LogitsReader:
     def _offset(self, node: int) -> float:
         total = self.scores.log_sum_exp
         return float(total[node, 0]) if total is not None and self._options.uses_beams else 0.0
+
+
+def _keep_within(row: NDArray[np.float32], ranges: Ranges) -> None:
+    tokens, timestamps = slice(*ranges[:2]), slice(*ranges[2:])
+    is_banned = np.ones(len(row), bool)
+    is_banned[tokens] = np.logaddexp.reduce(row[timestamps], dtype=float) > row[tokens].max(initial=-np.inf)
+    is_banned[timestamps] = False
+    row[is_banned] = -np.inf
 
 
 def _penalise(row: NDArray[np.float32], ids: list[int], penalty: float) -> None:

@@ -8,11 +8,12 @@ from functools import lru_cache
 from typing import TypeVar
 
 from blockdraft.bundle.manifest import Model, Rules
-from blockdraft.engines.rows import CACHED, Tree
+from blockdraft.engines.rows import CACHED, Ranges, Tree
 from blockdraft.results import FinishReason
 
 Entry = TypeVar("Entry")
 Guide = Callable[[list[int]], list[tuple[int, float]]]  # It maps the tokens so far to biases for the next.
+Grammar = Callable[[list[int]], Ranges]  # It maps the tokens that follow the prefix to those allowed next.
 
 
 class RuleBook:
@@ -25,6 +26,7 @@ class RuleBook:
         model: Model,
         prefix: tuple[int, ...] = (),
         guide: Guide | None = None,
+        grammar: Grammar | None = None,
     ) -> None:
         """The output starts with `prefix`."""
         assert rules.start_token is not None
@@ -47,7 +49,7 @@ class RuleBook:
         self._guide, self._has_biases = guide, bool(guide or self._biases)
         self.source_penalty = 1 / (rules.encoder_repetition_penalty or 1)
         has_bans = self._phrases or rules.suppressed or rules.no_repeat_ngram or self.repetition_penalty != 1
-        has_bans = has_bans or self._has_biases
+        self._grammar, has_bans = grammar, has_bans or self._has_biases or bool(grammar)
         at_start = bool(rules.suppressed_at_start) + (rules.forced_bos is not None)
         first = self.max_new_tokens if has_bans else max(len(prefix) + at_start, rules.min_new_tokens)
         self._free = range(first, self.max_new_tokens - (rules.forced_eos is not None))
@@ -91,10 +93,16 @@ class RuleBook:
             banned += _repeats(history, rules.no_repeat_ngram)
         return banned
 
-    def allows(self, token: int, generated: int, banned: list[int]) -> bool:
-        if (forced := self.forced(generated)) is not None:
+    def ranges(self, history: list[int]) -> Ranges:
+        if self._grammar is None or len(history) <= len(self.prefix):
+            return Ranges(0, self._vocabulary)
+        return self._grammar(history[1 + len(self.prefix) :])
+
+    def allows(self, token: int, history: list[int], banned: list[int]) -> bool:
+        if (forced := self.forced(len(history) - 1)) is not None:
             return token == forced
-        return 0 <= token < self._vocabulary and token not in banned
+        is_in_range = self.ranges(history).allow(token) if self._grammar else 0 <= token < self._vocabulary
+        return is_in_range and token not in banned
 
     def add_node(self, tree: Tree, history: list[int], parent: int) -> None:
         """Add a node for the last token of `history`, with its rule lists."""
@@ -104,6 +112,8 @@ class RuleBook:
         tree.named.append([] if (forced := self.forced(len(history) - 1)) is None else [forced])
         if self.repetition_penalty != 1:
             tree.penalised.append(list(set(history)))
+        if self._grammar:
+            tree.ranges.append(self.ranges(history))
         if self._has_biases:
             tree.biases.append(
                 _following(self._biases, history) + (self._guide(history) if self._guide else [])
@@ -118,7 +128,7 @@ class RuleBook:
         histories, kept = [history], {0: 0}  # from the draft's nodes to the tree's
         for node, token in enumerate(tokens[1:], 1):
             parent = kept.get(draft.parents[node])
-            if parent is not None and self.allows(token, len(histories[parent]) - 1, tree.banned[parent]):
+            if parent is not None and self.allows(token, histories[parent], tree.banned[parent]):
                 kept[node] = len(histories)
                 histories.append([*histories[parent], token])
                 self.add_node(tree, histories[-1], parent)

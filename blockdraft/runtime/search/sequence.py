@@ -3,6 +3,9 @@
 from itertools import compress, count
 from operator import ne
 
+import numpy as np
+from numpy.typing import NDArray
+
 from blockdraft.engines.rows import Row, Source
 from blockdraft.options import DecodingOptions
 from blockdraft.results import FinishReason, TokenLogprob
@@ -12,11 +15,15 @@ from blockdraft.runtime.search.rules import RuleBook
 class Sequence:
     """`tokens` is the decoder's start token, then the output. All but the last are in the KV cache."""
 
-    def __init__(self, source: Source, rules: RuleBook, options: DecodingOptions) -> None:
+    def __init__(
+        self, source: Source, rules: RuleBook, options: DecodingOptions, *, aligned: bool = False
+    ) -> None:
         self.source_ids, self.rules, self.options = source.ids, rules, options
         self.row, self.tokens = Row(source), [rules.start_token]
         self.drafted: list[bool] = []  # Each generated token was drafted, or else is the verifier's own.
         self.logprobs: list[TokenLogprob] = []  # This stays empty unless they are wanted.
+        # If it is `aligned`, a greedy search notes where the decoder looked as it chose each token, [source].
+        self.alignment: list[NDArray[np.float32]] | None = [] if aligned else None
         self.finish_reason: FinishReason | None = None
         self.beam_score = 0.0
         self.next_candidates: list[int] = []  # These are the last pass's guesses at the next token.

@@ -35,6 +35,13 @@ class Program {
         add(Lookup{input, rows, by_position, scale, skipped_token, replaces}, rows.columns);
     }
 
+    void unfold(Size input, Size before, Size after) {
+        const Size width = use(input);
+        require(0 <= std::min(before, after) && std::max(before, after) <= width && width < kMaxSize / 3,
+                "a convolution reaches past its neighbours");
+        add(Unfold{input, before, after}, before + width + after);
+    }
+
     void norm(Size input, const std::string& kind, const Weights& weight, const Weights& bias,
               float epsilon) {
         const Size width = use(input);
@@ -61,7 +68,8 @@ class Program {
     }
 
     void attention(Size input, bool is_cross, Size layer, Size heads, float scale,
-                   const std::optional<Array>& relative_bias) {
+                   const std::optional<Array>& relative_bias,
+                   const std::optional<Vector<int64_t>>& alignment_heads) {
         const Size parts = is_cross ? 1 : 3, width = use(input) / parts;
         require(heads > 0 && width % heads == 0 && width * parts == use(input),
                 "heads do not divide a width");
@@ -69,7 +77,11 @@ class Program {
         const Table bias = relative_bias ? kept(*relative_bias) : Table{};
         require(!bias.data || (bias.format == Format::fp32 && bias.rows == heads && bias.columns % 2),
                 "a relative bias does not suit its heads");
-        const Attention op{input, is_cross, layer, heads, width / heads, scale, bias};
+        Attention op{input, is_cross, layer, heads, width / heads, scale, bias};
+        if (alignment_heads) op.alignment_heads = listed(*alignment_heads);
+        for (const Size head : op.alignment_heads)
+            require(is_cross && 0 <= head && head < heads, "an alignment head is out of range");
+        alignment_head_count += std::ssize(op.alignment_heads);
         if (layer != kNone) cached = true;
         if (is_cross) cross_caches.push_back({layer, heads, op.head_size});
         add(op, width);
@@ -118,6 +130,19 @@ class Program {
         add(std::move(op), 0);
     }
 
+    // Gives the head before it the rows of its last tokens, so that it can weigh them together.
+    void timestamps(const Array& weight) {
+        Head* op = steps.empty() ? nullptr : std::get_if<Head>(&steps.back().operation);
+        require(op && !op->gives_probs, "timestamps have no head");
+        const Table table = as_table(weight);
+        require(table.format == Format::fp32 && table.rows <= op->projection.outputs,
+                "timestamps do not suit their head");
+        const Threads alone{pool_->workers(), 1};
+        op->timestamps = make_projection(op->projection.inputs, weight, {}, {});
+        op->timestamps.format = kernels.narrowest_format(table, alone);
+        kernels.pack(op->timestamps, table, Columns::unchanged, arena_, alone);
+    }
+
     // Adds the source's positions to the head before it.
     void pointer(Size layer, const Vector<int64_t>& shortlist, const Vector<int64_t>& slots,
                  float follow_bonus, Size max_token) {
@@ -125,11 +150,6 @@ class Program {
         require(op && op->gives_probs && Size(shortlist.size()) == op->projection.outputs,
                 "a pointer has no head with its shortlist");
         require(0 <= layer && layer < kMaxLayers, "a cache layer is out of range");
-        const auto listed = [](const Vector<int64_t>& ids) {
-            std::vector<Size> copy(ids.size());
-            if (!copy.empty()) std::memcpy(copy.data(), ids.data(), ids.nbytes());
-            return copy;
-        };
         op->pointer = {layer, listed(shortlist), listed(slots), follow_bonus, max_token};
         cross_caches.push_back({layer, 1, op->projection.inputs});
     }
@@ -156,7 +176,8 @@ class Program {
     const Kernels& kernels;
     std::vector<Step> steps;
     std::vector<CacheShape> cross_caches;  // that it reads
-    Size vocabulary = kMaxSize, mask_token = kNone, input_width = 0, output_width = 0;
+    Size vocabulary = kMaxSize, mask_token = kNone, input_width = 0, output_width = 0,
+         alignment_head_count = 0;
     std::array<Size, 5> weight_counts = {};  // that a greedy pass reads in each format
     bool stores = false, cached = false;     // whether it fills a cache, and whether it attends to one
 
@@ -169,6 +190,12 @@ class Program {
         Vector<uint8_t> content;
         int descriptor;
     };
+
+    static std::vector<Size> listed(const Vector<int64_t>& ids) {
+        std::vector<Size> copy(ids.size());
+        if (!copy.empty()) std::memcpy(copy.data(), ids.data(), ids.nbytes());
+        return copy;
+    }
 
     void add(Operation operation, Size width) {
         require(!final_head(), "an operation follows the head");

@@ -47,7 +47,8 @@ inline void encode(const Program& program, const std::vector<Row*>& rows, const 
     const Claim claim(rows);
     Batch batch;
     for (Row* row : rows) add_span(program, batch, row, row->source_ids, 0);
-    const Cells<const float> given(arrays, "verifier_states", 1, std::ssize(batch.tokens));
+    const char* input = arrays.contains("source_features") ? "source_features" : "verifier_states";
+    const Cells<const float> given(arrays, input, 1, std::ssize(batch.tokens));
     const Cells<float> states(arrays, "encoder_states", 1, std::ssize(batch.tokens));
     require(given.width == program.input_width && states.width == program.output_width,
             "encoder states have the wrong width");
@@ -94,6 +95,18 @@ inline const Head* decoder_head(const Program& program) {
     return program.final_head();
 }
 
+inline Ranges checked_ranges(const Head& head, const int64_t* bounds) {
+    const Size vocabulary = head.projection.outputs, first_timestamp = vocabulary - head.timestamps.outputs;
+    const Ranges ranges{bounds[0], bounds[1], bounds[2], bounds[3]};
+    const bool has_timestamps = ranges.timestamp_start < ranges.timestamp_stop;
+    require(0 <= ranges.start && ranges.start <= ranges.stop &&
+                ranges.stop <= (has_timestamps ? first_timestamp : vocabulary) &&
+                (!has_timestamps ||
+                 (first_timestamp <= ranges.timestamp_start && ranges.timestamp_stop <= vocabulary)),
+            "a range of tokens is out of place");
+    return ranges;
+}
+
 // The head predicts after every token, or after those that `reads` names. Other cells of the outputs are not
 // written. A row that is given no paths is a chain. `wanted` is [rows, 2]: whether a row needs its
 // log-sum-exp, and whether it needs all its logits.
@@ -113,19 +126,23 @@ inline void decode(const Program& program, const std::vector<Row*>& rows,
     const auto scores = output(head->gives_probs ? "best_chances" : "best_scores"),
                totals = output("log_sum_exp");
     const auto named_logits = output("named_logits"), states = output("hidden_states"),
-               logits = output("logits");
+               logits = output("logits"), alignment = output("alignment");
     const auto reads = list("reads"), banned = list("banned"), penalised = list("penalised"),
-               named = list("named_ids");
+               named = list("named_ids"), ranges = list("allowed_ranges");
     const Cells<const int64_t> wanted(inputs, "wanted", count, 2);
     require(columns && ids.width && (!wanted || wanted.width == 1) && scores.width == ids.width &&
                 named_logits.width == named.width && (!states || states.width == head->projection.inputs) &&
-                (!logits || logits.width == vocabulary) && (!reads || reads.width == 1),
+                (!logits || logits.width == vocabulary) && (!reads || reads.width == 1) &&
+                (!ranges || ranges.width == 4),
             "an output has the wrong width");
 
     Batch batch;
     batch.candidates = ids.width;
+    batch.alignment_share = 1 / float(std::max<Size>(program.alignment_head_count, 1));
     for (Size row = 0; row < count; ++row) {
         require_caches(program, *rows[row], starts[row]);
+        require(!alignment || alignment.width == std::ssize(rows[row]->source_ids),
+                "an alignment does not have its source's length");
         add_span(program, batch, rows[row], blocks[row], starts[row]);
         const Span& span = batch.spans.back();
         require(reads || span.count <= columns, "a block is wider than the outputs");
@@ -139,10 +156,13 @@ inline void decode(const Program& program, const std::vector<Row*>& rows,
             require(0 <= at && at < span.count, "a read is outside its block");
             for (const int64_t id : named.list(row, column))
                 require(0 <= id && id < vocabulary, "a named token is not in the vocabulary");
-            batch.reads.push_back(
-                {span.first + at, rows[row], banned.list(row, column), penalised.list(row, column),
-                 named.list(row, column), ids.at(row, column), scores.at(row, column), totals.at(row, column),
-                 named_logits.at(row, column), states.at(row, column), logits.at(row, column)});
+            batch.reads.push_back({span.first + at, rows[row], banned.list(row, column),
+                                   penalised.list(row, column), named.list(row, column), ids.at(row, column),
+                                   scores.at(row, column), totals.at(row, column),
+                                   named_logits.at(row, column), states.at(row, column),
+                                   logits.at(row, column), alignment.at(row, column)});
+            std::ranges::fill(alignment.list(row, column), 0.F);
+            if (ranges) batch.reads.back().allowed = checked_ranges(*head, ranges.at(row, column));
             if (wanted && !*wanted.at(row, 0)) batch.reads.back().log_sum_exp = nullptr;
             if (wanted && !*wanted.at(row, 1)) batch.reads.back().logits = nullptr;
         }

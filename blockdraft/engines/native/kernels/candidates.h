@@ -20,6 +20,12 @@ inline void offer(std::span<Candidate> best, Candidate candidate) {
     best[at] = candidate;
 }
 
+inline void fill_outside(Size start, Size stop, std::span<float> scores, float value) {
+    const auto place = [&](Size at) { return scores.begin() + std::clamp<Size>(at, 0, std::ssize(scores)); };
+    std::fill(scores.begin(), place(start), value);
+    std::fill(place(stop), scores.end(), value);
+}
+
 inline float penalise(float logit, float penalty) { return logit < 0 ? logit * penalty : logit / penalty; }
 
 inline float log_sum_exp(std::span<const Exponentials> segments) {

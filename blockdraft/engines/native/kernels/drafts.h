@@ -141,6 +141,7 @@ inline std::vector<GrownDraft> draft(const Program& program, const std::vector<R
         if (trees.emplace_back(rows[row], plans[row], acceptances).room) growing.push_back(&trees.back());
     std::vector<int64_t> ids(rows.size() * candidates);
     std::vector<float> scores(ids.size());
+    const Size first_timestamp = head->projection.outputs - head->timestamps.outputs;
     const Threads threads = program.threads();
     const nb::gil_scoped_release unlocked;
     while (!growing.empty()) {
@@ -151,6 +152,8 @@ inline std::vector<GrownDraft> draft(const Program& program, const std::vector<R
             const Size at = std::ssize(batch.reads) * candidates;
             batch.reads.push_back(
                 {std::ssize(batch.tokens) - 1, tree->row, {}, {}, {}, &ids[at], &scores[at]});
+            if (head->timestamps.outputs)  // The rules then drop whatever is out of place.
+                batch.reads.back().allowed = {0, first_timestamp, first_timestamp, head->projection.outputs};
         }
         run_decoder(program, batch, threads);
         std::vector<double> totals(acceptances.size());

@@ -18,6 +18,7 @@ inline Exponentials reduce_segment(const Head& op, const Read& read, float* logi
         if (is_here(id)) logits[id - first] = penalise(logits[kSegment + id - first], op.penalty);
     for (const int64_t id : read.banned)
         if (is_here(id)) logits[id - first] = kBanned;
+    fill_outside(read.allowed.start - first, read.allowed.stop - first, {logits, size_t(count)}, kBanned);
     for (Size start = 0; start < count; start += kLanes) {
         if (!Isa::any_reach(load(logits + start), splat(best.back().score))) continue;
         for (Size at = start; at < std::min(start + kLanes, count); ++at)

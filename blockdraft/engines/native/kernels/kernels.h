@@ -11,6 +11,7 @@ namespace {  // NOLINT(cert-dcl59-cpp): each instruction set needs a copy of its
 #include "candidates.h"
 #include "screen.h"
 #include "head.h"
+#include "speech.h"
 #include "run.h"
 // clang-format on
 }  // namespace

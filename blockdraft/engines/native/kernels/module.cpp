@@ -77,7 +77,9 @@ void define(nb::module_& module) {
              "is_rectified"_a = false, "norm"_a = "none", "norm_weight"_a = none, "norm_bias"_a = none,
              "epsilon"_a = 0, "activation"_a = "none", "gate"_a = kNone, "residual"_a = kNone)
         .def("attention", &Program::attention, "input"_a, "is_cross"_a, "layer"_a = kNone, "heads"_a,
-             "scale"_a, "relative_bias"_a = none)
+             "scale"_a, "relative_bias"_a = none, "alignment_heads"_a = none)
+        .def("unfold", &Program::unfold, "input"_a, "before"_a, "after"_a)
+        .def("timestamps", &Program::timestamps, "weight"_a)
         .def("store", &Program::store, "keys"_a, "values"_a, "layer"_a, "heads"_a)
         .def("input", &Program::input, "width"_a)
         .def("output", &Program::output, "input"_a)

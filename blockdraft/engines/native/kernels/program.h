@@ -26,6 +26,11 @@ struct Lookup {
     bool replaces;       // the other tokens' input, rather than adding to it
 };
 
+// Puts a token's columns between the last `before` of the token before it and the first `after` of the next.
+struct Unfold {
+    Size input, before, after;
+};
+
 struct Normalise {
     Size input;
     Norm norm;
@@ -45,6 +50,7 @@ struct Attention {
     Size heads, head_size;
     float scale;
     Table relative_bias;  // [heads, 2 * reach + 1], by key position minus query position
+    std::vector<Size> alignment_heads = {};
 };
 
 // Fills a layer of the cross-attention cache.
@@ -52,7 +58,7 @@ struct Store {
     Size keys, values, layer, heads;
 };
 
-struct Input {};  // the verifier's encoder states
+struct Input {};  // features of speech, or the verifier's encoder states
 
 struct Output {
     Size input;
@@ -73,11 +79,12 @@ struct Head {
     Table unquantised;     // to score an integer weight's candidates again
     bool gives_probs;      // in place of logits
     std::optional<Pointer> pointer = {};
+    Projection timestamps = {};  // These are the vocabulary's last rows again, never quantised.
     std::shared_ptr<HeadPackings> packings =
         {};  // A screened head has these, and `projection` has no panels.
 };
 
-using Operation = std::variant<Lookup, Normalise, Linear, Attention, Store, Input, Output, Head>;
+using Operation = std::variant<Lookup, Unfold, Normalise, Linear, Attention, Store, Input, Output, Head>;
 
 struct Step {
     Operation operation;
@@ -96,6 +103,11 @@ struct Span {
     Size first, count, start;
 };
 
+// `ALLOWED_RANGES` in `bundle/contract.py` describes these.
+struct Ranges {
+    Size start = 0, stop = std::numeric_limits<int32_t>::max(), timestamp_start = 0, timestamp_stop = 0;
+};
+
 // A token after which the head predicts, and where the answers go. One that is not wanted is null.
 struct Read {
     Size token;
@@ -104,6 +116,8 @@ struct Read {
     int64_t* best_ids;
     float *best_scores, *log_sum_exp = nullptr, *named_logits = nullptr, *hidden_states = nullptr,
                         *logits = nullptr;
+    float* alignment = nullptr;  // Each alignment head adds its attention, times `Batch::alignment_share`.
+    Ranges allowed = {};
 };
 
 struct Batch {
@@ -111,6 +125,7 @@ struct Batch {
     std::vector<Span> spans;
     std::vector<Read> reads;
     Size candidates = 0;
+    float alignment_share = 0;
     const float* input = nullptr;  // these two are [tokens, width]
     float* output = nullptr;
 };

@@ -46,6 +46,18 @@ class Run {
                    out().row(at));
         });
     }
+    void operator()(const Unfold& op) {
+        const Matrix& input = values_[op.input];
+        for_tokens([&](Size at) {
+            const Size position = batch_.tokens[at].position, width = input.width;
+            float* row = out().row(at);
+            std::fill_n(row, out().width, 0.F);
+            if (at && position) std::copy_n(input.row(at - 1) + width - op.before, op.before, row);
+            std::copy_n(input.row(at), width, row + op.before);
+            if (at + 1 < tokens_ && batch_.tokens[at + 1].position)
+                std::copy_n(input.row(at + 1), op.after, row + op.before + width);
+        });
+    }
     void operator()(const Normalise& op) {
         for_tokens(
             [&](Size at) { normalise(op.norm, values_[op.input].row(at), out().width, out().row(at)); });
@@ -60,11 +72,17 @@ class Run {
             [&](Size at) { std::copy_n(states.row(at), states.width, batch_.output + at * states.width); });
     }
     void operator()(const Linear& op) { linear(op, next_projection(op), values_, tokens_, out(), threads_); }
-    void operator()(const Attention& op) { attention(op, batch_, values_[op.input], out(), threads_); }
+    void operator()(const Attention& op) {
+        attention(op, batch_, values_[op.input], out(), threads_);
+        align(op, batch_, values_[op.input], threads_);
+    }
     void operator()(const Store& op) {
         store_cross(op, batch_, values_[op.keys], values_[op.values], threads_);
     }
-    void operator()(const Head& op) { head(op, batch_, values_[op.input], threads_); }
+    void operator()(const Head& op) {
+        head(op, batch_, values_[op.input], threads_);
+        offer_timestamps(op, batch_, values_[op.input], threads_);
+    }
 
   private:
     Matrix& out() { return values_[index_]; }

@@ -153,8 +153,12 @@ class Refinement {
     }
 
     bool choose(std::vector<Candidate>& best) {
-        for (const int64_t id : read_.banned)
+        const auto ban = [&](Size id) {
             if (exclude(id)) offer(best, {kBanned, id});
+        };
+        std::ranges::for_each(read_.banned, ban);
+        for (Size id = 0; id < read_.allowed.start; ++id) ban(id);
+        for (Size id = read_.allowed.stop; id < op_.projection.outputs; ++id) ban(id);
         std::vector<Candidate>
             penalised;  // A penalty keeps the order of logits, so it keeps a bound a bound.
         for (const int64_t id : read_.penalised) {

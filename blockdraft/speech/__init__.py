@@ -1,0 +1,1 @@
+"""Speech to text: from a recording to windows, requests and timed segments."""
