@@ -105,6 +105,7 @@ class Transcript(Result):
 
     language: str | None = None  # This is what was spoken, or None if nothing was and none was given.
     duration: float = 0.0
+    error_kind: Literal["too_long"] | None = None
     segments: list[SpeechSegment] = field(default_factory=list)
 
     def to_row(self) -> dict[str, Any]:

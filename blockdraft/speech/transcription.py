@@ -16,6 +16,7 @@ from blockdraft.speech.features import POSITION
 from blockdraft.speech.pauses import Loudness
 from blockdraft.speech.timestamps import Span
 from blockdraft.speech.whisper import Attempt, Opening, Task, Whisper, raise_if_failed
+from blockdraft.speech.windows import next_window
 from blockdraft.speech.words import split_words, token_starts
 
 _CONTEXT = 32  # So many of the last tokens keep the style and spelling from one window to the next.
@@ -24,7 +25,6 @@ _MAX_COMPRESSION = 2.4  # Text that zlib shrinks by more than this is a loop.
 _MIN_LOGPROB = -1.0
 _NO_SPEECH = 0.6
 _SWITCHING_PROB = 0.9  # A later window must be this sure of another language.
-_CUT_SHARE = 0.2  # A window ends at a pause in this last part of it.
 _SNAP = 25  # Timestamps are rough, so the next window starts at a pause within so many positions of one.
 _MIN_UNHEARD = 25  # So many loud positions after the last timestamp are decoded again.
 
@@ -46,7 +46,7 @@ class Transcription:
             try:
                 yield from self._as_it_is() if self._options.raw else self._window_by_window()
             except InputError as failure:
-                error = str(failure)
+                error = failure
         yield replace(self._chunk([]), result=self._result(error, time.perf_counter() - started))
 
     def _as_it_is(self) -> Task[None]:
@@ -68,12 +68,7 @@ class Transcription:
 
     def _window_by_window(self) -> Task[None]:
         whisper, recording = self._whisper, self._recording
-        while len(samples := recording.peek(whisper.window + 1)):
-            if len(samples) > whisper.window:
-                end = whisper.positions
-                samples = samples[
-                    : POSITION * Loudness(samples).pause(end - int(_CUT_SHARE * end), end, end, 0.02)
-                ]
+        while len(samples := next_window(recording, whisper.window)):
             loudness = Loudness(samples)
             if loudness.is_silent:
                 recording.skip(len(samples))
@@ -217,8 +212,9 @@ class Transcription:
     def _chunk(self, segments: list[SpeechSegment]) -> TranscriptChunk:
         return TranscriptChunk(segments, self._seconds(0), self._recording.seconds)
 
-    def _result(self, error: str | None, seconds: float) -> Transcript:
+    def _result(self, failure: InputError | None, seconds: float) -> Transcript:
         ids = [token for segment in self._segments for token in segment.token_ids]
+        error = None if failure is None else str(failure)
         if self._options.strict and self._warnings:
             error = error or self._warnings[0][1]
         return Transcript(
@@ -230,6 +226,7 @@ class Transcription:
             warnings=[message for _, message in self._warnings],
             warning_kinds=[kind for kind, _ in self._warnings],
             error=error,
+            error_kind="too_long" if isinstance(failure, SourceTooLongError) else None,
             eos_token=self._eos_token,
             drafted=[flag for segment in self._segments for flag in segment.drafted],
             language=max(self._languages, key=self._languages.__getitem__, default=self._language),
