@@ -7,6 +7,8 @@ from blockdraft.engines.drafts import Acceptance, DraftPlan
 
 _Arrays = Mapping[str, NDArray[Any]]
 
+LONG_SOURCE: int
+
 def instruction_sets() -> list[str]: ...
 
 class Pool:
@@ -20,7 +22,7 @@ class Program:
     """It also has a method to add each kind of `Operation`."""
 
     weight_counts: list[int]
-    cross_cache_bytes: int
+    cross_cache_size: int
     is_screening: bool
     def __init__(
         self, pool: Pool, instruction_set: str, bits: int | None = None, screens: bool = True

@@ -25,9 +25,13 @@ def roofline(decoder: NativeGraph) -> Roofline:
 
 
 def int4_price(decoder: NativeGraph, verifier: Roofline, rows: int, source_tokens: int) -> float:
-    """Return the time of a 4-bit run, in plain passes. Both read the same cache of the sources."""
-    shared = _RUN_OVERHEAD_BYTES + source_tokens * decoder.cross_cache_bytes
+    """Return the time of a 4-bit run, in plain passes. It reads the cache of a long source in INT8."""
+    from blockdraft.engines.native._kernels import LONG_SOURCE
+
+    int8_cache = source_tokens * decoder.program.cross_cache_size
+    cache = int8_cache if decoder.has_int8_cache else 4 * int8_cache
     token = _INT4_TOKEN * _TOKEN_COSTS[decoder.instruction_set][1]
     own = decoder.weight_count * max(_INT4_BYTES, verifier.fixed * _INT4_BYTES + rows * token)
     full = decoder.weight_bytes * verifier._replace(row=0).time(rows, 1)
-    return (shared + own) / (shared + full)
+    own_cache = int8_cache if source_tokens >= rows * LONG_SOURCE else cache
+    return (_RUN_OVERHEAD_BYTES + own_cache + own) / (_RUN_OVERHEAD_BYTES + cache + full)

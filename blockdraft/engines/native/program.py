@@ -50,7 +50,7 @@ class NativeGraph:
         # A greedy pass reads this many weights, of which so many are integers, in so many bytes.
         self.weight_count, self.integer_count = sum(counts.values()), counts["int8"]
         self.weight_bytes = sum(count * _FORMAT_BYTES[name] for name, count in counts.items())
-        self.cross_cache_bytes = self.program.cross_cache_bytes  # It reads so many for each source token.
+        self.has_int8_cache = any(each.arguments.get("in_int8") for each in program.operations)
         self.quantised: dict[int, Kernels] = {}  # The key is the bits of a weight.
 
     def in_bits(self, bits: int) -> "Kernels":

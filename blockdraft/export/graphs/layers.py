@@ -220,6 +220,7 @@ class Layers:
             heads=stack.heads,
             scale=stack.head_size**-0.5 if stack.scale_scores else 1.0,
             relative_bias=graph.store(table),
+            in_int8=attends_in_int8(graph, stack) and (part == "cross" or memory.layer is None) or None,
             alignment_heads=graph.store(np.array(heads)) if heads else None,
         )
         return self.linear(mixed, spec.output, f"{part}.output")
@@ -241,6 +242,10 @@ class Layers:
     def _leave(self, states: str, update: str, norm: Norm) -> str:
         states = self._graph.fusion.extend(self._graph.op("Add", states, update), update, residual=states)
         return states if self.stack.pre_norm else self.norm(states, norm)
+
+
+def attends_in_int8(graph: Graph, stack: Stack) -> bool:
+    return stack.int8_attention and graph.precision == "int8"
 
 
 def _divide(spec: Linear, factor: int) -> Linear:

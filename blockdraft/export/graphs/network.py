@@ -8,7 +8,7 @@ from onnx import TensorProto
 from blockdraft.bundle import contract
 from blockdraft.export.graphs.graph import Graph, Shape, WeightFile
 from blockdraft.export.graphs.head import write_head
-from blockdraft.export.graphs.layers import Layers, Memory
+from blockdraft.export.graphs.layers import Layers, Memory, attends_in_int8
 from blockdraft.export.spec import Convolution, Network, Stack
 
 
@@ -89,7 +89,14 @@ def write_cross_cache(graph: Graph, layers: Layers, states: str, decoder: Stack)
         to_heads(graph.cached(flat_keys), length_last=True, into=keys)
         flat_values = layers.linear(states, layer.cross_attention.value, "value")
         to_heads(graph.cached(flat_values), into=values)
-        graph.fusion.add("store", keys=flat_keys, values=flat_values, layer=index, heads=decoder.heads)
+        graph.fusion.add(
+            "store",
+            keys=flat_keys,
+            values=flat_values,
+            layer=index,
+            heads=decoder.heads,
+            in_int8=attends_in_int8(graph, decoder) or None,
+        )
 
 
 def write_cached_decoder(

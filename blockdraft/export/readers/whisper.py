@@ -24,6 +24,7 @@ def read_whisper(model: Any) -> Network:
             heads=heads,
             activation=activation(config.activation_function),
             pre_norm=True,
+            int8_attention=True,
             positions=array(module.embed_positions.weight),
             final_norm=layer_norm(module.layer_norm),
         )

@@ -39,7 +39,8 @@ inline float masked_softmax(const Attention& op, Size head, const Token& token, 
 struct Scratch {
     Block block;
     Buffer<float> floats;
-    LayerCache passing;  // This is one head of a layer that has no cache.
+    LayerCache passing;  // These two hold one head of a layer that has no cache.
+    Int8Head int8_passing;
 };
 
 // `next` is prefetched for whatever follows.
@@ -101,6 +102,24 @@ inline void extend_caches(const Attention& op, const Batch& batch, Threads threa
     for (const Span& span : batch.spans) span.row->own[op.layer].length = span.start + span.count;
 }
 
+// Gives each long source a copy of this layer in INT8, unless it has one.
+inline void copy_to_int8(const Attention& op, const Batch& batch, Threads threads) {
+    for (const Span& span : batch.spans) {
+        std::vector<Int8Head>& heads = span.row->int8_layer(op.layer);
+        if (!heads.empty() || std::ssize(span.row->source_ids) < kLongSource) continue;
+        std::vector<Int8Head> made(op.heads);
+        threads.for_each(op.heads, Threads::kWorthSharing,
+                         [&](Size head) { quantise_head(made[head], span.row->cross[op.layer].head(head)); });
+        heads = std::move(made);
+    }
+}
+
+// Returns the head of a row's source in INT8, if that is what this operation reads.
+inline Int8Head* int8_source(const Attention& op, Row& row, Size head) {
+    const bool is_read = op.in_int8 && op.is_cross && !row.int8_cross[op.layer].empty();
+    return is_read ? &row.int8_cross[op.layer][head] : nullptr;
+}
+
 inline void attention(const Attention& op, const Batch& batch, const Matrix& input, Matrix& out,
                       Threads threads) {
     const Size width = op.heads * op.head_size, rows = std::ssize(batch.spans), items = op.heads * rows;
@@ -109,6 +128,10 @@ inline void attention(const Attention& op, const Batch& batch, const Matrix& inp
         cost += (span.count + 8) * width *
                 (op.is_cross ? std::ssize(span.row->source_ids) : span.start + span.count);
     if (!op.is_cross && op.layer != kNone) extend_caches(op, batch, threads);
+    if (op.is_cross && op.in_int8) copy_to_int8(op, batch, threads);
+    const auto int8_of = [&](Size item) {
+        return int8_source(op, *batch.spans[item / op.heads].row, item % op.heads);
+    };
     // Rows are the outer loop, so that caches and activations are read in order.
     const auto cache_of = [&](Size item) {
         Row& row = *batch.spans[item / op.heads].row;
@@ -119,13 +142,21 @@ inline void attention(const Attention& op, const Batch& batch, const Matrix& inp
         for (Size item = 0; own.take(item);) {
             const Span& span = batch.spans[item / op.heads];
             const Size head = item % op.heads, column = head * op.head_size;
+            if (op.in_int8 && op.layer == kNone)
+                quantise_head(scratch.int8_passing, op.head_size, span, input, width + column, input,
+                              2 * width + column);
+            if (Int8Head* source = op.in_int8 && op.layer == kNone ? &scratch.int8_passing : int8_of(item)) {
+                attend_in_int8(*source, op.scale, span, input, column, out);
+                continue;
+            }
             if (op.layer == kNone) scratch.passing.reset(1, op.head_size, span.count);
             const HeadCache cache = op.layer == kNone ? scratch.passing.head(0) : cache_of(item);
             if (!op.is_cross)
                 write_cache(cache, span, op.layer == kNone ? 0 : span.start, input, width + column, input,
                             2 * width + column);
+            const bool has_next = op.layer != kNone && item + 1 < items && !int8_of(item + 1);
             attend(op, head, cache, batch, span, input, out, scratch,
-                   op.layer == kNone || item + 1 == items ? cache.keys : cache_of(item + 1).keys);
+                   has_next ? cache_of(item + 1).keys : cache.keys);
         }
     });
 }
@@ -137,11 +168,14 @@ inline void store_cross(const Store& op, const Batch& batch, const Matrix& keys,
     threads.for_each(rows, cost, [&](Size index) {
         const Span& span = batch.spans[index];
         if (std::ssize(span.row->cross) <= op.layer) span.row->cross.resize(op.layer + 1);
-        span.row->cross[op.layer].reset(op.heads, size, span.count);
+        span.row->cross[op.layer].reset(op.in_int8 ? 0 : op.heads, size, span.count);
+        span.row->int8_layer(op.layer).assign(op.in_int8 ? op.heads : 0, {});
     });
     threads.for_each(op.heads * rows, cost, [&](Size item) {
         const Span& span = batch.spans[item / op.heads];
-        const Size head = item % op.heads;
-        write_cache(span.row->cross[op.layer].head(head), span, 0, keys, head * size, values, head * size);
+        const Size head = item % op.heads, column = head * size;
+        if (op.in_int8)
+            quantise_head(span.row->int8_cross[op.layer][head], size, span, keys, column, values, column);
+        else write_cache(span.row->cross[op.layer].head(head), span, 0, keys, column, values, column);
     });
 }

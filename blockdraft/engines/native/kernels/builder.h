@@ -69,7 +69,7 @@ class Program {
 
     void attention(Size input, bool is_cross, Size layer, Size heads, float scale,
                    const std::optional<Array>& relative_bias,
-                   const std::optional<Vector<int64_t>>& alignment_heads) {
+                   const std::optional<Vector<int64_t>>& alignment_heads, bool in_int8) {
         const Size parts = is_cross ? 1 : 3, width = use(input) / parts;
         require(heads > 0 && width % heads == 0 && width * parts == use(input),
                 "heads do not divide a width");
@@ -77,21 +77,24 @@ class Program {
         const Table bias = relative_bias ? kept(*relative_bias) : Table{};
         require(!bias.data || (bias.format == Format::fp32 && bias.rows == heads && bias.columns % 2),
                 "a relative bias does not suit its heads");
-        Attention op{input, is_cross, layer, heads, width / heads, scale, bias};
+        require(!in_int8 || (!bias.data && (is_cross || layer == kNone)),
+                "this attention has no form in INT8");
+        Attention op{input, is_cross, layer, heads, width / heads, scale, bias, in_int8};
+        op.in_int8 |= is_cross && !bias.data && quantised_ == Format::int4;
         if (alignment_heads) op.alignment_heads = listed(*alignment_heads);
         for (const Size head : op.alignment_heads)
             require(is_cross && 0 <= head && head < heads, "an alignment head is out of range");
         alignment_head_count += std::ssize(op.alignment_heads);
         if (layer != kNone) cached = true;
-        if (is_cross) cross_caches.push_back({layer, heads, op.head_size});
+        if (is_cross) cross_caches.push_back({layer, heads, op.head_size, op.in_int8});
         add(op, width);
     }
 
-    void store(Size keys, Size values, Size layer, Size heads) {
+    void store(Size keys, Size values, Size layer, Size heads, bool in_int8) {
         require(use(keys) == use(values) && heads > 0 && use(keys) % heads == 0,
                 "heads do not divide a width");
         require(0 <= layer && layer < kMaxLayers, "a cache layer is out of range");
-        add(Store{keys, values, layer, heads}, 0);
+        add(Store{keys, values, layer, heads, in_int8}, 0);
         stores = true;
     }
 
@@ -171,6 +174,7 @@ class Program {
 
     struct CacheShape {
         Size layer, heads, head_size;
+        bool in_int8 = false;
     };
 
     const Kernels& kernels;

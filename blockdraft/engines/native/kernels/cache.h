@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <limits>
 
 #include "memory.h"
 
@@ -72,12 +73,41 @@ class LayerCache {
     Buffer<float> data_;
 };
 
+// One head of a source in INT8, which `int8_attention.h` describes. Each chunk has its keys, then its values.
+struct Int8Head {
+    static constexpr Size kChunk = 128;  // slots
+
+    void reset(Size head_size, Size slots) {
+        size = head_size, width = round_up(size, kPadding), length = slots;
+        const Size chunks = ceil_div(length, kChunk);
+        levels.assign((chunks + 1) * chunk_bytes(), 0);  // The spare chunk is only prefetched.
+        key_offsets.assign(chunks * kChunk, std::numeric_limits<float>::infinity());
+        value_offsets.resize(chunks * width);
+        key_scales.resize(width), value_scales.resize(width), value_means.resize(width);
+    }
+    Size chunk_bytes() const { return 2 * kChunk * width; }
+    int8_t* keys(Size slot) { return &levels[slot / kChunk * chunk_bytes() + slot % kChunk * width]; }
+    int8_t* values(Size first_slot) { return keys(first_slot) + kChunk * width; }
+
+    Size size = 0, width = 0, length = 0;
+    Buffer<int8_t> levels;
+    // An input's zero point adds these to the sums: one for each slot, and one for each chunk and feature.
+    Buffer<float> key_offsets, value_offsets;
+    Buffer<float> key_scales, value_scales, value_means;
+};
+
 // A source and its caches. Each row has memory of its own, so rows join and leave without a copy.
 struct Row {
     std::vector<Size> source_ids;
     std::vector<LayerCache> cross, own;
     Size length = 0;  // slots of `own` that hold a token
     std::atomic<bool> is_running = false;
+    std::vector<std::vector<Int8Head>> int8_cross = {};  // A layer may be here, in `cross` or in both.
+
+    std::vector<Int8Head>& int8_layer(Size layer) {
+        if (std::ssize(int8_cross) <= layer) int8_cross.resize(layer + 1);
+        return int8_cross[layer];
+    }
 };
 
 }  // namespace blockdraft

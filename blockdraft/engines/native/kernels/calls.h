@@ -58,16 +58,16 @@ inline void encode(const Program& program, const std::vector<Row*>& rows, const 
     program.kernels.run(program.steps, batch, threads);
 }
 
-inline void require_caches(const Program& program, const Row& row, Size start) {
-    const auto suits = [](const std::vector<LayerCache>& layers, const Program::CacheShape& shape,
-                          Size length) {
-        return shape.layer < std::ssize(layers) &&
-               layers[shape.layer].has_shape(shape.heads, shape.head_size) &&
-               layers[shape.layer].length == length;
+inline void require_caches(const Program& program, Row& row, Size start) {
+    const auto suits = [&row, length = std::ssize(row.source_ids)](const Program::CacheShape& shape) {
+        if (const auto& heads = row.int8_layer(shape.layer); shape.in_int8 && !heads.empty())
+            return std::ssize(heads) == shape.heads && heads[0].size == shape.head_size &&
+                   std::ranges::all_of(heads, [&](const Int8Head& head) { return head.length == length; });
+        return shape.layer < std::ssize(row.cross) &&
+               row.cross[shape.layer].has_shape(shape.heads, shape.head_size) &&
+               row.cross[shape.layer].length == length;
     };
-    for (const auto& shape : program.cross_caches)
-        require(suits(row.cross, shape, std::ssize(row.source_ids)),
-                "a row was not encoded for this decoder");
+    require(std::ranges::all_of(program.cross_caches, suits), "a row was not encoded for this decoder");
     require(0 <= start && start <= row.length, "a block would leave a gap in the cache");
 }
 

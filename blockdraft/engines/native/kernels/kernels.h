@@ -7,6 +7,7 @@ namespace {  // NOLINT(cert-dcl59-cpp): each instruction set needs a copy of its
 #include "product.h"
 #include "packing.h"
 #include "linear.h"
+#include "int8_attention.h"
 #include "attention.h"
 #include "candidates.h"
 #include "screen.h"

@@ -44,6 +44,7 @@ void define(nb::module_& module) {
         for (const Kernels* kernels : supported()) names.emplace_back(kernels->name);
         return names;
     });
+    module.attr("LONG_SOURCE") = kLongSource;
     nb::class_<Pool>(module, "Pool").def(nb::init<Size>());
     nb::class_<Row>(module, "Row")
         .def("__init__",
@@ -77,10 +78,10 @@ void define(nb::module_& module) {
              "is_rectified"_a = false, "norm"_a = "none", "norm_weight"_a = none, "norm_bias"_a = none,
              "epsilon"_a = 0, "activation"_a = "none", "gate"_a = kNone, "residual"_a = kNone)
         .def("attention", &Program::attention, "input"_a, "is_cross"_a, "layer"_a = kNone, "heads"_a,
-             "scale"_a, "relative_bias"_a = none, "alignment_heads"_a = none)
+             "scale"_a, "relative_bias"_a = none, "alignment_heads"_a = none, "in_int8"_a = false)
         .def("unfold", &Program::unfold, "input"_a, "before"_a, "after"_a)
         .def("timestamps", &Program::timestamps, "weight"_a)
-        .def("store", &Program::store, "keys"_a, "values"_a, "layer"_a, "heads"_a)
+        .def("store", &Program::store, "keys"_a, "values"_a, "layer"_a, "heads"_a, "in_int8"_a = false)
         .def("input", &Program::input, "width"_a)
         .def("output", &Program::output, "input"_a)
         .def("head", &Program::head, "input"_a, "weight"_a, "scales"_a = none, "bias"_a = none, "scale"_a = 1,
@@ -97,12 +98,12 @@ void define(nb::module_& module) {
                          const Head* head = program.final_head();
                          return head && head->packings && head->packings->screens;
                      })
-        .def_prop_ro("cross_cache_bytes",
+        .def_prop_ro("cross_cache_size",
                      [](const Program& program) {
-                         Size bytes = 0;
+                         Size size = 0;
                          for (const auto& shape : program.cross_caches)
-                             bytes += 8 * shape.heads * shape.head_size;
-                         return bytes;
+                             size += 2 * shape.heads * shape.head_size;
+                         return size;
                      })
         .def_ro("weight_counts", &Program::weight_counts);
 }

@@ -13,6 +13,7 @@
 namespace blockdraft {
 
 constexpr Size kNone = -1;
+constexpr Size kLongSource = 256;  // From this length on, a copy of the cache in INT8 pays for a drafter.
 
 enum class Activation : uint8_t { none, relu, gelu, gelu_tanh, silu };
 
@@ -50,12 +51,15 @@ struct Attention {
     Size heads, head_size;
     float scale;
     Table relative_bias;  // [heads, 2 * reach + 1], by key position minus query position
+    bool in_int8;  // An encoder then attends in INT8. So does a decoder, to a source that is stored so or
+                   // long.
     std::vector<Size> alignment_heads = {};
 };
 
 // Fills a layer of the cross-attention cache.
 struct Store {
     Size keys, values, layer, heads;
+    bool in_int8;
 };
 
 struct Input {};  // features of speech, or the verifier's encoder states

@@ -42,24 +42,38 @@ inline void offer_timestamps(const Head& op, const Batch& batch, const Matrix& i
         weigh_timestamps(op, reads[index], batch.candidates, logits.row(index));
 }
 
+// Writes one query's score for each of the source's slots, and as many more as fill a chunk.
+inline void score_source(const Attention& op, Row& row, Size head, const float* query, float* scores) {
+    Block block;
+    if (Int8Head* source = int8_source(op, row, head)) {
+        quantise_queries(block, *source, query, 0, 1, op.scale);
+        for (Size first = 0; first < source->length; first += kChunk)
+            score_chunk(block, *source, first, scores + first);
+        for (Size at = 0; at < source->length; at += kLanes)
+            store(scores + at, chunk_scores(*source, at, scores + at) * block.scales[0]);
+        return;
+    }
+    const HeadCache cache = row.cross[op.layer].head(head);
+    Buffer<float> scaled(cache.stride);
+    for (Size at = 0; at < op.head_size; ++at) scaled[at] = query[at] * op.scale;
+    block.reset(Format::fp32, 1, op.head_size);
+    block.write(0, scaled.data());
+    score_keys(block, cache, cache.length, scores, 0);
+}
+
 // Adds the attention of this layer's alignment heads to the reads that want it. Few passes do, so it scores
 // the keys again rather than slow the others.
 inline void align(const Attention& op, const Batch& batch, const Matrix& queries, Threads threads) {
     if (op.alignment_heads.empty() || batch.reads.empty() || !batch.reads[0].alignment) return;
     threads.for_each(std::ssize(batch.reads), Threads::kWorthSharing, [&](Size index) {
         const Read& read = batch.reads[index];
+        const Size length = std::ssize(read.row->source_ids);
+        Buffer<float> scores(round_up(length, kChunk));
         for (const Size head : op.alignment_heads) {
-            const HeadCache cache = read.row->cross[op.layer].head(head);
-            Buffer<float> query(cache.stride), scores(round_up(cache.length, kPadding));
-            for (Size at = 0; at < op.head_size; ++at)
-                query[at] = queries.row(read.token)[head * op.head_size + at] * op.scale;
-            Block block;
-            block.reset(Format::fp32, 1, op.head_size);
-            block.write(0, query.data());
-            score_keys(block, cache, cache.length, scores.data(), 0);
-            const float sum = exponentiate(scores.data(), cache.length, scores.data()).sum;
-            for (Size at = 0; at < cache.length; ++at)
-                read.alignment[at] += scores[at] * batch.alignment_share / sum;
+            score_source(op, *read.row, head, queries.row(read.token) + head * op.head_size, scores.data());
+            const float share =
+                batch.alignment_share / exponentiate(scores.data(), length, scores.data()).sum;
+            for (Size at = 0; at < length; ++at) read.alignment[at] += scores[at] * share;
         }
     });
 }
