@@ -8,11 +8,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from blockdraft.bundle.folder import Bundle
-from blockdraft.bundle.manifest import Probe
+from blockdraft.bundle.manifest import Manifest, Probe
 from blockdraft.engines.backends import default_backend, open_backend
 from blockdraft.engines.base import Arrays, Engine
 from blockdraft.engines.budget import ThreadBudget
@@ -29,7 +30,7 @@ from blockdraft.engines.threads import available_threads
 from blockdraft.generator import Generator
 from blockdraft.options import Options
 from blockdraft.text.prompt import with_any_language
-from blockdraft.timing import time_drafting
+from blockdraft.timing import built_in_sounds, decode, time_drafting
 
 Section = Callable[[], Iterator[str]]
 
@@ -74,7 +75,7 @@ def hardware() -> Iterator[str]:
 @dataclass
 class BundleReport:
     bundle: Bundle
-    texts: list[str] | None
+    inputs: list[Any]  # These are texts or recordings. Without any, built-in ones are decoded.
     backend: str
     precision: str | None
     engine_dir: str | None
@@ -84,11 +85,12 @@ class BundleReport:
         # A report is wanted most when TensorRT fails, so `auto` does not pass over it here.
         if self.backend == "auto":
             self.backend = installed_tensorrt() or default_backend(self.bundle, "auto", self.engine_dir)
-        self._options = with_any_language(self.bundle.manifest, Options(raw=True, truncate=True))
-        self._texts, self._folder = (
-            self.texts or _SENTENCES,
-            Path(self.engine_dir) if self.engine_dir else None,
-        )
+        self._folder, self._options = Path(self.engine_dir) if self.engine_dir else None, Options()
+        if not self.bundle.manifest.speech:
+            self.inputs = self.inputs or _SENTENCES
+            self._options = with_any_language(self.bundle.manifest, Options(raw=True, truncate=True))
+        elif not self.inputs:
+            self.inputs, self._options = built_in_sounds(self._options)
 
     def sections(self) -> list[Section]:
         if self.backend in CPU_BACKENDS:
@@ -133,9 +135,9 @@ class BundleReport:
             verifier = opened.engines["verifier"]
             limit = verifier.capabilities.max_source_tokens
             probe = next(probe for probe in self.bundle.manifest.probes if len(probe.source_ids) <= limit)
-            outputs = _outputs(verifier, probe)
+            outputs = _outputs(verifier, probe, self.bundle.manifest)
         reference = open_backend(self.bundle, "cpu", "fp32", budget, None).engines["verifier"]
-        for name, expected in _outputs(reference, probe).items():
+        for name, expected in _outputs(reference, probe, self.bundle.manifest).items():
             errors = np.abs(outputs[name] - expected)
             verdict = (
                 "matches" if errors.mean() <= _TOLERANCE * max(np.abs(expected).mean(), 1) else "DIFFERS"
@@ -148,7 +150,7 @@ class BundleReport:
             graphs = generator.runtime.backend.gpu.graphs
             for label in ("From load", "Again"):
                 graphs.replayed_runs = graphs.uncaptured_runs = 0
-                generator.generate(self._texts, self._options)
+                decode(generator, self.inputs, self._options)
                 total = graphs.replayed_runs + graphs.uncaptured_runs
                 yield f"{label}: {graphs.replayed_runs / total:.1%} of {total} runs replayed"
 
@@ -156,7 +158,7 @@ class BundleReport:
         """Time one input at a time, in a second round, by which every shape has been captured."""
         with self._load() as generator:
             for _ in range(2):
-                batches = ([text] for text in self._texts)
+                batches = ([each] for each in self.inputs)
                 timed = time_drafting(generator, batches, replace(self._options, batch_size=1))
         for name, timing in (("Plain", timed.plain), ("Drafted", timed.drafted)):
             yield f"{name}: median {timing.median_ms:.1f} ms, {timing.tokens_per_pass:.2f} tokens a pass"
@@ -172,8 +174,8 @@ class BundleReport:
         )
 
 
-def _outputs(verifier: Engine, probe: Probe) -> Arrays:
-    [states] = verifier.encode([row := Row(Source.of_ids(probe.source_ids))])
+def _outputs(verifier: Engine, probe: Probe, manifest: Manifest) -> Arrays:
+    [states] = verifier.encode([row := Row(Source.of_probe(probe.source_ids, manifest))])
     outputs = {"encoder_states": verifier.to_host(states)}
     tree = Tree.chain(probe.decoder_ids[:_BLOCK])
     scores = verifier.score({row: tree}, Head(hidden_states=True, logits=True))[row]

@@ -1,8 +1,10 @@
 """Timing drafted decoding beside plain decoding."""
 
+import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,11 @@ from blockdraft.errors import InputError
 from blockdraft.generator import Generator
 from blockdraft.options import Options
 from blockdraft.results import Result
+from blockdraft.speech.audio import RATE, Samples
+
+logger = logging.getLogger(__name__)
+
+_SOUND_TOKENS = 24  # A model may describe a sound that is not speech without end.
 
 
 @dataclass(frozen=True)
@@ -38,23 +45,52 @@ class Comparison:
     identical: int
 
 
-def time_drafting(generator: Generator, batches: Iterable[list[str]], options: Options) -> Comparison:
+def decode(generator: Generator, inputs: list[Any], options: Options) -> Sequence[Result]:
+    """Return the results of texts, or for a model of speech, of recordings."""
+    return (generator.transcribe if generator.bundle.manifest.speech else generator.generate)(inputs, options)
+
+
+def built_in_sounds(options: Options) -> tuple[list[Samples], Options]:
+    """Return two rising tones of a second each, and options under which a model writes a little for them."""
+    phases = np.pi * np.arange(RATE) ** 2 / RATE**2
+    limit = options.max_new_tokens or max(_SOUND_TOKENS, options.min_new_tokens or 0)
+    sounds = [(0.3 * np.sin(hertz * phases)).astype(np.float32) for hertz in (1000, 4000)]
+    return sounds, replace(options, raw=True, max_new_tokens=limit)
+
+
+def time_drafting(generator: Generator, batches: Iterable[list[Any]], options: Options) -> Comparison:
     """Decode each batch both ways in turn, so that a busy machine slows both alike."""
-    options = generator.tasks.checked(options)  # a preset excludes a choice of drafter
+    is_speech = bool(generator.bundle.manifest.speech)
+    checked = (generator.speech if is_speech else generator.tasks).checked(options)
+    options = replace(checked, language=options.language)  # A preset excludes a choice of drafter.
     if options.samples and options.seed is None:  # so that both sides decode the same text
         options = replace(options, seed=0)
-    sides = (replace(options, drafter="none"), options)
+    sides, brief = (
+        (replace(options, drafter="none"), options),
+        replace(options, max_new_tokens=4, min_new_tokens=None),
+    )
     results: tuple[list[Result], list[Result]] = ([], [])
     seconds = [0.0, 0.0]
+    if is_speech:  # Nothing can be copied, so the 4-bit drafter is wanted from the first window on.
+        generator.runtime.prepare_drafters(options)
     for index, batch in enumerate(batches):
         if index == 0:  # the first run pays for page faults
-            generator.generate(batch, replace(options, max_new_tokens=4, min_new_tokens=None))
+            decode(generator, *(built_in_sounds(brief) if is_speech else (batch, brief)))
         for side in (0, 1) if index % 2 else (1, 0):
             start = time.perf_counter()
-            results[side].extend(generator.generate(batch, sides[side]))
+            decoded = decode(generator, batch, sides[side])
             seconds[side] += time.perf_counter() - start
+            for given, result in zip(batch, decoded, strict=True):
+                if is_speech and result.error and side:
+                    logger.warning("%s: %s", given, result.error)
+            results[side].extend(decoded)
+    pairs = [pair for pair in zip(*results, strict=True) if pair[0].verifier_passes or not pair[0].error]
     if not any(result.verifier_passes for result in results[0]):
-        raise InputError("There is no text to time. Give a file with one input a line.")
-    same = sum(plain.token_ids == drafted.token_ids for plain, drafted in zip(*results, strict=True))
-    plain, drafted = map(Timing.of, results, seconds)
-    return Comparison(plain, drafted, plain.seconds / drafted.seconds, len(results[0]), same)
+        raise InputError(
+            "There is no speech to time. Give a recording, or a folder of them."
+            if is_speech
+            else "There is no text to time. Give a file with one input a line."
+        )
+    same = sum(plain.token_ids == drafted.token_ids for plain, drafted in pairs)
+    plain, drafted = (Timing.of([pair[side] for pair in pairs], seconds[side]) for side in (0, 1))
+    return Comparison(plain, drafted, plain.seconds / drafted.seconds, len(pairs), same)

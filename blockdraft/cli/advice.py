@@ -9,6 +9,8 @@ from blockdraft.bundle.manifest import Manifest
 _SIBLINGS = {
     r"(google-t5/)?t5-(base|large|3b|11b)": "google-t5/t5-small",
     r"google/flan-t5-(base|large|xl|xxl)": "google/flan-t5-small",
+    r"openai/whisper-(small|medium|large|large-v2)": "openai/whisper-tiny",
+    r"openai/whisper-(small|medium)\.en": "openai/whisper-tiny.en",
 }
 _GOOD_SPEED_UP = 2.0  # A trained drafter is faster than this on text like its training text.
 _MAX_BATCH_SIZE = 4  # in larger batches on a CPU, no drafter gains much
@@ -17,21 +19,21 @@ _MAX_BATCH_SIZE = 4  # in larger batches on a CPU, no drafter gains much
 def after_export(bundle: str, manifest: Manifest) -> list[str]:
     if manifest.drafter is not None:
         return []
-    return [
-        f"Unless its outputs copy their sources, a trained drafter is likely to be faster: {_train(bundle)}",
-        *_sibling(bundle, manifest),
-    ]
+    lead = "Unless its outputs copy their sources, a trained drafter is likely to be faster"
+    return _train(bundle, manifest, lead) + _sibling(bundle, manifest)
 
 
 def after_bench(bundle: str, manifest: Manifest, speed_up: float, batch_size: int) -> list[str]:
     if speed_up >= _GOOD_SPEED_UP or batch_size > _MAX_BATCH_SIZE:
         return []
-    advice = [f"A drafter trained on text like this is likely to be faster: {_train(bundle)}"]
+    advice = _train(bundle, manifest, "A drafter trained on text like this is likely to be faster")
     return advice + ([] if manifest.drafter else _sibling(bundle, manifest))
 
 
-def _train(bundle: str) -> str:
-    return shlex.join(["blockdraft", "train", bundle, "--sources", "FILE"])
+def _train(bundle: str, manifest: Manifest, lead: str) -> list[str]:
+    """A drafter of speech has to learn to hear, so a short run of training is not likely to pay."""
+    command = shlex.join(["blockdraft", "train", bundle, "--sources", "FILE"])
+    return [] if manifest.speech else [f"{lead}: {command}"]
 
 
 def _sibling(bundle: str, manifest: Manifest) -> list[str]:

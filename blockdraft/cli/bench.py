@@ -1,7 +1,7 @@
 import json
 import logging
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +12,7 @@ from blockdraft.cli.progress import with_progress
 from blockdraft.errors import InputError
 from blockdraft.files.input_file import InputFile
 from blockdraft.files.reader import read_texts
+from blockdraft.files.recordings import list_recordings
 from blockdraft.options import Options
 from blockdraft.text.sentences import has_words
 
@@ -24,11 +25,11 @@ logger = logging.getLogger(__name__)
 
 @click.command(cls=Command)
 @click.argument("bundle")
-@input_flag(required=True, help="Time the inputs in this file.")
+@input_flag(required=True, help="Time the inputs in this file, or for Whisper, this recording or folder.")
 @click.option("--json", "as_json", is_flag=True, help="Write the figures as JSON.")
 @reading_flags
 @limit_flag
-@decoding_flags(batch_size=1)
+@decoding_flags(without=(), batch_size=1)
 def bench(
     bundle: str,
     input_path: str,
@@ -38,18 +39,22 @@ def bench(
     options: Options,
     load: Loader,
 ) -> None:
-    """Time drafting against plain decoding on your own text.
+    """Time drafting against plain decoding on your own text or speech.
 
     \b
     blockdraft bench summariser -i articles.txt --truncate
+    blockdraft bench whisper -i recordings
     """
     from blockdraft.timing import time_drafting
 
-    lines = read_texts(replace(reading, path=input_path), limit)
     with load(bundle) as generator:
-        opened, options = generator.bundle, generator.tasks.checked(options)
-        texts, size = _decodable(generator, lines, options), options.batch_size
-        batches = [texts[start : start + size] for start in range(0, len(texts), size)]
+        opened, size = generator.bundle, options.batch_size
+        inputs: list[Any] = (
+            list_recordings([input_path])[:limit]
+            if opened.manifest.speech
+            else _decodable(generator, read_texts(replace(reading, path=input_path), limit), options)
+        )
+        batches = [inputs[start : start + size] for start in range(0, len(inputs), size)]
         comparison = time_drafting(generator, with_progress(batches), options)
         setup = {"backend": generator.backend, "precision": generator.precision, "threads": generator.threads}
     if as_json:
@@ -62,7 +67,7 @@ def bench(
 
 
 def _decodable(generator: "Generator", lines: list[str], options: Options) -> list[str]:
-    texts = []
+    texts, options = [], generator.tasks.checked(options)
     for number, line in enumerate(lines, 1):
         try:
             if has_words(line):
@@ -85,4 +90,4 @@ def _print_table(comparison: "Comparison") -> None:
         f"Identical outputs: {comparison.identical} of {comparison.inputs}."
     )
     if comparison.speed_up < 1.02:
-        click.echo("Drafting does not pay on this text.")
+        click.echo("Drafting does not pay on these inputs.")

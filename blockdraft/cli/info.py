@@ -5,6 +5,9 @@ import msgspec
 
 from blockdraft.bundle.manifest import Manifest, changed_fields
 
+_POSITIONS_A_SECOND = 50
+_MAX_LISTED = 16  # A longer list is only counted, and `--json` has it.
+
 
 @click.command()
 @click.argument("bundle")
@@ -33,6 +36,12 @@ def info(bundle: str, as_json: bool) -> None:
         )
 
 
+def _brief(value: object) -> str:
+    if isinstance(value, tuple) and len(value) > _MAX_LISTED:
+        return f"({len(value)} entries)"
+    return msgspec.json.encode(value).decode()
+
+
 def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
     origin, model, text = manifest.origin, manifest.model, manifest.text
     yield "Checkpoint", origin.name + (f" at {origin.revision[:12]}" if origin.revision else "")
@@ -45,9 +54,17 @@ def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "For --task", " ".join(others)
     if text.prefix:
         yield "Prefix", repr(text.prefix)
-    yield "Source", f"at most {model.max_source_tokens} tokens"
+    if speech := manifest.speech:
+        window = f"{model.max_source_tokens / _POSITIONS_A_SECOND:g} s"
+        yield "Source", f"windows of {window}, as {speech.mel_bins} mel bins"
+        yield "Languages", " ".join(sorted(speech.languages)) or "en"
+        if speech.languages:
+            task = "translate" if speech.translates else "transcribe"
+            yield "Defaults", f"language {speech.default_language or 'detected'}, task {task}"
+    else:
+        yield "Source", f"at most {model.max_source_tokens} tokens"
     rules = changed_fields(manifest.rules).items()
-    yield "Rules", ", ".join(f"{key} {msgspec.json.encode(value).decode()}" for key, value in rules)
+    yield "Rules", ", ".join(f"{key} {_brief(value)}" for key, value in rules)
     if manifest.search.advice:
         yield "Search", manifest.search.advice
     if languages := text.languages:
@@ -58,7 +75,9 @@ def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
         )
     if drafter := manifest.drafter:
         figure = drafter.held_out_tokens_per_pass
-        measured = f", {figure:.2f} tokens a pass on held-out text" if figure else ""
+        measured = (
+            f", {figure:.2f} tokens a pass on held-out {'speech' if speech else 'text'}" if figure else ""
+        )
         yield "Drafter", f"{drafter.kind}, {drafter.name}, {drafter.parameters:,} parameters{measured}"
     yield "Precisions", ", ".join(manifest.precisions)
     for precision, tuning in manifest.calibration.tunings.items():

@@ -1,4 +1,4 @@
-"""Decoding the same texts with a bundle and with its checkpoint, and finding where they differ."""
+"""Decoding the same inputs with a bundle and with its checkpoint, and finding where they differ."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ from pathlib import Path
 from blockdraft.bundle.folder import Bundle
 from blockdraft.bundle.manifest import Manifest
 from blockdraft.bundle.tasks import for_task
+from blockdraft.engines.rows import Source
 from blockdraft.errors import CheckpointError, InputError
 from blockdraft.export.checks.reference import TIE_MARGINS, Expected, Reference
 from blockdraft.export.readers.adapter import ADAPTER_CONFIG
@@ -15,8 +16,9 @@ from blockdraft.export.readers.checkpoint import Checkpoint
 from blockdraft.generator import Generator
 from blockdraft.options import Options
 from blockdraft.results import Result
+from blockdraft.speech.audio import Samples
 from blockdraft.text.directions import with_direction
-from blockdraft.text.prompt import Prompt, with_any_language
+from blockdraft.text.prompt import with_any_language
 from blockdraft.text.sentences import has_words
 from blockdraft.text.tokenizer import STRUCTURAL
 
@@ -36,7 +38,7 @@ class Finding:
 
 
 def sample_options(manifest: Manifest, options: Options) -> Options:
-    """Return options under which any bundle can decode `SAMPLES`."""
+    """Return options under which any bundle of text can decode `SAMPLES`."""
     return replace(with_any_language(manifest, options), truncate=True, raw=True)
 
 
@@ -85,16 +87,61 @@ def compare(
         if comparable and (source_ids := prompt.source_ids) != (theirs := reference.tokenise(text)):
             yield Finding(line, "tokenizer", f"the source is {source_ids}, not {theirs}")
             continue
-        expected = reference.decode(prompt)
+        expected, start = reference.decode(prompt), [prompt.rules.start_token or 0]
+        logprobs = partial(reference.logprobs, Source.of_ids(prompt.source_ids), start)
         for name, result in results.items():
-            if finding := _judge(reference, generator, prompt, expected, result, Finding(line, name, "")):
+            if finding := _judge(reference, generator, logprobs, expected, result, Finding(line, name, "")):
+                yield finding
+
+
+def compare_windows(
+    generator: Generator,
+    checkpoint: Checkpoint,
+    windows: list[Samples],
+    settings: dict[str, Options],
+    progress: Callable[[list[Samples]], Iterable[Samples]] = iter,
+) -> Iterator[Finding]:
+    """This is `compare` for windows of speech, whose numbers stand for lines."""
+    whisper, options = generator.speech.whisper, generator.speech.checked(next(iter(settings.values())))
+    reference, rules = (
+        Reference(checkpoint, generator.bundle.manifest, options),
+        generator.prompter.rules(options),
+    )
+    size, runs = max(each.batch_size for each in settings.values()), {}
+    for index, samples in enumerate(progress(windows)):
+        if index % size == 0:
+            batch = windows[index : index + size]
+            runs = {
+                name: generator.transcribe(batch, replace(each, raw=True)) for name, each in settings.items()
+            }
+        results = {name: run[index % size] for name, run in runs.items()}
+        source, language = whisper.source(samples), next(iter(results.values())).language or "en"
+        if not options.language:
+            logits = checkpoint.logits(source, [rules.start_token or 0])[0]
+            scores = {code: float(logits[token]) for code, token in whisper.speech.languages.items()}
+            if margin := scores[theirs := max(scores, key=scores.__getitem__)] - scores[language]:
+                message = f"it is {language} where the checkpoint hears {theirs}, by a margin of {margin:.2e}"
+                yield Finding(index + 1, "language", message, margin < TIE_MARGINS[generator.precision])
+        prefix = whisper.prefix(language, options, whisper.prompt_ids(options.prompt), timestamps=False)
+        expected = reference.transcribe(source, prefix, language, rules)
+        logprobs = partial(reference.logprobs, source, prefix)
+        for name, result in results.items():
+            if (
+                options.uses_beams and not result.error
+            ):  # A transcript has no score, so the checkpoint gives it.
+                own = logprobs(ids) if (ids := _with_eos(result)) != expected.output_ids else None
+                score = sum(own) / len(own) ** (options.length_penalty or 0) if own else expected.beams[0][1]
+                result = replace(result, score=score)
+            if finding := _judge(
+                reference, generator, logprobs, expected, result, Finding(index + 1, name, "")
+            ):
                 yield finding
 
 
 def _judge(
     reference: Reference,
     generator: Generator,
-    prompt: Prompt,
+    logprobs: Callable[[list[int]], list[float]],
     expected: Expected,
     result: Result,
     finding: Finding,
@@ -116,11 +163,13 @@ def _judge(
         )
         return replace(finding, message=message, is_tie=difference.margin < margin)
     if result.token_logprobs is not None:
-        pairs = zip(result.token_logprobs, reference.logprobs(prompt, output_ids), strict=True)
+        pairs = zip(result.token_logprobs, logprobs(output_ids), strict=True)
         if (error := max(abs(ours - theirs) for ours, theirs in pairs)) > max(margin, _SCORE_TOLERANCE):
             return replace(finding, message=f"a token's log-probability is off by {error:.2e}")
     if reference.tokenizer is None:
         return None
+    if generator.bundle.manifest.speech:
+        output_ids = generator.speech.whisper.text_ids(output_ids)
     text = reference.tokenizer.decode(output_ids, skip_special_tokens=True).strip()
     if result.text != text:
         return replace(finding, message=f"the text is {result.text!r} where the checkpoint gives {text!r}")

@@ -1,6 +1,7 @@
 """Decoding by `transformers` itself: the reference that a bundle is compared with."""
 
 import warnings
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from blockdraft.bundle.manifest import GPU_INT8, NO_LANGUAGE, Manifest
+from blockdraft.bundle.manifest import GPU_INT8, NO_LANGUAGE, Manifest, Rules
+from blockdraft.engines.rows import Source
 from blockdraft.export.readers.checkpoint import Checkpoint
 from blockdraft.options import Options
 from blockdraft.runtime.search.sampling import gumbel_noise
@@ -54,7 +56,7 @@ class Reference:
 
     def __init__(self, checkpoint: Checkpoint, manifest: Manifest, options: Options) -> None:
         self.model, self.tokenizer = checkpoint.model, checkpoint.tokenizer
-        self._manifest, self._options = manifest, options
+        self._checkpoint, self._manifest, self._options = checkpoint, manifest, options
         self._marker, self._checkpoint_beams = "", checkpoint.generation_settings().get("num_beams", 1)
         self.settings: dict[str, Any] = dict(checkpoint.task_settings)
         self.settings.pop("prefix", None)
@@ -76,24 +78,49 @@ class Reference:
             settings["decoder_input_ids"] = torch.tensor([[prompt.rules.start_token, *prompt.target_prefix]])
             if self._options.max_new_tokens is None and "max_new_tokens" in settings:
                 settings["max_new_tokens"] -= len(prompt.target_prefix)
+        settings |= {"inputs": source, "attention_mask": torch.ones_like(source)}
+        # The default cache is sized by T5's encoder, and overflows if the decoder is deeper.
+        settings["past_key_values"] = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        return self._generate(settings, prompt.rules, 1, len(prompt.target_prefix))
+
+    def transcribe(self, source: Source, prefix: list[int], language: str, rules: Rules) -> Expected:
+        """Decode a window without timestamps. Only the length of `prefix` and its prompt are used."""
+        speech, config = self._manifest.speech, deepcopy(self.model.generation_config)
+        assert speech
+        # Fine-tuning often saves a generation config without these, which `generate` then refuses.
+        known: dict[str, Any] = {"no_timestamps_token_id": speech.no_timestamps}
+        settings = self.settings | self._checkpoint.encoder_inputs(source)
+        if speech.languages:
+            known["lang_to_id"] = {f"<|{code}|>": token for code, token in speech.languages.items()}
+            known |= {"task_to_id": speech.tasks, "is_multilingual": True}
+            task = "translate" if self._options.translate or speech.translates else "transcribe"
+            settings |= {"language": f"<|{language}|>", "task": task}
+        vars(config).update(known | {key: value for key in known if (value := getattr(config, key, None))})
+        if prompt := prefix[: prefix.index(rules.start_token or 0)]:
+            settings["prompt_ids"] = torch.tensor(prompt)
+        room = self.model.config.max_target_positions - len(prefix)
+        settings["max_new_tokens"] = min(rules.max_new_tokens, room)
+        settings |= {"generation_config": config, "return_timestamps": False}
+        return self._generate(settings | {"force_unique_generate_call": True}, rules, len(prefix), 0)
+
+    def logprobs(self, source: Source, prefix: list[int], output_ids: list[int]) -> list[float]:
+        """Return the log-probability of each output token, with teacher forcing and no rules."""
+        logits = self._checkpoint.logits(source, prefix + output_ids[:-1])[len(prefix) - 1 :]
+        return list(logits.log_softmax(-1)[range(len(output_ids)), output_ids].tolist())
+
+    def _generate(self, settings: dict[str, Any], rules: Rules, hidden: int, start: int) -> Expected:
+        """The output follows `hidden` tokens of the decoder's input, and starts with `start` forced ones."""
         if self._options.bad_word:
-            added = prompt.rules.banned_phrases[len(self._manifest.rules.banned_phrases) :]
+            added = rules.banned_phrases[len(self._manifest.rules.banned_phrases) :]
             settings["bad_words_ids"] = [
                 *(self.model.generation_config.bad_words_ids or []),
                 *map(list, added),
             ]
         with warnings.catch_warnings(action="ignore"):  # advice on settings that the user did not choose
             output = self.model.generate(
-                source,
-                attention_mask=torch.ones_like(source),
-                # The default cache is sized by T5's encoder, and overflows if the decoder is deeper.
-                past_key_values=EncoderDecoderCache(DynamicCache(), DynamicCache()),
-                use_cache=True,
-                output_scores=True,
-                return_dict_in_generate=True,
-                **settings,
+                use_cache=True, output_scores=True, return_dict_in_generate=True, **settings
             )
-        rows, start = output.sequences[:, 1:].tolist(), len(prompt.target_prefix)
+        rows = output.sequences[:, hidden:].tolist()
         if settings["num_beams"] == 1:
             scores = torch.cat(output.scores)
             return Expected(rows[0], torch.cat([scores.new_zeros(start, scores.shape[1]), scores]), [])
@@ -102,14 +129,6 @@ class Reference:
         return Expected(
             rows[0], torch.empty(0), list(zip(rows, output.sequences_scores.tolist(), strict=True))
         )
-
-    def logprobs(self, prompt: Prompt, output_ids: list[int]) -> list[float]:
-        """Return the log-probability of each output token, with teacher forcing and no rules."""
-        decoder_ids = torch.tensor([[prompt.rules.start_token, *output_ids[:-1]]])
-        logits = self.model(
-            torch.tensor([prompt.source_ids]), decoder_input_ids=decoder_ids, use_cache=False
-        ).logits[0]
-        return list(logits.log_softmax(-1)[range(len(output_ids)), output_ids].tolist())
 
     def _set_search(self, options: Options) -> None:
         names = ("length_penalty", "early_stopping", "no_repeat_ngram_size", "repetition_penalty")

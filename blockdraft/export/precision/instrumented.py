@@ -20,7 +20,8 @@ from blockdraft.export.graphs.graph import Numerics, WeightFile
 from blockdraft.export.graphs.writing import Writers
 from blockdraft.generator import Generator
 from blockdraft.options import Options
-from blockdraft.results import Result
+from blockdraft.results import Result, Transcript
+from blockdraft.speech.audio import RATE, Samples
 from blockdraft.text.prompt import Prompt
 
 _ID_LISTS = (contract.BANNED, contract.PENALISED, contract.NAMED_IDS)
@@ -34,8 +35,24 @@ def as_example(prompt: Prompt, result: Result) -> Example:
     return Source.of_ids(prompt.source_ids), tokens[: result.generated_tokens or 1]
 
 
-def decoded_examples(generator: Generator, texts: list[str], options: Options) -> list[Example]:
-    prompts = [generator.prompter.build(text, replace(options, truncate=True)) for text in texts]
+def heard_example(generator: Generator, samples: Samples, result: Transcript, options: Options) -> Example:
+    """Return a recording's first window, with its prompt and the segments that lie in it."""
+    whisper = generator.speech.whisper
+    language = result.language or next(iter(whisper.speech.languages), "en")
+    tokens = whisper.prefix(language, options, whisper.prompt_ids(options.prompt), timestamps=not options.raw)
+    tokens += [
+        token for each in result.segments if each.end * RATE <= whisper.window for token in each.token_ids
+    ]
+    source = whisper.source(samples[: whisper.window])._replace(encodings=None)
+    return source, tokens[: 2 * whisper.max_context]
+
+
+def decoded_examples(generator: Generator, inputs: list[Any], options: Options) -> list[Example]:
+    """Decode the inputs, which are texts, or for a model of speech, arrays of samples."""
+    if generator.bundle.manifest.speech:
+        pairs = zip(inputs, generator.transcribe(inputs, options), strict=True)
+        return [heard_example(generator, samples, result, options) for samples, result in pairs]
+    prompts = [generator.prompter.build(text, replace(options, truncate=True)) for text in inputs]
     results = generator.generate_from_ids([prompt.source_ids for prompt in prompts], options)
     return list(map(as_example, prompts, results))
 
