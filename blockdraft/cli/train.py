@@ -21,7 +21,12 @@ logger = logging.getLogger(__name__)
 
 @click.command(cls=Command)
 @click.argument("bundle")
-@click.option("--sources", required=True, metavar="FILE", help="Train on this file of typical inputs.")
+@click.option(
+    "--sources",
+    required=True,
+    metavar="PATH",
+    help="Train on this file of typical inputs, or for Whisper, this folder of recordings.",
+)
 @click.option("--minutes", type=float, help="Take at most this long in all. The default is 45.")
 @click.option("--epochs", type=float, help="Stop after this many epochs if time is left. The default is 40.")
 @click.option("--fresh", is_flag=True, help="Start from new weights, not a snapshot or the attached drafter.")
@@ -47,7 +52,7 @@ logger = logging.getLogger(__name__)
 @Section.HARDWARE.option(
     "--device", type=click.Choice(["auto", "cpu", "cuda"]), help="Train here. The default prefers a GPU."
 )
-@shared_flags("source_lang", "target_lang", "pretokenized", "threads")
+@shared_flags("source_lang", "target_lang", "pretokenized", "language", "translate", "prompt", "threads")
 def train(
     bundle: str, sources: str, targets: str | None, reading: InputFile, target_field: str | None, **flags: Any
 ) -> None:
@@ -55,6 +60,7 @@ def train(
 
     \b
     blockdraft train en-de --sources sentences.txt --minutes 30
+    blockdraft train whisper --sources recordings
     """
     started = time.monotonic()
     from blockdraft.training import TrainingOptions, train_drafter  # This imports torch.
@@ -65,7 +71,7 @@ def train(
         bundle, source, paired_source(source, targets, target_field), options, started=started
     )
     figure = (
-        f"{outcome.tokens_per_pass:.2f} tokens a pass on held-out text at a block of {options.block_size}"
+        f"{outcome.tokens_per_pass:.2f} tokens a pass on held-out inputs at a block of {options.block_size}"
     )
     if outcome.rival_tokens_per_pass is not None:
         figure += f", against {outcome.rival_tokens_per_pass:.2f} for the drafter that {bundle} had"
@@ -74,7 +80,7 @@ def train(
     else:
         click.echo(f"Did not attach the new drafter: {figure}.")
         logger.info("To use it anyway: blockdraft attach %s %s", bundle, outcome.weights)
-    if outcome.copy_tokens_per_pass > outcome.tokens_per_pass:
+    if (outcome.copy_tokens_per_pass or 0) > outcome.tokens_per_pass:
         logger.warning(
             "Copying from the source gives %.2f, so --drafter copy is likely to be faster on such text.",
             outcome.copy_tokens_per_pass,

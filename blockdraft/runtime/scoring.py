@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +21,11 @@ from blockdraft.runtime.core import Runtime
 from blockdraft.runtime.drafting.acceptance import Estimates
 from blockdraft.runtime.drafting.base import Proposer
 from blockdraft.runtime.drafting.draft import Draft
+from blockdraft.runtime.drafting.networks import heard_positions
 from blockdraft.runtime.search.sequence import Sequence
 from blockdraft.runtime.sources import whole_numbers
 
-__all__ = ["Scorer", "Scores", "StateKeeper"]
+__all__ = ["Scorer", "Scores", "StateKeeper", "Window"]
 
 _BLOCK = 16  # Every engine has room for this many tokens in a pass.
 _ENCODED_TOGETHER = 16
@@ -37,14 +38,28 @@ class _HasRuntime(Protocol):
     runtime: Runtime
 
 
+class Window(NamedTuple):
+    """One greedy decoding of a window of speech."""
+
+    tokens: list[int]  # This is the decoder's own list, which grows until the decoding ends.
+    forced: int  # So many tokens after the first are the prompt.
+    states: NDArray[np.float32]  # These end where a trained drafter stops reading.
+
+
 class StateKeeper(Proposer):
     """This drafter proposes nothing. It keeps the encoder's states on the CPU, which saves encoding twice."""
 
     def __init__(self) -> None:
         self.states: dict[tuple[int, ...], NDArray[np.float32]] = {}
+        self.windows: list[Window] = []
 
     def encode(self, states: Mapping[Sequence, Features | None]) -> None:
-        self.states.update((tuple(sequence.source_ids), np.asarray(own)) for sequence, own in states.items())
+        for sequence, own in states.items():
+            if (features := sequence.row.source.features) is None:
+                self.states[tuple(sequence.source_ids)] = np.asarray(own)
+            elif not sequence.options.samples:
+                heard = np.asarray(own)[: heard_positions(features)].copy()
+                self.windows.append(Window(sequence.tokens, len(sequence.rules.prefix), heard))
 
     def draft(self, batch: list[Sequence], limits: list[int], estimates: Estimates) -> list[Draft]:
         return [Draft() for _ in batch]

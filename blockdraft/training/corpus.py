@@ -1,8 +1,9 @@
 """Training examples lie on disk, in shards that are written atomically and read a few at a time."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ class Example:
     source: NDArray[np.int32]
     target: NDArray[np.int32]  # the decoder's start token, the output and its EOS
     states: NDArray[np.float16] | None = None  # the verifier's encoder output: [source, width]
+    forced: int = 0  # So many tokens after the target's first are a prompt, which is never drafted.
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,10 @@ class Shard:
     def has_states(self) -> bool:
         return self.path.with_suffix(".states").exists()
 
-    def write_ids(self, sources: list[list[int]], targets: list[list[int]]) -> None:
-        arrays = {}
+    def write_ids(
+        self, sources: list[list[int]], targets: list[list[int]], forced: Sequence[int] = ()
+    ) -> None:
+        arrays: dict[str, NDArray[Any]] = {"forced": np.array(forced, np.int32)} if forced else {}
         for name, rows in (("source", sources), ("target", targets)):
             arrays[name] = np.array([token for row in rows for token in row], np.int32)
             arrays[f"{name}_ends"] = np.cumsum([len(row) for row in rows], dtype=np.int64)
@@ -50,10 +54,13 @@ class Shard:
         def rows(array: NDArray[Any], side: str) -> list[NDArray[Any]]:
             return np.split(array, arrays[f"{side}_ends"])[:-1]
 
-        columns = [rows(arrays[side], side) for side in ("source", "target")]
-        if states:
-            columns.append(rows(load_file(self.path.with_suffix(".states"))["states"], "source"))
-        return list(map(Example, *columns))
+        stored = (
+            rows(load_file(self.path.with_suffix(".states"))["states"], "source") if states else repeat(None)
+        )
+        forced = arrays["forced"].tolist() if "forced" in arrays else repeat(0)
+        return list(
+            map(Example, rows(arrays["source"], "source"), rows(arrays["target"], "target"), stored, forced)
+        )
 
 
 @dataclass(frozen=True)

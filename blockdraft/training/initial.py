@@ -21,7 +21,7 @@ _MIN_SHORTLIST = 16
 def new_drafter(
     bundle: Bundle, corpus: Corpus, kind: Kind, block_size: int, encoder: Stack | None, recipe: Recipe
 ) -> TrainedDrafter:
-    random, width = np.random.default_rng(0), recipe.width
+    random, width, model = np.random.default_rng(0), recipe.width, bundle.manifest.model
 
     def linear(outputs: int = width, inputs: int = width, gain: float = 1.0) -> Linear:
         return Linear(random.standard_normal((outputs, inputs), np.float32) * np.float32(gain / inputs**0.5))
@@ -36,7 +36,7 @@ def new_drafter(
         up, down = linear(recipe.expansion * width), linear(inputs=recipe.expansion * width, gain=0.3)
         return Layer(attention(), attention(), FeedForward(up, down, norm()))
 
-    shortlist = choose_shortlist(corpus, bundle.manifest.model.target_vocabulary, recipe)
+    shortlist = choose_shortlist(corpus, model.target_vocabulary, recipe)
     embedding = _narrowed(_verifier_embedding(bundle), shortlist, width)
     slopes = 2.0 ** -np.arange(width // HEAD_SIZE)  # Each head favours recent tokens to its own degree.
     states = np.concatenate(
@@ -51,7 +51,7 @@ def new_drafter(
             states.mean(0),
             1 / (states.std(0) + 1e-3 * states.std()),
             linear(inputs=states.shape[1]),
-            0.5 * sinusoids(_POSITIONS, width),
+            0.5 * sinusoids(model.max_source_tokens if bundle.manifest.speech else _POSITIONS, width),
             norm(),
         ),
         decoder=Stack(

@@ -56,10 +56,10 @@ def tokens_per_pass(network: DrafterNetwork, batches: list[list[Example]]) -> fl
                 [_block_hits(network, source, targets, cuts) for cuts in every.split(16, 1)], 1
             )
         for example, accepted in zip(batch, drafts.int().cumprod(2).sum(2).tolist(), strict=True):
-            done = 0
+            done = example.forced
             while done < len(example.target) - 1:
                 done, passes = done + accepted[done] + 1, passes + 1
-            tokens += len(example.target) - 1
+            tokens += len(example.target) - 1 - example.forced
     return tokens / passes
 
 

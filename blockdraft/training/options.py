@@ -23,6 +23,9 @@ class TrainingOptions:
     source_lang: str | None = None
     target_lang: str | None = None
     pretokenized: bool = False
+    language: str | None = None
+    translate: bool = False
+    prompt: str | None = None
     fresh: bool = False
     replace: bool = False
     device: str = "auto"
@@ -45,7 +48,15 @@ class TrainingOptions:
         """Name the architecture. Snapshots are stored under this name."""
         return f"{self.kind}-{self.layers}x{self.width}{'-own-encoder' * self.own_encoder}"
 
-    def decoding(self) -> Options:
-        """Return the options with which the verifier decodes the training text."""
-        shared = ("block_size", "source_lang", "target_lang", "pretokenized")
-        return Options(raw=True, truncate=True, **{name: getattr(self, name) for name in shared})
+    def decoding(self, *, speech: bool = False) -> Options:
+        """Return the options with which the verifier decodes the training inputs."""
+        shared = (
+            "block_size",
+            "source_lang",
+            "target_lang",
+            "pretokenized",
+            "language",
+            "translate",
+            "prompt",
+        )
+        return Options(raw=not speech, truncate=not speech, **{name: getattr(self, name) for name in shared})

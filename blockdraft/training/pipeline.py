@@ -1,4 +1,4 @@
-"""Train a drafter on source text and attach it to a bundle."""
+"""Train a drafter on texts or recordings, and attach it to a bundle."""
 
 import logging
 import shlex
@@ -25,11 +25,14 @@ from blockdraft.export.spec import Stack
 from blockdraft.export.trained_drafter import TrainedDrafter, VerifierIdentity
 from blockdraft.files.input_file import InputFile
 from blockdraft.generator import Generator
+from blockdraft.options import SPEECH_OPTIONS, TEXT_OPTIONS, require_unset
+from blockdraft.speech.features import POSITION
 from blockdraft.text.languages import language_choice
-from blockdraft.training.distillation import Distiller
+from blockdraft.training.distillation import SpeechDistiller, TextDistiller
 from blockdraft.training.initial import continued, new_drafter
 from blockdraft.training.options import TrainingOptions
 from blockdraft.training.recipe import Recipe
+from blockdraft.training.recordings import Recordings
 from blockdraft.training.selection import Outcome, attach_if_better
 from blockdraft.training.text_files import TextFiles
 from blockdraft.training.trainer import Budget, Snapshot, Trainer
@@ -38,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 _PREPARATION_SHARE = 0.5  # Distillation takes at most this share of the time.
 _CLOSING_SHARE, _CLOSING_SECONDS = 0.1, 20  # The lesser of these is reserved for export and comparison.
+_SPEECH_CLOSING_SECONDS = 180  # Speech is compared by transcribing it again.
 
 
 def train_drafter(
@@ -51,13 +55,15 @@ def train_drafter(
     """Distil, train, and attach the result unless it is worse. The minutes count from `started`, or now."""
     started, options = started or time.monotonic(), options or TrainingOptions()
     opened, device = Bundle.open(bundle), _choose_device(options.device)
-    language_choice(opened.manifest.text.languages, options.decoding())
-    text = TextFiles.survey(InputFile.of(sources), None if targets is None else InputFile.of(targets))
+    inputs = _survey(
+        opened, InputFile.of(sources), None if targets is None else InputFile.of(targets), options
+    )
+    windows = inputs.held_out if isinstance(inputs, Recordings) else []
     with staged(opened.folder):
         pass  # A bundle that cannot be written is refused before any work.
     kind = options.kind or ("block" if options.own_encoder or device.type == "cuda" else "step")
     options = replace(options, kind=kind, threads=options.threads or available_threads())
-    with _work_folder(opened, text, options) as folder:
+    with _work_folder(opened, inputs.digest, options) as folder:
         snapshot = Snapshot(folder / f"{options.design()}-{options.block_size}.safetensors")
         if options.fresh:
             snapshot.state.unlink(missing_ok=True)
@@ -67,8 +73,12 @@ def train_drafter(
         with Generator(_without_drafter(opened), backend="cpu", threads=options.threads) as generator:
             logger.info("Preparing %s in %s", sources, folder)
             deadline = started + (0 if resuming else _PREPARATION_SHARE * seconds)
-            distiller = Distiller(generator, options.decoding(), folder)
-            corpus = distiller.prepare(text, deadline, with_states=not options.own_encoder)
+            distiller = (
+                SpeechDistiller(generator, inputs, options.decoding(speech=True), folder)
+                if isinstance(inputs, Recordings)
+                else TextDistiller(generator, inputs, options.decoding(), folder)
+            )
+            corpus = distiller.prepare(deadline, with_states=not options.own_encoder)
         recipe = Recipe(width=options.width, layers=options.layers)
         if not isinstance(start, TrainedDrafter):
             action = "Training a new"
@@ -78,7 +88,8 @@ def train_drafter(
         else:
             action, start = "Continuing the attached", continued(start, corpus, options.block_size, recipe)
         logger.info("%s %s drafter on %s", action, kind, _describe(device))
-        deadline = started + seconds - min(_CLOSING_SHARE * seconds, _CLOSING_SECONDS)
+        closing = min(_CLOSING_SHARE * seconds, _SPEECH_CLOSING_SECONDS if windows else _CLOSING_SECONDS)
+        deadline = started + seconds - closing
         torch.set_num_threads(options.threads or 1)
         torch.manual_seed(0)
         budget = Budget(started, deadline, options.epochs)
@@ -89,12 +100,32 @@ def train_drafter(
                 f"{_describe(device)} ran out of memory. Free some, or use --device cpu."
             ) from error
         try:
-            outcome = attach_if_better(opened.folder, weights, corpus.held_out, options)
+            outcome = attach_if_better(opened.folder, weights, corpus.held_out, windows, options)
         except BlockdraftError as error:
             command = shlex.join(["blockdraft", "attach", str(bundle), str(weights)])
             raise type(error)(f"{error} The trained drafter is saved. Attach it with: {command}") from error
         snapshot.state.unlink(missing_ok=True)
         return outcome
+
+
+def _survey(
+    bundle: Bundle, sources: InputFile, targets: InputFile | None, options: TrainingOptions
+) -> TextFiles | Recordings:
+    """Refuse options and inputs that do not suit this model, before any work."""
+    if not (manifest := bundle.manifest).speech:
+        require_unset(options.decoding(), SPEECH_OPTIONS, "speech")
+        language_choice(manifest.text.languages, options.decoding())
+        return TextFiles.survey(sources, targets)
+    require_unset(options.decoding(speech=True), TEXT_OPTIONS, "text")
+    if targets is not None:
+        reason = "A drafter of speech learns the model's own tokens and timestamps. Leave out {targets}."
+        raise OptionError(Message(reason))
+    if options.own_encoder:
+        reason = (
+            "Running a second speech encoder would cost more than drafting saves. Leave out {own_encoder}."
+        )
+        raise OptionError(Message(reason))
+    return Recordings.survey(sources, manifest.model.max_source_tokens * POSITION)
 
 
 def _saved(drafter: TrainedDrafter, snapshot: Snapshot) -> Path:
@@ -121,7 +152,7 @@ def _without_drafter(bundle: Bundle) -> Bundle:
 
 
 @contextmanager
-def _work_folder(bundle: Bundle, text: TextFiles, options: TrainingOptions) -> Iterator[Path]:
+def _work_folder(bundle: Bundle, digest: str, options: TrainingOptions) -> Iterator[Path]:
     """Lock and yield the folder of this corpus. Its name hashes all that decides the corpus."""
     manifest = bundle.manifest
     key: list[object] = [
@@ -129,9 +160,10 @@ def _work_folder(bundle: Bundle, text: TextFiles, options: TrainingOptions) -> I
         manifest.model,
         manifest.rules,
         manifest.text,
-        text.digest,
+        digest,
     ]
     key += [options.source_lang, options.target_lang, options.pretokenized]
+    key += [options.language, options.translate, options.prompt] if manifest.speech else []
     name = f"{Path(manifest.origin.name).name}-{xxhash.xxh3_64_hexdigest(msgspec.json.encode(key))}"
     folder = (options.work_dir or cache_folder() / "training") / name
     try:

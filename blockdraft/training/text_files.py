@@ -62,6 +62,9 @@ class TextFiles:
                 characters += len(source)
         return cls(sources, targets, digest.hexdigest(), length, held_out)
 
+    def progress(self, number: int) -> str:
+        return f"{number:,} of {self.length:,} lines"
+
     def training_lines(self, after: int) -> Iterator[Line]:
         held_out = {line.source for line in self.held_out}
         for line in _read(self.sources, self.targets, quiet=True):

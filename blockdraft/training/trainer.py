@@ -90,7 +90,7 @@ class Trainer:
 
     def _report(self) -> None:
         logger.info(
-            "%3.0f%%, epoch %.1f: %.2f tokens a pass on %d held-out lines, drafting chains",
+            "%3.0f%%, epoch %.1f: %.2f tokens a pass on %d held-out inputs, drafting chains",
             100 * min(self._progress, 1),
             self._epochs,
             objective.tokens_per_pass(self._network, self._validation),

@@ -51,6 +51,10 @@ class NetworkDrafter(Proposer):
             length = min(source.length, self._spec.max_source_tokens or source.length)
             if contract.SOURCE_FEATURES in self.engine.encoder.inputs:
                 features = source.features
+            elif self._spec.trained and source.features is not None:
+                length = heard_positions(source.features)
+                source = source._replace(ids=[self._spec.mask_token or 0] * length)
+                features = features[:length] if isinstance(features, np.ndarray) else features
             own = Source(length, source.ids[:length], features, source.encodings)
             rows[sequence] = _Row(own, path=list(sequence.tokens))
         self.engine.encode(list(rows.values()))
@@ -210,6 +214,15 @@ def network_drafter(engine: Engine, bundle: Bundle) -> NetworkDrafter:
     if engine.capabilities.grows_drafts:
         return FusedStepDrafter(engine, spec)
     return (ChainedStepDrafter if engine.capabilities.runs_chains else StepDrafter)(engine, spec)
+
+
+def heard_positions(features: Features) -> int:
+    """Return the length of a window of speech up to the first position of the silence that pads it.
+
+    A trained drafter reads no further. For its pointer, each position holds the mask, which is never right.
+    """
+    rows = np.asarray(features)
+    return min(int(np.flatnonzero((rows != rows[-1]).any(1)).max(initial=-1)) + 2, len(rows))
 
 
 def _read_last(blocks: Blocks) -> Arrays:
