@@ -61,9 +61,7 @@ class Stack:
     pre_norm: bool
     scale_scores: bool = True  # by 1 / sqrt(head size)
     overflows: bool = False  # whether its feed-forward outputs can be too large for FP16
-    int8_attention: bool = (
-        False  # whether, in INT8, the fused engine quantises its attention to the source too
-    )
+    int8_attention: bool = False  # whether the fused engine, in INT8, quantises it too
     embedding_scale: float = 1.0
     positions: Weight | None = None  # [limit, width]; row 0 belongs to the first token
     positionless_token: int | None = None  # gets no position vector

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from blockdraft.speech.audio import Samples
 from blockdraft.speech.features import POSITION
 
-_SILENT_DB = -70  # Nothing under this level of full scale is speech.
+_SILENT_DB = -85  # Nothing under this level of full scale is speech.
 _PAUSE_LENGTHS = (5, 11, 21)  # A cut should be quiet for all of these counts of positions around it.
 _VOICE_DB = 15  # A position is loud if it is within this of the window's usual peaks.
 

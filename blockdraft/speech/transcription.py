@@ -11,22 +11,17 @@ from blockdraft.errors import InputError, SourceTooLongError
 from blockdraft.options import Options
 from blockdraft.results import FinishReason, SpeechSegment, Transcript, TranscriptChunk, Word
 from blockdraft.runtime.request import Request
+from blockdraft.speech import checks
 from blockdraft.speech.audio import RATE, Recording, Samples
 from blockdraft.speech.features import POSITION
 from blockdraft.speech.pauses import Loudness
 from blockdraft.speech.timestamps import Span
-from blockdraft.speech.whisper import Attempt, Opening, Task, Whisper, raise_if_failed
-from blockdraft.speech.windows import next_window
+from blockdraft.speech.whisper import Attempt, Opening, Task, Whisper, plain, raise_if_failed
+from blockdraft.speech.windows import finished_spans, next_window
 from blockdraft.speech.words import split_words, token_starts
 
 _CONTEXT = 32  # So many of the last tokens keep the style and spelling from one window to the next.
 _TEMPERATURES = (0.2, 0.5, 0.8)
-_MAX_COMPRESSION = 2.4  # Text that zlib shrinks by more than this is a loop.
-_MIN_LOGPROB = -1.0
-_NO_SPEECH = 0.6
-_SWITCHING_PROB = 0.9  # A later window must be this sure of another language.
-_SNAP = 25  # Timestamps are rough, so the next window starts at a pause within so many positions of one.
-_MIN_UNHEARD = 25  # So many loud positions after the last timestamp are decoded again.
 
 
 class Transcription:
@@ -79,54 +74,54 @@ class Transcription:
             self._warn("damaged", f"{recording.lost_seconds:.2f} s of the file could not be decoded.")
 
     def _window(self, samples: Samples, loudness: Loudness) -> Task[None]:
-        source = self._whisper.source(samples)
+        whisper, source = self._whisper, self._whisper.source(samples)
         opening = yield from self._opening(source)
-        language = self._language or opening.language
-        if not self._options.language and opening.language_prob > _SWITCHING_PROB:
-            language = opening.language
-        attempt = yield from self._best_attempt(source, language, opening)
-        spans, length = self._whisper.timestamps.spans(attempt.ids) if attempt else [], len(samples)
-        if attempt and spans:
-            spans, length = _heard(spans, attempt, loudness, length)
+        if not (yield from self._holds_speech(source, opening)):
+            yield from self._keep([], source, samples, len(samples))
+            return
+        if self._language is None or (not self._options.language and checks.is_sure_of(opening, loudness)):
+            self._context = self._context if opening.language == self._language else []
+            self._language = opening.language
+        attempt = yield from self._best_attempt(source, self._language)
+        spans, length = finished_spans(whisper.timestamps.spans(attempt.ids), attempt.is_cut_short, loudness)
+        length = min(length * POSITION, len(samples))
         segments = [
             replace(self._segment(attempt, span, length), no_speech_prob=opening.no_speech_prob)
             for span in spans
-            if attempt and self._whisper.text_ids(attempt.ids[span.tokens])
         ]
-        if segments:
-            self._language = language
-        yield from self._keep(segments, source, samples, length)
+        yield from self._keep([each for each in segments if each.text], source, samples, length)
 
-    def _best_attempt(self, source: Source, language: str, opening: Opening) -> Task[Attempt | None]:
-        """Return None if the window holds no speech."""
-        attempts = []
-        for options, context in self._searches(language):
-            prefix = self._whisper.prefix(language, options, context, timestamps=True)
-            request = self._whisper.text_request(source, prefix, options, timestamps=True)
-            attempts.append(attempt := (yield from self._attempt(request)))
-            is_sound = attempt.compression_ratio <= _MAX_COMPRESSION and attempt.avg_logprob >= _MIN_LOGPROB
-            if opening.no_speech_prob > _NO_SPEECH and not is_sound:
-                return None
-            if is_sound:
+    def _holds_speech(self, source: Source, opening: Opening) -> Task[bool]:
+        """In doubt, let the model write a little, with no prompt or language to lead it on."""
+        if (verdict := checks.opens_as_speech(opening)) is not None:
+            return verdict
+        options = replace(plain(self._options), max_new_tokens=checks.TRIAL_TOKENS, logprobs=True)
+        request = yield from self._decoded(self._request(source, opening.language, options, []))
+        return checks.reads_as_speech(opening, self._whisper.attempt(request))
+
+    def _best_attempt(self, source: Source, language: str) -> Task[Attempt]:
+        attempts: list[Attempt] = []
+        for options, context in self._searches():
+            attempt = yield from self._attempt(self._request(source, language, options, context))
+            if checks.is_sound(attempt, attempts):
                 return attempt
+            attempts.append(attempt)
         self._warn("unsure", f"The model is unsure of the speech from {self._seconds(0):.0f} s on.")
-        return max(attempts, key=lambda each: (each.compression_ratio <= _MAX_COMPRESSION, each.avg_logprob))
+        return max(attempts, key=checks.merit)
 
-    def _searches(self, language: str) -> Iterator[tuple[Options, list[int]]]:
+    def _searches(self) -> Iterator[tuple[Options, list[int]]]:
         """Yield the caller's search, and then its fallbacks, each with the text that came before."""
         options = replace(self._options, logprobs=True)
-        room = self._whisper.max_context - len(self._prompt)
-        context = (
-            self._context[len(self._context) - min(room, len(self._context)) :]
-            if language == self._language
-            else []
-        )
-        yield options, self._prompt + context
-        if context:
-            yield options, self._prompt
+        if self._context and len(self._prompt + self._context) <= self._whisper.max_context:
+            yield options, self._prompt + self._context
+        yield options, self._prompt
         sampled = replace(options, num_beams=1, length_penalty=None, early_stopping=None, beta=1)
         for temperature in _TEMPERATURES:
             yield replace(sampled, temperature=temperature, seed=options.seed or 0), self._prompt
+
+    def _request(self, source: Source, language: str, options: Options, context: list[int]) -> Request:
+        prefix = self._whisper.prefix(language, options, context, timestamps=True)
+        return self._whisper.text_request(source, prefix, options, timestamps=True)
 
     def _keep(
         self, segments: list[SpeechSegment], source: Source, samples: Samples, length: int
@@ -233,16 +228,3 @@ class Transcription:
             duration=self._seconds(0),
             segments=self._segments,
         )
-
-
-def _heard(spans: list[Span], attempt: Attempt, loudness: Loudness, length: int) -> tuple[list[Span], int]:
-    """Return the spans that stand, and the samples that they cover. The next window has the rest."""
-    last = spans[-1]
-    is_whole = last.end is None and last.tokens.stop - last.tokens.start > 1 and not attempt.is_cut_short
-    closed = [span for span in spans if span.end is not None]
-    if is_whole or not closed:
-        return spans, length
-    end = closed[-1].end or 0
-    if loudness.is_loud[end:].sum() < _MIN_UNHEARD:
-        return spans, length
-    return closed, POSITION * loudness.pause(max(end - _SNAP, 1), end + _SNAP, end, 0.2)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from blockdraft.bundle.manifest import Rules, Speech
 from blockdraft.engines.rows import Ranges, Source
 from blockdraft.errors import InputError
-from blockdraft.options import DecodingOptions, Options
+from blockdraft.options import Options
 from blockdraft.results import TranscriptChunk
 from blockdraft.runtime.core import Runtime
 from blockdraft.runtime.request import Request
@@ -35,7 +35,7 @@ class Opening(NamedTuple):
     """What the model thinks of a window before it writes anything."""
 
     language: str
-    language_prob: float
+    language_prob: float  # This is the probability that there is speech, and in that language.
     no_speech_prob: float
 
 
@@ -47,6 +47,7 @@ class Attempt:
     drafted: list[bool]
     text: str
     avg_logprob: float
+    text_logprobs: list[float]
     is_cut_short: bool
     temperature: float
 
@@ -90,14 +91,15 @@ class Whisper:
         """The first token is a language or `no_speech`, so one pass gives the probabilities of both."""
         ids = [*self.speech.languages.values(), self.speech.no_speech]
         ranges, start = Ranges(min(ids), max(ids) + 1), self._manifest.rules.start_token or 0
-        plain = replace(_plain(options), logprobs=True, top_logprobs=_OPENING_CHOICES)
-        return self._request(source, [start], self._no_rules(1), plain, lambda tokens: ranges)
+        scored = replace(plain(options), logprobs=True, top_logprobs=_OPENING_CHOICES)
+        return self._request(source, [start], self._no_rules(1), scored, lambda tokens: ranges)
 
     def opening(self, request: Request) -> Opening:
         top = request.sequence.logprobs[0].top
         probs = {code: math.exp(top[token]) for code, token in self.speech.languages.items() if token in top}
         language = max(probs, key=probs.__getitem__, default="en")
-        return Opening(language, probs.get(language, 1), math.exp(top.get(self.speech.no_speech, -math.inf)))
+        no_speech = math.exp(top.get(self.speech.no_speech, -math.inf))
+        return Opening(language, probs.get(language, 1 - no_speech), no_speech)
 
     def text_request(
         self, source: Source, prefix: list[int], options: Options, *, timestamps: bool
@@ -115,12 +117,13 @@ class Whisper:
         """Return what a request has written so far."""
         sequence = request.hypothesis(0)
         forced = len(sequence.rules.prefix)
-        ids, logprobs = sequence.output_ids(forced), [each.logprob for each in sequence.logprobs[forced:]]
+        ids, logprobs = sequence.output_ids(forced), sequence.logprobs[forced:]
         return Attempt(
             ids,
             sequence.drafted[forced : forced + len(ids)],
             self.tokenizer.decode(self.text_ids(ids)),
-            sum(logprobs) / max(len(logprobs), 1),
+            sum(each.logprob for each in logprobs) / max(len(logprobs), 1),
+            [each.logprob for each in logprobs if each.token < self.eos],
             request.finish_reason == "length",
             request.options.temperature,
         )
@@ -129,7 +132,7 @@ class Whisper:
         self, source: Source, prefix: list[int], ids: list[int], options: Options
     ) -> Request:
         tokens = [*prefix, *ids, self.eos][: self._room + 1]
-        return self._request(source, tokens, self._no_rules(len(tokens) - 1), _plain(options), aligned=True)
+        return self._request(source, tokens, self._no_rules(len(tokens) - 1), plain(options), aligned=True)
 
     def alignment(self, request: Request, prefix: list[int]) -> NDArray[np.float32]:
         """Return where the decoder looked for each token after the prefix, and for EOS: [tokens, source]."""
@@ -143,7 +146,7 @@ class Whisper:
         source: Source,
         tokens: list[int],
         rules: Rules,
-        options: DecodingOptions,
+        options: Options,
         grammar: Grammar | None = None,
         *,
         aligned: bool = False,
@@ -161,5 +164,6 @@ def raise_if_failed(request: Request) -> None:
         raise InputError(request.error)
 
 
-def _plain(options: Options) -> DecodingOptions:
-    return DecodingOptions(drafter="none", batch_size=options.batch_size, batch_tokens=options.batch_tokens)
+def plain(options: Options) -> Options:
+    """Return options for greedy decoding, which batch as the caller's do."""
+    return Options(drafter="none", batch_size=options.batch_size, batch_tokens=options.batch_tokens)

@@ -6,9 +6,13 @@ from contextlib import closing
 from blockdraft.speech.audio import Audio, Recording, Samples
 from blockdraft.speech.features import POSITION
 from blockdraft.speech.pauses import Loudness
+from blockdraft.speech.timestamps import Span
 
 _CUT_SHARE = 0.2  # A window ends at a pause in this last part of it.
 _EARLY_COST = 0.02  # A pause that is a position earlier must be this many decibels quieter.
+_SNAP = 25  # Timestamps are rough, so the next window starts at a pause within so many positions of one.
+_SNAP_COST = 0.2
+_MIN_UNHEARD = 25  # So many loud positions after the last timestamp are decoded again.
 
 
 def next_window(recording: Recording, size: int) -> Samples:
@@ -17,6 +21,19 @@ def next_window(recording: Recording, size: int) -> Samples:
         return samples
     end = size // POSITION
     return samples[: POSITION * Loudness(samples).pause(end - int(_CUT_SHARE * end), end, end, _EARLY_COST)]
+
+
+def finished_spans(spans: list[Span], is_cut_short: bool, loudness: Loudness) -> tuple[list[Span], int]:
+    """Return the spans that stand, and the positions that they cover. The next window has the rest."""
+    closed, whole = [span for span in spans if span.end is not None], len(loudness.levels)
+    if not closed:
+        return spans, whole
+    last, end = spans[-1], closed[-1].end or 0
+    if last.end is None and last.tokens.stop - last.tokens.start > 1 and not is_cut_short:
+        return spans, whole  # The last text simply lacks its closing timestamp.
+    if loudness.is_loud[end:].sum() < _MIN_UNHEARD:
+        return closed, whole
+    return closed, loudness.pause(max(end - _SNAP, 1), end + _SNAP, end, _SNAP_COST)
 
 
 def windows(audio: Audio, size: int) -> Iterator[Samples]:

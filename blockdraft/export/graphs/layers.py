@@ -220,7 +220,7 @@ class Layers:
             heads=stack.heads,
             scale=stack.head_size**-0.5 if stack.scale_scores else 1.0,
             relative_bias=graph.store(table),
-            in_int8=attends_in_int8(graph, stack) and (part == "cross" or memory.layer is None) or None,
+            in_int8=(attends_in_int8(graph, stack) and (part == "cross" or memory.layer is None)) or None,
             alignment_heads=graph.store(np.array(heads)) if heads else None,
         )
         return self.linear(mixed, spec.output, f"{part}.output")
