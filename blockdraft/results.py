@@ -118,6 +118,7 @@ class Transcript(Result):
 class TranscriptChunk:
     """The segments that have become final since the chunk before. The last chunk carries the whole result."""
 
+    text: str  # A recording's chunks join to its result's text.
     segments: list[SpeechSegment]
     seconds: float  # So much of the recording is done.
     duration: float | None  # Until the end, this is what the file states.

@@ -20,11 +20,12 @@ from blockdraft.cli.report import report
 from blockdraft.cli.score import score
 from blockdraft.cli.serve import serve
 from blockdraft.cli.train import train
+from blockdraft.cli.transcribe import transcribe
 from blockdraft.cli.upgrade import upgrade
 from blockdraft.errors import BlockdraftError, OptionError, as_flag, worded
 
 _SECTIONS: dict[str, list[click.Command]] = {
-    "Use a model": [generate, serve, score],
+    "Use a model": [generate, transcribe, serve, score],
     "Make a bundle": [export, info, check, upgrade],
     "Make it faster": [bench, train, attach, calibrate, build],
     "Report a fault": [report],
@@ -84,7 +85,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, commands=[command for commands in _SECTIONS.values() for command in commands])
 @click.version_option(package_name="blockdraft")
 def main() -> None:
-    """Translate and summarise faster, with the model's own output.
+    """Translate, summarise and transcribe faster, with the model's own output.
 
     \b
     blockdraft generate google-t5/t5-small --task translation_en_to_de "The ferry leaves at noon."

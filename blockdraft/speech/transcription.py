@@ -19,6 +19,7 @@ from blockdraft.speech.timestamps import Span
 from blockdraft.speech.whisper import Attempt, Opening, Task, Whisper, plain, raise_if_failed
 from blockdraft.speech.windows import finished_spans, next_window
 from blockdraft.speech.words import split_words, token_starts
+from blockdraft.text.streaming import StreamDecoder
 
 _CONTEXT = 32  # So many of the last tokens keep the style and spelling from one window to the next.
 _TEMPERATURES = (0.2, 0.5, 0.8)
@@ -31,6 +32,7 @@ class Transcription:
         self._prompt, self._context = whisper.prompt_ids(options.prompt), list[int]()
         self._segments, self._warnings = list[SpeechSegment](), list[tuple[str, str]]()
         self._languages, self._passes = Counter[str](), 0  # The first counts the tokens in each language.
+        self._stream = StreamDecoder(whisper.tokenizer)
         self._finish_reason: FinishReason = "stop"
         self._eos_token: int | None = None
 
@@ -42,7 +44,8 @@ class Transcription:
                 yield from self._as_it_is() if self._options.raw else self._window_by_window()
             except InputError as failure:
                 error = failure
-        yield replace(self._chunk([]), result=self._result(error, time.perf_counter() - started))
+        result = self._result(error, time.perf_counter() - started)
+        yield replace(self._chunk([]), text=result.text[self._stream.length :], result=result)
 
     def _as_it_is(self) -> Task[None]:
         whisper, options = self._whisper, self._options
@@ -205,7 +208,10 @@ class Transcription:
         self._warnings.append((kind, message))
 
     def _chunk(self, segments: list[SpeechSegment]) -> TranscriptChunk:
-        return TranscriptChunk(segments, self._seconds(0), self._recording.seconds)
+        text = self._stream.add(
+            self._whisper.text_ids([token for each in segments for token in each.token_ids])
+        )
+        return TranscriptChunk(text, segments, self._seconds(0), self._recording.seconds)
 
     def _result(self, failure: InputError | None, seconds: float) -> Transcript:
         ids = [token for segment in self._segments for token in segment.token_ids]

@@ -1,17 +1,15 @@
-"""A transcript as text, SRT or WebVTT, a segment at a time."""
+"""A transcript as SRT or WebVTT, a cue at a time."""
 
 import html
 
 from blockdraft.results import SpeechSegment
 
-HEADERS = {"txt": "", "srt": "", "vtt": "WEBVTT\n\n"}
+HEADERS = {"srt": "", "vtt": "WEBVTT\n\n"}
 
 
-def written(segment: SpeechSegment, number: int, format: str) -> str:
-    """Return the line or the cue of a file's segment, which count from 1."""
-    text = " ".join(segment.text.split())  # A blank line would end a cue.
-    if format == "txt":
-        return f"{text}\n"
+def cue(segment: SpeechSegment, number: int, format: str) -> str:
+    """A file's cues count from 1."""
+    text = " ".join(segment.text.split())  # A blank line would end the cue.
     times = f"{_clock(segment.start)} --> {_clock(segment.end)}"
     if format == "vtt":
         return f"{times}\n{html.escape(text, quote=False)}\n\n"
@@ -21,7 +19,7 @@ def written(segment: SpeechSegment, number: int, format: str) -> str:
 
 
 def document(segments: list[SpeechSegment], format: str) -> str:
-    return HEADERS[format] + "".join(written(each, number, format) for number, each in enumerate(segments, 1))
+    return HEADERS[format] + "".join(cue(each, number, format) for number, each in enumerate(segments, 1))
 
 
 def _clock(seconds: float) -> str:
