@@ -8,7 +8,7 @@ RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /src
 FROM python:3.12.11-slim-bookworm AS cpu
 COPY constraints.txt /src/
 COPY --from=wheel /wheels /wheels
-RUN pip install --no-cache-dir --constraint /src/constraints.txt "$(echo /wheels/*.whl)[cpu,serve]" \
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "$(echo /wheels/*.whl)[cpu,serve,speech]" \
     && python -c "import blockdraft.engines.native._kernels" \
     && useradd --create-home --uid 10001 blockdraft
 USER 10001
@@ -25,7 +25,7 @@ COPY constraints.txt /src/
 COPY --from=wheel /wheels /wheels
 RUN sed -i "/^cuda-bindings/d" /src/constraints.txt \
     && pip install --no-cache-dir --constraint /src/constraints.txt \
-        "$(echo /wheels/*.whl)[serve,tensorrt-cu12]" cuda-bindings==12.9.11 tensorrt-cu12==11.4.0.106 \
+        "$(echo /wheels/*.whl)[serve,speech,tensorrt-cu12]" cuda-bindings==12.9.11 tensorrt-cu12==11.4.0.106 \
     && useradd --create-home --uid 10001 blockdraft
 USER 10001
 WORKDIR /home/blockdraft
@@ -39,8 +39,8 @@ RUN apt-get update \
 ENV PATH=/opt/venv/bin:$PATH
 COPY constraints.txt /src/
 COPY --from=wheel /wheels /wheels
-RUN pip install --no-cache-dir --constraint /src/constraints.txt "$(echo /wheels/*.whl)[serve,tensorrt]" \
-        tensorrt==11.4.0.106 \
+RUN pip install --no-cache-dir --constraint /src/constraints.txt \
+        "$(echo /wheels/*.whl)[serve,speech,tensorrt]" tensorrt==11.4.0.106 \
     && useradd --create-home --uid 10001 blockdraft
 USER 10001
 WORKDIR /home/blockdraft

@@ -1,9 +1,11 @@
 """A real server in a thread of the test, on loopback."""
 
+import io
 import json
 import socket
 import threading
 import time
+import wave
 from contextlib import closing, contextmanager
 from http.client import HTTPResponse
 from itertools import zip_longest
@@ -16,6 +18,7 @@ from blockdraft.serving.models import ModelSource
 from blockdraft.serving.server import Hangups, Server, listen
 from blockdraft.serving.service import Service
 from blockdraft.serving.settings import Settings
+from blockdraft.speech.audio import RATE
 
 
 def eventually(condition, seconds=60):
@@ -42,6 +45,13 @@ def posted(path, body, **headers):
         *(f"{name.replace('_', '-')}: {value}" for name, value in headers.items()),
     ]
     return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+def wav_bytes(samples):
+    with wave.open(content := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, RATE, 0, "NONE", ""))
+        file.writeframes((samples * 32767).astype("<i2").tobytes())
+    return content.getvalue()
 
 
 def clients(port, key="unused"):

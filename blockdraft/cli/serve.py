@@ -37,9 +37,11 @@ def _limit(name: str, sentence: str) -> Decorator:
 @_limit("max_queued_inputs", "Answer 429 when the open requests would have more inputs than this.")
 @_limit("max_inputs", "Refuse a request that has more inputs than this.")
 @_limit("max_body_bytes", "Refuse a request whose body has more bytes than this.")
+@_limit("max_upload_bytes", "Refuse an upload of audio that has more bytes than this.")
+@_limit("max_audio_seconds", "Refuse a recording that lasts longer than this.")
 @_limit("max_tokens", "Write at most this many tokens for a source, whatever a request allows.")
-@_limit("timeout", "Answer 504 when a request has taken this many seconds.")
-@decoding_flags(batch_size=BATCH_SIZE)
+@_limit("timeout", "Answer 504 when a request has taken this many seconds, plus its recording's length.")
+@decoding_flags(without=("translate", "word_timestamps"), batch_size=BATCH_SIZE)
 @ray_flags
 def serve(
     bundles: tuple[str, ...],
@@ -61,7 +63,7 @@ def serve(
 
     \b
     blockdraft serve en-de --port 8000
-    blockdraft serve en-de en-fr de-en summariser
+    blockdraft serve en-de en-fr de-en summariser openai/whisper-small
     """
     from blockdraft.extras import require_extra
 

@@ -11,15 +11,17 @@ from blockdraft.serving.errors import CLIENT_LEFT, ApiError
 from blockdraft.serving.guard import Guard
 from blockdraft.serving.metrics import Totals
 from blockdraft.serving.page import add_page
-from blockdraft.serving.protocols import chat, completions, deepl, huggingface, kserve
+from blockdraft.serving.protocols import audio, chat, completions, deepl, huggingface, kserve
 from blockdraft.serving.protocols.adapter import Adapter
 from blockdraft.serving.service import Service
+from blockdraft.serving.speech_exchange import SpeechExchange
 
 # Whose form an error takes, by how its path starts, and where a client that is lost should go.
 _PROTOCOLS: list[tuple[tuple[str, ...], type[Adapter], str]] = [
     (deepl.PATHS, deepl.DeepLAdapter, "POST /v2/translate"),
     (("/v2",), kserve.KServeAdapter, "POST /v2/models/NAME/infer"),
     (("/models/", "/pipeline/", "/info"), huggingface.HuggingFaceAdapter, "POST /"),
+    (("/v1/audio",), audio.TranscriptionAdapter, "POST /v1/audio/transcriptions or /v1/audio/translations"),
     (("",), completions.CompletionsAdapter, "POST /v1/completions or /v1/chat/completions"),
 ]
 
@@ -28,6 +30,8 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages would load outside assets
     for protocol in (completions, chat, deepl, huggingface, kserve):
         protocol.add_routes(app, service)
+    SpeechExchange.add_route(app, "/v1/audio/transcriptions", service, audio.TranscriptionAdapter)
+    SpeechExchange.add_route(app, "/v1/audio/translations", service, audio.TranslationAdapter)
     add_page(app, service)
     if origins := service.settings.origins:
         exposed = ["Retry-After", "X-Request-Id", "Inference-Header-Content-Length"]

@@ -1,7 +1,7 @@
 """The fields of a JSON body, a form or a query. What is wrong with one is refused by its name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
@@ -14,9 +14,16 @@ from blockdraft.serving.errors import ApiError
 Neutral = Mapping[str, tuple[object, ...]]
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 
-_MAX_FORM_FIELDS = 512
-_LISTS = ("text", "stop", "bad_word", "ignore_tags", "splitting_tags", "non_splitting_tags")
-_TEXTS = ("model", "task", "prefix", "target_prefix", "preset", "user", "source_lang", "target_lang")
+MAX_FORM_FIELDS = 512
+
+_LISTS = (
+    *("text", "stop", "bad_word", "ignore_tags", "splitting_tags", "non_splitting_tags"),
+    "timestamp_granularities",
+)
+_TEXTS = (
+    *("model", "task", "prefix", "target_prefix", "preset", "user", "source_lang", "target_lang"),
+    *("language", "prompt"),
+)
 
 
 def json_fields(body: bytes) -> dict[str, Any]:
@@ -27,15 +34,20 @@ def json_fields(body: bytes) -> dict[str, Any]:
 
 
 def form_fields(form: bytes, texts: int = 0) -> dict[str, Any]:
-    """Return the fields of a form or a query, which may have so many `texts`. A list repeats its name."""
-    fields: dict[str, Any] = {}
+    """Return the fields of a form or a query, which may have so many `texts`."""
     try:
-        pairs = parse_qsl(form.decode(), True, errors="strict", max_num_fields=texts + _MAX_FORM_FIELDS)
+        pairs = parse_qsl(form.decode(), True, errors="strict", max_num_fields=texts + MAX_FORM_FIELDS)
     except UnicodeDecodeError as error:
         raise ApiError(400, "The form or query is not valid UTF-8. Encode its text so.") from error
     except ValueError as error:
-        cause = f"The form or query has more than {texts + _MAX_FORM_FIELDS:,} fields"
+        cause = f"The form or query has more than {texts + MAX_FORM_FIELDS:,} fields"
         raise ApiError(400, f"{cause}. Send several requests.") from error
+    return grouped(pairs)
+
+
+def grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
+    """Return a form's fields, among which a list repeats its name."""
+    fields: dict[str, Any] = {}
     for name, value in pairs:
         if name in _LISTS:
             fields.setdefault(name, []).extend([value] * bool(value or name == "text"))

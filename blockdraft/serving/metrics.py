@@ -22,6 +22,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120
 class ModelMetrics(NamedTuple):
     tokens: Counter
     billed: Counter
+    audio: Counter
     latency: Histogram
     batch_size: Histogram
     queue: Histogram
@@ -50,6 +51,7 @@ class Metrics:
         self._families = ModelMetrics(
             counter("generated_tokens", "With each final EOS."),
             counter("billed_characters", "Of the sources translated for DeepL clients."),
+            counter("audio_seconds", "Of the recordings that were transcribed."),
             histogram("request_seconds", "Of requests that succeeded."),
             histogram("batch_size", "Rows in each verifier pass.", (1, 2, 4, 8, 16, 32, 64, 128)),
             histogram("queue_seconds", "From a request's arrival until an input joins the batch."),
@@ -63,11 +65,21 @@ class Metrics:
         requests = {request for decoding in answer.decodings for request in decoding.requests}
         if answer.rank or not (started := [request for request in requests if request.first_token_at]):
             return
+        self.record(
+            entry,
+            tokens=sum(request.hypothesis(0).generated for request in started),
+            passes=sum(request.verifier_passes for request in started),
+            queued=min(request.started_at for request in started) - arrived,
+            first=min(request.first_token_at for request in started) - arrived,
+        )
+
+    def record(self, entry: Entry, *, tokens: int, passes: int, queued: float, first: float) -> None:
+        """Add one input. It joined the batch and had its first token so many seconds after it arrived."""
         own = self.of(entry.model)
-        own.tokens.inc(tokens := sum(request.hypothesis(0).generated for request in started))
-        own.queue.observe(queued := min(request.started_at for request in started) - arrived)
-        own.first_token.observe(first := min(request.first_token_at for request in started) - arrived)
-        own.tokens_per_pass.observe(tokens / sum(request.verifier_passes for request in started))
+        own.tokens.inc(tokens)
+        own.queue.observe(queued)
+        own.first_token.observe(first)
+        own.tokens_per_pass.observe(tokens / passes)
         entry.queue_seconds = min(round(queued, 4), entry.queue_seconds or math.inf)
         entry.first_token_seconds = min(round(first, 4), entry.first_token_seconds or math.inf)
 

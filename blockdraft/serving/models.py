@@ -1,20 +1,30 @@
 """The models that a server has, and how a request chooses one."""
 
+import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Literal
+
+import numpy as np
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.checkpoints import find_bundle
 from blockdraft.engines.budget import ThreadBudget
 from blockdraft.errors import Message, OptionError
+from blockdraft.extras import require_extra
 from blockdraft.generator import Generator
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.settings import Settings
+from blockdraft.speech.audio import RATE
 from blockdraft.text.detection import detect_language, is_detectable
 from blockdraft.text.directions import Directions, with_direction
 from blockdraft.text.prompt import with_any_language
 
+Kind = Literal["text", "speech"]  # This is what a model reads.
+
+_ROUTES = {"text": "/v1/completions", "speech": "/v1/audio/transcriptions"}
 _WARM_UP = ("The ferry leaves at noon.", "Tickets are sold on board, and the café opens soon after.")
 _DETECTED_CHARACTERS = 2000
 
@@ -58,18 +68,26 @@ class Model:
     def __init__(self, source: ModelSource, bundle: Bundle, budget: ThreadBudget, settings: Settings) -> None:
         self.source, self.name, self.created = source, str(source.name), int(time.time())
         self.aliases = {source.model, str(bundle.folder), bundle.manifest.origin.name}
+        self.kind: Kind = "speech" if bundle.manifest.speech else "text"
+        if self.kind == "speech":
+            require_extra("speech")
+            self.aliases.add("whisper-1")  # Many clients of OpenAI can ask for no other.
         # A default language becomes a default task, which a request can then replace by either.
-        self.options = with_direction(bundle, settings.options)
+        self.options = with_direction(bundle, settings.options) if self.kind == "text" else settings.options
         self.directions = Directions(bundle, self.options)
         default_length = self.options.max_new_tokens or bundle.manifest.rules.max_new_tokens
         self.generator = generator = source.load(bundle, budget)
         try:  # Options that do not suit it are refused now, rather than at every request.
-            self._warm_up_options = generator.tasks.checked(with_any_language(bundle.manifest, self.options))
+            tasks = generator.tasks if self.kind == "text" else generator.speech
+            self._warm_up_options = tasks.checked(with_any_language(bundle.manifest, self.options))
         except BaseException:
             generator.close()
             raise
         room = generator.runtime.capabilities.max_new_tokens
         self.max_tokens = generator.prompter.token_limit = min(max(settings.max_tokens, default_length), room)
+        # A recording keeps its window's encoding between requests, so no more run than a batch holds.
+        rows = self.options.batch_tokens // bundle.manifest.model.max_source_tokens
+        self.recordings = asyncio.Semaphore(min(self.options.batch_size, rows) or 1)
 
     @property
     def has_failed(self) -> bool:
@@ -77,7 +95,11 @@ class Model:
 
     def warm_up(self) -> None:
         options = replace(self._warm_up_options, max_new_tokens=8, min_new_tokens=None, strict=False)
-        self.generator.generate(_WARM_UP, options)
+        if self.kind == "text":
+            self.generator.generate(_WARM_UP, options)
+        else:
+            import_module("av")  # Otherwise the first upload would wait for it.
+            self.generator.transcribe(np.zeros(RATE, np.float32), replace(options, raw=True))
         self.generator.runtime.prepare_drafters(options)
 
 
@@ -91,19 +113,27 @@ class Models:
     def __iter__(self) -> Iterator[Model]:
         return iter(self._all.values())
 
-    def named(self, name: str | None) -> Model:
-        if name is None and self.only:
-            return self.only
-        names = ", ".join(map(repr, self._all))
+    def named(self, name: str | None, kind: Kind | None = "text") -> Model:
+        """Return the model of this kind, or of any, that has the name or is the only one."""
+        if not (suitable := self._of_kind(kind)):
+            other = next(iter(self)).kind
+            cause = f"This server has no model of {kind}, only of {other}"
+            raise ApiError(400, f"{cause}. Use {_ROUTES[other]}, or another server.", "model")
+        names, is_alone = ", ".join(repr(model.name) for model in suitable), len(suitable) == 1
         if name is None:
+            if is_alone:
+                return suitable[0]
             raise ApiError(400, f"This server has several models. Give one as `model`: {names}.", "model")
         found = [self._all[name]] if name in self._all else [each for each in self if name in each.aliases]
         if len(found) != 1:
-            held = (
-                f"the model {names} alone. Ask for that" if self.only else f"the models {names}. Ask for one"
-            )
-            raise ApiError(404, f"This server has {held}.", "model", "model_not_found")
-        return found[0]
+            held = f"the model {names} alone" if is_alone else f"the models {names}"
+            held += f" for {kind}" * (len(suitable) < len(self._all))
+            remedy = "Ask for that" if is_alone else "Ask for one"
+            raise ApiError(404, f"This server has {held}. {remedy}.", "model", "model_not_found")
+        if (model := found[0]) not in suitable:
+            cause = f"The model {model.name!r} reads {model.kind}, not {kind}"
+            raise ApiError(400, f"{cause}. Use {_ROUTES[model.kind]}, or choose from: {names}.", "model")
+        return model
 
     def choose(
         self,
@@ -117,7 +147,7 @@ class Models:
 
         `fields` are the protocol's names for the source and target languages.
         """
-        if name is not None or target is None or self.only:
+        if name is not None or target is None or len(self._of_kind("text")) < 2:
             return self.named(name), source
         fits = {model: fit for model in self if (fit := model.directions.fit(source, target))}
         if not fits:
@@ -137,3 +167,6 @@ class Models:
                 raise ApiError(400, f"{cause}. Give `{fields[0]}`.", fields[0])
             return self.choose(None, found, target, texts, fields)
         return min(fits, key=lambda model: fits[model].rank), source
+
+    def _of_kind(self, kind: Kind | None) -> list[Model]:
+        return [model for model in self if kind in (None, model.kind)]

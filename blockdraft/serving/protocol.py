@@ -174,5 +174,5 @@ def to_api_error(error: OptionError, renamed: Mapping[str, str] = _SAME) -> ApiE
 
 def _field(option: str, renamed: Mapping[str, str]) -> str | None:
     """Return the field that sets an option. `renamed` has another protocol's names for our fields."""
-    field = None if option in _SERVER_ONLY else _FIELDS.get(option)
+    field = None if option in _SERVER_ONLY else option if option in SPEECH_OPTIONS else _FIELDS.get(option)
     return field and renamed.get(field, field)

@@ -55,7 +55,7 @@ def application(
         ray_actor_options=models[0].resources(),
         max_ongoing_requests=settings.max_requests + _SPARE_REQUESTS,
         max_queued_requests=settings.max_requests * replicas,
-        graceful_shutdown_timeout_s=settings.timeout,
+        graceful_shutdown_timeout_s=settings.longest_request,
         health_check_period_s=2,
         logging_config={"enable_access_log": False},  # A URL can hold a user's text.
     )
@@ -92,7 +92,11 @@ def serve_replicas(
                 for line in _reload(handle) if hangups.take() else ():
                     logger.warning("%s", line)
     finally:
-        serve.delete(APPLICATION)
+        deadline = time.monotonic() + settings.longest_request
+        while time.monotonic() < deadline:
+            with suppress(TimeoutError):  # Each call waits only a minute for the replicas to drain.
+                serve.delete(APPLICATION)
+                break
 
 
 def _reload(handle: Any) -> list[str]:

@@ -26,6 +26,7 @@ class Entry(msgspec.Struct, kw_only=True):
     inputs: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    audio_seconds: float | None = None
     queue_seconds: float | None = None
     first_token_seconds: float | None = None
     seconds: float = 0.0

@@ -7,17 +7,21 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.engines.backends import require_backend
 from blockdraft.engines.budget import ThreadBudget
 from blockdraft.errors import BlockdraftError, OptionError, as_flag, summarise, worded
+from blockdraft.options import SPEECH_OPTIONS, TEXT_OPTIONS, Options
 from blockdraft.serving.errors import ApiError
 from blockdraft.serving.heap import keep_small
 from blockdraft.serving.metrics import Metrics
 from blockdraft.serving.models import Model, Models, ModelSource, named
 from blockdraft.serving.request_log import RequestLog
 from blockdraft.serving.settings import API_KEY_VARIABLE, Settings
+
+_LARGEST_UPLOADS = 16  # The open uploads may together be as large as so many at the limit.
 
 
 class Service:
@@ -29,7 +33,7 @@ class Service:
         require_backend(sources[0].backend, sources[0].device_index)
         self.log = RequestLog(settings.request_log) if settings.request_log else None
         self.draining = self._warm = False
-        self.requests = self._inputs = 0
+        self.requests = self._inputs = self._upload_bytes = 0
         self.metrics.open_requests.set_function(lambda: self.requests)
         self.metrics.open_inputs.set_function(lambda: self._inputs)
         self._users = Counter[Model]()  # It counts the open requests that hold each model.
@@ -38,7 +42,9 @@ class Service:
             models = []
             on_failure.callback(self._closed.set)
             keep_small(until=self._closed)
-            for source, bundle in named(sources).values():
+            opened = named(sources).values()
+            self._has_both_kinds = len({bool(bundle.manifest.speech) for _, bundle in opened}) > 1
+            for source, bundle in opened:
                 models.append(self._load(source, bundle, is_one_of_several=len(sources) > 1))
                 on_failure.enter_context(models[-1].generator)
             on_failure.pop_all()
@@ -125,13 +131,28 @@ class Service:
         finally:
             self._inputs -= count
 
+    @contextmanager
+    def upload_room(self, size: int) -> Iterator[None]:
+        if self._upload_bytes + size > (limit := _LARGEST_UPLOADS * self.settings.max_upload_bytes):
+            raise ApiError(
+                429, f"The server's room for {limit:,} bytes of uploads is full. Try again shortly."
+            )
+        self._upload_bytes += size
+        try:
+            yield
+        finally:
+            self._upload_bytes -= size
+
     @property
     def _phase(self) -> str:
         return "draining" if self.draining else "ready" if self._warm else "warming up"
 
     def _load(self, source: ModelSource, bundle: Bundle, *, is_one_of_several: bool = False) -> Model:
+        """Among models of both kinds, a flag that only one kind takes is not given to the other."""
+        foreign = (TEXT_OPTIONS if bundle.manifest.speech else SPEECH_OPTIONS) * self._has_both_kinds
+        options = replace(self.settings.options, **{name: getattr(Options, name) for name in foreign})
         try:
-            return Model(source, bundle, self._budget, self.settings)
+            return Model(source, bundle, self._budget, replace(self.settings, options=options))
         except OptionError as error:
             if not is_one_of_several:
                 raise

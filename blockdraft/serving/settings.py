@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from blockdraft.errors import BlockdraftError, Message, OptionError
 from blockdraft.options import Options, require_count
@@ -24,6 +24,8 @@ class Settings:
     max_queued_inputs: int = 4096
     max_inputs: int = 1024
     max_body_bytes: int = 1 << 20
+    max_upload_bytes: int = 25 << 20
+    max_audio_seconds: int = 1800
     max_tokens: int = 1024  # A source may always have the default length, even if that is more.
     timeout: float = 120.0
     allow_origin: tuple[str, ...] = ()
@@ -32,7 +34,7 @@ class Settings:
     api_key: str | None = field(default_factory=lambda: os.environ.get(API_KEY_VARIABLE), repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("max_requests", "max_queued_inputs", "max_inputs", "max_body_bytes", "max_tokens"):
+        for name in (each.name for each in fields(self) if each.name.startswith("max_")):
             require_count(name, getattr(self, name))
         if self.max_inputs > self.max_queued_inputs:
             raise OptionError(
@@ -46,6 +48,10 @@ class Settings:
             raise BlockdraftError(
                 f"{API_KEY_VARIABLE} is set but empty. Give it a key, or unset it to serve without one."
             )
+
+    @property
+    def longest_request(self) -> float:
+        return self.timeout + self.max_audio_seconds
 
     @property
     def origins(self) -> set[str]:

@@ -1,4 +1,4 @@
-"""Four small models with different purposes, and different outputs."""
+"""Four small models with different purposes, and different outputs, and a Whisper."""
 
 import pytest
 
@@ -23,6 +23,14 @@ def bundles(shared):
             export_bundle(checkpoint, folder / name, purpose=purpose)
 
     return {name: shared(make, "several") / name for name in PURPOSES}
+
+
+@pytest.fixture(scope="module")
+def whisper(tiny):
+    """A random Whisper is sure of no language, so it is told that any sound is speech."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("blockdraft.speech.checks.opens_as_speech", lambda opening: True)
+        yield tiny("whisper").bundle
 
 
 @pytest.fixture(scope="module")

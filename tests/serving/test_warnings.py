@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from blockdraft.serving.exchange import _Exchange
+from blockdraft.serving.exchange import Exchange
 from tests.servers import running
 
 SECRET = "The secret ferry leaves at noon."
@@ -53,13 +53,13 @@ def test_strict_fails_an_answer_with_a_warning_and_streams_none_of_it(site):
 
 
 def test_a_refusal_is_counted_before_it_is_sent(site, monkeypatch):
-    refuse = _Exchange._refuse
+    refuse = Exchange._refuse
 
     async def refuse_and_linger(exchange, response):
         await refuse(exchange, response)
         await asyncio.sleep(0.5)
 
-    monkeypatch.setattr(_Exchange, "_refuse", refuse_and_linger)
+    monkeypatch.setattr(Exchange, "_refuse", refuse_and_linger)
     before = counted(site)
     fields, headers = {"prompt": SECRET, "strict": True}, {"Connection": "close"}
     assert site.http.post("/v1/completions", json=fields, headers=headers).status_code == 422

@@ -19,7 +19,7 @@ Usage = dict[str, int]
 LANGUAGE_FIELDS = ("source_lang", "target_lang")
 
 
-class Adapter(ABC):
+class Adapter:
     """An adapter reads and answers one request. Its methods may be called outside the event loop."""
 
     protocol: ClassVar[str]  # The request log calls it so.
@@ -32,7 +32,14 @@ class Adapter(ABC):
     def __init__(self, service: Service, models: Models, request_id: str) -> None:
         self.service, self.models, self.id = service, models, request_id
         self.warnings: list[str] = []  # These concern the whole request, so each choice repeats them.
-        self.reader: Reader | None = None  # A protocol sets this if it has its own rules for cutting prompts.
+
+    @staticmethod
+    def error_response(error: ApiError) -> JSONResponse:
+        return JSONResponse({"error": str(error)}, error.status, error.headers())
+
+
+class TextAdapter(Adapter, ABC):
+    reader: Reader | None = None  # A protocol sets this if it has its own rules for cutting prompts.
 
     @abstractmethod
     def parse(self, http: requests.Request, body: bytes) -> CompletionRequest: ...
@@ -53,10 +60,6 @@ class Adapter(ABC):
 
     def usage_event(self, usage: Usage) -> dict[str, Any]:
         raise NotImplementedError
-
-    @staticmethod
-    def error_response(error: ApiError) -> JSONResponse:
-        return JSONResponse({"error": str(error)}, error.status, error.headers())
 
 
 def remarks(choice: Part) -> dict[str, Any]:

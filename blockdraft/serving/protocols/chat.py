@@ -9,12 +9,12 @@ from starlette import requests
 from starlette.responses import Response
 
 from blockdraft.serving.errors import ApiError
-from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import Neutral, json_fields, separated, without_neutral
 from blockdraft.serving.protocol import CompletionRequest, to_request
 from blockdraft.serving.protocols.adapter import Part, Usage, remarks
 from blockdraft.serving.protocols.completions import CompletionsAdapter
 from blockdraft.serving.service import Service
+from blockdraft.serving.text_exchange import TextExchange
 
 _NEUTRAL: Neutral = {
     "audio": (),
@@ -51,7 +51,7 @@ class _Chat(Struct):
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    Endpoint(service, ChatAdapter).add_to(app, "/v1/chat/completions")
+    TextExchange.add_route(app, "/v1/chat/completions", service, ChatAdapter)
 
 
 class ChatAdapter(CompletionsAdapter):

@@ -10,16 +10,16 @@ from starlette import requests
 from starlette.responses import JSONResponse, Response
 
 from blockdraft.serving.errors import ApiError
-from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import json_fields
 from blockdraft.serving.models import Model
 from blockdraft.serving.protocol import CompletionRequest, to_request
-from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
+from blockdraft.serving.protocols.adapter import Part, TextAdapter, Usage
 from blockdraft.serving.service import Service
+from blockdraft.serving.text_exchange import TextExchange
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    Endpoint(service, CompletionsAdapter).add_to(app, "/v1/completions")
+    TextExchange.add_route(app, "/v1/completions", service, CompletionsAdapter)
 
     @app.get("/v1/models")
     async def models(http: requests.Request) -> dict[str, Any]:
@@ -29,21 +29,22 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/models/{name:path}")
     async def model(http: requests.Request, name: str) -> dict[str, Any]:
         service.authorise(http.headers.get("authorization"))
-        return _card(service.models.named(name))
+        return _card(service.models.named(name, None))
 
 
 def _card(model: Model) -> dict[str, Any]:
-    languages = model.generator.bundle.manifest.text.languages
+    manifest = model.generator.bundle.manifest
+    codes = list(manifest.text.languages.tokens) if manifest.text.languages else []
     return {
         "id": model.name,
         "object": "model",
         "created": model.created,
         "owned_by": "blockdraft",
-        "languages": sorted(languages.tokens) if languages else [],
+        "languages": sorted((manifest.speech.languages or ["en"]) if manifest.speech else codes),
     }
 
 
-class CompletionsAdapter(Adapter):
+class CompletionsAdapter(TextAdapter):
     protocol = "completions"
     id_prefix: ClassVar[str] = "cmpl"
     whole_object: ClassVar[str] = "text_completion"

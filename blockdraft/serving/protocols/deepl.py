@@ -12,13 +12,13 @@ from starlette.responses import JSONResponse, Response
 
 from blockdraft.serving.body import read_body
 from blockdraft.serving.errors import ApiError
-from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import Neutral, form_fields, json_fields, separated, typed, without_neutral
 from blockdraft.serving.limits import require_inputs
 from blockdraft.serving.models import Models
 from blockdraft.serving.protocol import CompletionRequest, plain_request
-from blockdraft.serving.protocols.adapter import LANGUAGE_FIELDS, Adapter, Part, Usage
+from blockdraft.serving.protocols.adapter import LANGUAGE_FIELDS, Part, TextAdapter, Usage
 from blockdraft.serving.service import Service
+from blockdraft.serving.text_exchange import TextExchange
 from blockdraft.text.documents import Markup, Reader, escape_markup
 from blockdraft.text.language_codes import Code, Tag
 
@@ -68,7 +68,7 @@ class _Translate(Struct):
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    Endpoint(service, DeepLAdapter).add_to(app, "/v2/translate")
+    TextExchange.add_route(app, "/v2/translate", service, DeepLAdapter)
 
     @app.api_route("/v2/languages", methods=["GET", "POST"])
     async def languages(http: requests.Request) -> Response:
@@ -122,7 +122,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         return {"character_count": int(sum(billed)), "character_limit": _NO_LIMIT}
 
 
-class DeepLAdapter(Adapter):
+class DeepLAdapter(TextAdapter):
     protocol = "deepl"
     scheme = "DeepL-Auth-Key"
     renamed: Mapping[str, str] = {"prompt": "text"}

@@ -10,7 +10,6 @@ from starlette.responses import JSONResponse, Response
 
 from blockdraft.bundle.tasks import task_view
 from blockdraft.serving.errors import ApiError
-from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import (
     Neutral,
     converted,
@@ -21,8 +20,9 @@ from blockdraft.serving.fields import (
     without_neutral,
 )
 from blockdraft.serving.protocol import CompletionRequest, plain_request
-from blockdraft.serving.protocols.adapter import Adapter, Part, Usage, remarks
+from blockdraft.serving.protocols.adapter import Part, TextAdapter, Usage, remarks
 from blockdraft.serving.service import Service
+from blockdraft.serving.text_exchange import TextExchange
 from blockdraft.text.language_codes import Code
 
 _RENAMED = {
@@ -73,10 +73,10 @@ class _Parameters(Struct):
 
 def add_routes(app: FastAPI, service: Service) -> None:
     for path in ("/", "/models/{name:path}"):
-        Endpoint(service, HuggingFaceAdapter).add_to(app, path)
+        TextExchange.add_route(app, path, service, HuggingFaceAdapter)
 
 
-class HuggingFaceAdapter(Adapter):
+class HuggingFaceAdapter(TextAdapter):
     protocol = "huggingface"
     renamed: Mapping[str, str] = {"prompt": "inputs", **_RENAMED}
 

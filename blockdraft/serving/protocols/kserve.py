@@ -13,14 +13,14 @@ from starlette import requests
 from starlette.responses import JSONResponse, Response
 
 from blockdraft.serving.errors import ApiError
-from blockdraft.serving.exchange import Endpoint
 from blockdraft.serving.fields import converted, json_fields, separated
 from blockdraft.serving.limits import require_inputs
-from blockdraft.serving.models import Model, Models
+from blockdraft.serving.models import Kind, Model, Models
 from blockdraft.serving.protocol import CompletionRequest, plain_request
 from blockdraft.serving.protocols import tensors
-from blockdraft.serving.protocols.adapter import Adapter, Part, Usage
+from blockdraft.serving.protocols.adapter import Part, TextAdapter, Usage
 from blockdraft.serving.service import Service
+from blockdraft.serving.text_exchange import TextExchange
 
 _INPUT, _OUTPUT, _VERSION = "text_input", "text_output", "1"
 _EXTENSIONS = ("binary_tensor_data", "model_configuration", "parameters")
@@ -92,7 +92,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def model_ready(http: requests.Request) -> Response:
         """A probe that knows the name needs no key. Any other does, since a refusal lists the names."""
         try:
-            model = _model(service.models, http)
+            model = _model(service.models, http, None)
         except ApiError:
             service.authorise(http.headers.get("authorization"))
             raise
@@ -116,14 +116,14 @@ def add_routes(app: FastAPI, service: Service) -> None:
     # A name that may hold slashes matches every longer path too, so those come first.
     paths = "/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"
     for path in paths:
-        Endpoint(service, KServeAdapter).add_to(app, f"{path}/infer")
+        TextExchange.add_route(app, f"{path}/infer", service, KServeAdapter)
     for (ending, route), path in product(
         (("/ready", model_ready), ("/config", config), ("", metadata)), paths
     ):
         app.add_api_route(path + ending, route)
 
 
-class KServeAdapter(Adapter):
+class KServeAdapter(TextAdapter):
     protocol = "kserve"
     renamed: Mapping[str, str] = {"prompt": _INPUT}
 
@@ -197,8 +197,8 @@ def _health(is_well: bool, **fields: object) -> Response:
     return JSONResponse(fields, 200 if is_well else 400)
 
 
-def _model(models: Models, http: requests.Request) -> Model:
-    model = models.named(http.path_params["name"])
+def _model(models: Models, http: requests.Request, kind: Kind | None = "text") -> Model:
+    model = models.named(http.path_params["name"], kind)
     if http.path_params.get("version", _VERSION) != _VERSION:
         raise ApiError(404, f"This model has version {_VERSION} alone. Ask for that, or for none.")
     return model
