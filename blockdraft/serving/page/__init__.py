@@ -17,8 +17,10 @@ _HEADERS = {
     # With trusted types required and none allowed, the browser refuses to parse any string as markup.
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
-        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+        "media-src blob:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'; "
+        "trusted-types 'none'"
     ),
+    "Permissions-Policy": "microphone=(self), camera=()",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",  # Otherwise an upgrade could mix old and new files.
 }
@@ -40,7 +42,12 @@ def add_page(app: FastAPI, service: Service) -> None:
         """It runs in a thread, since it may read a vocabulary. An unknown name gets the first model."""
         service.authorise(request.headers.get("authorization"))
         models = {model.name: model for model in service.models}
-        return describe(models.get(name or "") or next(iter(models.values()))) | {"models": list(models)}
+        model, settings = models.get(name or "") or next(iter(models.values())), service.settings
+        limits = {
+            "max_upload_bytes": settings.max_upload_bytes,
+            "max_audio_seconds": settings.max_audio_seconds,
+        }
+        return describe(model) | limits | {"models": list(models)}
 
     @app.get("/page/{name}")
     async def page_file(name: str) -> Response:

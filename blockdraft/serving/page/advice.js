@@ -7,6 +7,8 @@ import { isContest, isSame, isWon } from "./wording.js";
 // The server's messages name a request's fields. A control has the id of the field that it sets.
 const FIELD = /`([a-z_]+)`/;
 const SET_BY = { n: "num_beams", prefix: "task" };
+const isForSpeech = () => !byId("recording").hidden;
+const controlOf = field => (field === "prompt" && isForSpeech() ? "terms" : (SET_BY[field] ?? field));
 // A message may quote the user's text, in which a backtick names no field.
 const QUOTATION = /(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")/;
 const QUOTATION_OR_FIELD = new RegExp(`${QUOTATION.source}|${FIELD.source}`, "g");
@@ -30,7 +32,9 @@ export class Problem extends Error {
 
 /** Return the id of the control that caused an error, if that is known. */
 export function causeOf(error) {
-  return { 401: "key", 413: "prompt" }[error?.status] ?? error?.field;
+  if (error?.status === 401) return "key";
+  if (error?.status === 413) return isForSpeech() ? "file" : "prompt";
+  return controlOf(error?.field);
 }
 
 export function explain(error, controls) {
@@ -39,6 +43,7 @@ export function explain(error, controls) {
   if (error.status === 401) {
     return controls.key ? "That API key is wrong. Check it and try again." : "Enter this server's API key.";
   }
+  if (error.status === 413 && isForSpeech()) return error.message || "The file is too large. Split it.";
   if (error.status in BY_STATUS) return BY_STATUS[error.status];
   if (!error.message) return `The server answered with error ${error.status}. Run again in a moment.`;
   if (/has more than [\d,]+ inputs/.test(error.message)) {
@@ -60,7 +65,9 @@ export function notes(race, request, model, task) {
     const others = notes.filter(warning => !warning.includes("`max_tokens`"));
     notes = [`The output was cut off at the length limit of ${limit} tokens. ${remedy}.`, ...others];
   }
-  if (!best.text.trim() && !notes.length) notes.push("The model wrote nothing. Try another text.");
+  if (!best.text.trim() && !notes.length) {
+    notes.push(model.speech ? "No speech was heard." : "The model wrote nothing. Try another text.");
+  }
   if (drafted && !isSame(race)) notes.push(DIFFERENT);
   const hasGained = isContest(race) && isWon(race);
   if (drafted?.hasWritten && !hasGained && !model.has_trained_drafter) notes.push(NO_DRAFTER);
@@ -70,7 +77,7 @@ export function notes(race, request, model, task) {
 /** Name each field by its control's label, or else as the server's flag. */
 function reword(message) {
   const name = field => {
-    const label = byId(SET_BY[field] ?? field)?.labels?.[0]?.textContent;
+    const label = byId(controlOf(field))?.labels?.[0]?.textContent;
     return label ? `“${label}”` : `the server's --${field.replace(/_/g, "-")}`;
   };
   return message

@@ -15,9 +15,28 @@ export async function fetchModel(name, key, signal) {
 }
 
 /** Yield the events of a streamed completion. */
-export async function* complete(request, key, signal) {
+export function complete(request, key, signal) {
   const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
-  const response = await send("v1/completions", key, { method: "POST", body, signal });
+  return events("v1/completions", key, { body, signal, headers: { "Content-Type": "application/json" } });
+}
+
+/** Yield the events of a streamed transcription, in the form of a completion's. */
+export async function* transcribe({ route, ...request }, key, signal) {
+  const body = new FormData();
+  const fields = { ...request, stream: true, live: true, response_format: "verbose_json" };
+  for (const [name, value] of Object.entries(fields)) if (value !== null) body.append(name, value);
+  for await (const event of events(`v1/audio/${route}`, key, { body, signal })) {
+    const { type, delta = "", text, progress, spans, warnings, segments } = event;
+    const part = { index: 0, text: delta, tentative: "" };
+    if (type === "transcript.text.tentative") Object.assign(part, { tentative: text, progress });
+    if (segments) Object.assign(part, { spans, warnings, transcript: event });
+    const usage = segments && { completion_tokens: segments.flatMap(each => each.tokens).length };
+    yield { choices: [part], usage };
+  }
+}
+
+async function* events(path, key, options) {
+  const { signal } = options, response = await send(path, key, { ...options, method: "POST" });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let pending = ""; ; ) {
     const { value, done } = await connected(reader.read(), signal);
@@ -34,7 +53,7 @@ export async function* complete(request, key, signal) {
 }
 
 async function send(path, key, options) {
-  const headers = { "Content-Type": "application/json" };
+  const headers = { ...options.headers };
   // A header holds bytes, and the server compares them with the key's UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const response = await connected(fetch(path, { ...options, headers }), options.signal);

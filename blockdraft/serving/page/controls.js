@@ -1,9 +1,9 @@
 // The form's choices: what it offers for a model, and the request that it stands for.
 
 import { byId } from "./dom.js";
-import { facts, languageName, purpose, taskName } from "./wording.js";
+import { facts, languageName, purpose, taskName, uploadLimits } from "./wording.js";
 
-const SELECTS = ["task", "source_lang", "target_lang", "num_beams"];
+const SELECTS = ["task", "source_lang", "target_lang", "language", "num_beams"];
 const AUTOMATIC = ["split_sentences", "protect"]; // The server decides these unless it is told.
 const CHECKBOXES = ["raw", ...AUTOMATIC, "truncate"];
 const BEAMS = [1, 2, 4, 8];
@@ -44,7 +44,7 @@ export class Controls {
     const before = isNewChoice ? [] : SELECTS.map(id => byId(id).value);
     if (isNewChoice && this.model) for (const id of AUTOMATIC) delete this.#clicked[id];
     fill("model", model.models.map(name => new Option(name, name, false, name === model.name)));
-    const { languages, defaults, tasks } = (this.model = model);
+    const { languages, speech, defaults, tasks } = (this.model = model);
     document.title = `${model.name} · Blockdraft`;
     byId("model-name").textContent = model.name;
     byId("facts").textContent = facts(model);
@@ -52,6 +52,13 @@ export class Controls {
     for (const [id, chosen] of [["source_lang", languages?.source], ["target_lang", languages?.target]]) {
       fill(id, chosen ? languageOptions(languages.codes, chosen) : []);
     }
+    const spoken = speech ? languageOptions(speech.codes, speech.default) : [];
+    fill("language", speech ? [new Option("Detect", "auto"), ...spoken] : []);
+    byId("file-hint").textContent = uploadLimits(model);
+    for (const part of document.querySelectorAll("[data-reads]")) {
+      part.hidden = part.dataset.reads !== (speech ? "speech" : "text");
+    }
+    byId("max_tokens").disabled = Boolean(speech); // A value that is out of sight must not stop a run.
     const first = defaults.num_beams === "auto" ? this.task.num_beams : defaults.num_beams;
     const counts = new Set(model.has_beams ? [...BEAMS, first, ...tasks.map(task => task.num_beams)] : [1]);
     const ascending = [...counts].sort((one, other) => one - other);
@@ -77,17 +84,22 @@ export class Controls {
 
   request() {
     const beams = Number(byId("num_beams").value);
+    const drafter = this.model.defaults.drafter === "none" ? "auto" : null; // One side must draft.
+    const shared = { model: this.model.name, num_beams: beams, drafter };
+    if (this.model.speech) {
+      const route = this.task.kind === "transcription" ? "transcriptions" : "translations";
+      const prompt = byId("terms").value, raw = this.#clicked.raw ?? null;
+      return { ...shared, route, language: byId("language").value, prompt, raw };
+    }
     return {
-      model: this.model.name,
+      ...shared,
       prompt: byId("prompt").value,
       ...this.task.fields,
       ...this.#clicked,
       source_lang: byId("source_lang").value || null,
       target_lang: byId("target_lang").value || null,
       max_tokens: byId("max_tokens").valueAsNumber || null,
-      num_beams: beams,
       n: beams,
-      drafter: this.model.defaults.drafter === "none" ? "auto" : null, // One side must draft.
     };
   }
 
@@ -104,11 +116,12 @@ export class Controls {
     byId("example").hidden = !task.example;
 
     // The options are listed beside their heading, so that closing them hides none.
-    const beams = byId("num_beams").value, limit = byId("max_tokens").value;
-    const ticked = CHECKBOXES.map(byId).filter(box => box.checked);
+    const beams = byId("num_beams").value, limit = !model.speech && byId("max_tokens").value;
+    const ticked = CHECKBOXES.map(byId).filter(box => box.checked && !box.closest(".check").hidden);
     byId("option-summary").textContent = [
       beams === "1" ? "1 beam" : `${beams} beams`,
       ...(limit ? [`up to ${limit} tokens`] : []),
+      ...(model.speech && byId("terms").value ? ["names and terms"] : []),
       ...ticked.map(box => box.labels[0].textContent.toLowerCase()),
     ].join(", ");
   }

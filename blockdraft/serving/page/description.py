@@ -11,6 +11,7 @@ from blockdraft.serving.page.examples import ARTICLE, SENTENCES
 from blockdraft.text.sentences import iso_639_1
 
 _SHOWN_DEFAULTS = ("num_beams", "raw", "split_sentences", "protect", "truncate")
+_SPEECH_TASKS = ("transcription", "speech_translation")
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -28,6 +29,11 @@ def describe(model: Model) -> dict[str, Any]:
         }
         for fields, view in _tasks(manifest, defaults)
     ]
+    spoken = None
+    if speech := manifest.speech:
+        codes = {code: iso_639_1(code) for code in speech.languages}
+        spoken = {"codes": codes, "default": generator.speech.checked(defaults).language}
+        tasks = [tasks[0] | {"kind": kind, "example": None} for kind in _SPEECH_TASKS[: 2 if codes else 1]]
     return {
         "name": model.name,
         "checkpoint": manifest.origin.name,
@@ -38,6 +44,7 @@ def describe(model: Model) -> dict[str, Any]:
         "max_source_tokens": generator.runtime.capabilities.max_source_tokens,
         "max_tokens": min(model.max_tokens, positions),
         "languages": languages,
+        "speech": spoken,
         "tasks": tasks,
         "defaults": {name: getattr(defaults, name) for name in _SHOWN_DEFAULTS}
         | {"drafter": defaults.drafter if isinstance(defaults.drafter, str) else None},

@@ -1,11 +1,12 @@
 // What the buttons and keys do.
 
 import { causeOf, explain, notes, Problem } from "./advice.js";
-import { complete, fetchModel } from "./api.js";
+import { complete, fetchModel, transcribe } from "./api.js";
 import { Controls } from "./controls.js";
 import { byId, element } from "./dom.js";
 import { bringBack, useExample } from "./example.js";
 import { race } from "./race.js";
+import { isRecording, record, recording, stopRecording } from "./recording.js";
 import * as results from "./results.js";
 import { progress, verdict } from "./wording.js";
 
@@ -13,7 +14,7 @@ const controls = new Controls();
 let running = null; // This is the AbortController of the race in progress.
 let sent = null; // This is the form as it was for the result on show.
 
-const form = () => JSON.stringify([controls.heading, controls.request()]);
+const form = () => JSON.stringify([controls.heading, controls.request(), byId("player").src]);
 
 /** The server may have been restarted with another model or other defaults, so every run asks again. */
 async function describe(signal) {
@@ -24,6 +25,7 @@ async function describe(signal) {
   if (JSON.stringify(model) === JSON.stringify(controls.model)) return;
   const before = !isNewChoice && String([name, controls.heading]);
   controls.offer(model, isNewChoice);
+  if (!model.speech) stopRecording(); // Its button is now hidden.
   if (before && before !== String([model.name, controls.heading])) {
     throw new Problem("The server has changed, and so have the choices here. Check them, then run again.");
   }
@@ -37,10 +39,12 @@ async function run() {
   announce("Running…");
   showRunning(true);
   try {
-    if (!/[^\s\p{C}]/u.test(byId("prompt").value)) throw new Problem("Enter a text.", "prompt");
+    const hasText = /[^\s\p{C}]/u.test(byId("prompt").value);
+    if (!hasText && !controls.model?.speech) throw new Problem("Enter a text.", "prompt");
     await describe(own.signal);
+    const file = controls.model.speech && (await recording(controls.model));
     controls.followInstruction();
-    await showRace(own.signal, () => running === own);
+    await showRace(file, own.signal, () => running === own);
   } catch (error) {
     if (running !== own) return;
     announce(own.signal.aborted ? "Cancelled." : "");
@@ -50,14 +54,14 @@ async function run() {
   showRunning(false);
 }
 
-async function showRace(signal, isLatest) {
-  const { key, model, task } = controls, request = controls.request();
+async function showRace(file, signal, isLatest) {
+  const { key, model, task } = controls, request = { ...controls.request(), ...(file && { file }) };
   sent = form();
   const [title, options] = controls.heading;
   byId("heading").replaceChildren(`${title}: `, element("span", { className: "hint" }, options));
   markChanges();
   byId("progress").scrollIntoView({ block: "nearest" });
-  const finished = await race(request, each => complete(each, key, signal), state => {
+  const finished = await race(request, each => (file ? transcribe : complete)(each, key, signal), state => {
     if (!isLatest()) return; // A race that has been replaced shows nothing.
     results.showText(state.first);
     byId("progress").textContent = progress(state, task.kind === "translation" ? request.prompt.length : 0);
@@ -66,7 +70,7 @@ async function showRace(signal, isLatest) {
   const advice = notes(finished, request, model, task);
   // The notes arrive inside a hidden section, so a screen reader is given them with the verdict.
   announce(verdict(finished), element("span", { className: "spoken" }, ` ${advice.join(" ")}`));
-  results.show(finished, advice);
+  results.show(finished, advice, file);
   byId("race").scrollIntoView({ block: "nearest" });
   byId("status").scrollIntoView({ block: "nearest" });
 }
@@ -74,7 +78,7 @@ async function showRace(signal, isLatest) {
 function showRunning(isRunning) {
   if (!isRunning && document.activeElement === byId("cancel")) byId("run").focus();
   byId("cancel").hidden = byId("progress").hidden = !isRunning;
-  byId("progress").textContent = "Warming up.";
+  byId("progress").textContent = controls.model?.speech ? "Sending the recording." : "Warming up.";
 }
 
 function markChanges() {
@@ -88,12 +92,12 @@ function announce(...parts) {
 /** Show a problem under the field that caused it, or else under the buttons. `null` clears it. */
 function report(error) {
   const problem = byId("problem"), cause = causeOf(error);
-  for (const id of ["key", "prompt"]) byId(id).setAttribute("aria-invalid", id === cause);
-  byId({ key: "key-hint", prompt: "actions" }[cause] ?? "options").before(problem);
+  for (const id of ["key", "prompt", "file"]) byId(id).setAttribute("aria-invalid", id === cause);
+  byId({ key: "key-hint", prompt: "actions", file: "actions" }[cause] ?? "options").before(problem);
   problem.textContent = error ? explain(error, controls) : "";
   if (!error) return;
   if (cause === "key") askForKey();
-  if (cause === "prompt") byId("prompt").focus();
+  if (cause === "prompt" || cause === "file") byId(cause).focus();
   if (problem.textContent.includes("“")) controls.openOptions(); // The advice names a control.
   for (const shown of [byId(cause), problem]) shown?.scrollIntoView({ block: "nearest" });
 }
@@ -116,12 +120,16 @@ byId("form").addEventListener("submit", event => {
 byId("unlock").addEventListener("submit", event => {
   event.preventDefault();
   report(null);
-  describe().then(() => byId("prompt").focus(), report);
+  describe().then(() => byId(controls.model.speech ? "file" : "prompt").focus(), report);
 });
 byId("example").addEventListener("click", () => {
   useExample(controls.task.example, controls.model.languages?.source);
   byId("example").focus(); // A phone's keyboard would cover the result.
   byId("form").requestSubmit();
+});
+byId("record").addEventListener("click", () => {
+  report(null);
+  (isRecording() ? stopRecording() : record(controls.model)).catch(report);
 });
 byId("bring-back").addEventListener("click", bringBack);
 byId("cancel").addEventListener("click", () => running?.abort());

@@ -42,7 +42,8 @@ class Run {
       for (const part of choices) {
         const before = this.choices[part.index] ?? { text: "" };
         this.choices[part.index] = { ...before, ...part, text: before.text + part.text };
-        this.arrivals.push({ ms: performance.now() - start, length: this.best.text.length });
+        const length = this.best.text.length + (this.best.tentative?.length ?? 0);
+        this.arrivals.push({ ms: performance.now() - start, length });
       }
       if (usage) this.tokens = usage.completion_tokens;
     }
@@ -57,8 +58,8 @@ class Run {
  * each side's `first` run, the `current` run with its side and round, and the `seconds` so far.
  */
 export async function race(request, complete, show) {
-  // A server that samples then draws the same text on both sides.
-  const shared = { ...request, seed: Math.floor(Math.random() * 2 ** 31) };
+  // A server that samples then draws the same text on both sides. For a recording, it always does.
+  const shared = request.file ? request : { ...request, seed: Math.floor(Math.random() * 2 ** 31) };
   const requests = { drafted: { ...shared, spans: true }, plain: { ...shared, drafter: "none" } };
   const runs = { drafted: [], plain: [] };
   const started = Date.now();
@@ -79,7 +80,10 @@ export async function race(request, complete, show) {
   const timer = setInterval(showState, PROGRESS_MS);
   try {
     if (request.num_beams > 1) return { plain: await time("plain") };
-    for (const side of SIDES) await new Run().record(complete({ ...requests[side], ...WARM_UP }));
+    // The shortest recording costs a whole window, so the server's own warm-up must do.
+    for (const side of request.file ? [] : SIDES) {
+      await new Run().record(complete({ ...requests[side], ...WARM_UP }));
+    }
     for (let round = 0; round < rounds(runs); round++) {
       for (const side of round % 2 ? SIDES.toReversed() : SIDES) await time(side);
     }

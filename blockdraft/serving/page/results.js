@@ -2,6 +2,7 @@
 
 import { byId, element } from "./dom.js";
 import { SIDES } from "./race.js";
+import { listSegments } from "./segments.js";
 import { duration, isContest, method, pace, scores } from "./wording.js";
 
 const SPEEDS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100];
@@ -14,7 +15,7 @@ let frame = 0;
 
 export function clear() {
   cancelAnimationFrame(frame);
-  for (const id of ["race", "timing", "method", "alternatives"]) byId(id).hidden = true;
+  for (const id of ["race", "timing", "method", "segments", "alternatives"]) byId(id).hidden = true;
   byId("notes").replaceChildren();
 }
 
@@ -24,20 +25,21 @@ export function showText(runs) {
   byId("drafted-side").hidden = !runs.drafted;
   byId("drafted-share").textContent = "";
   byId("passed-legend").hidden = !runs.drafted?.marked(null).trim();
-  byId("race").hidden = !SIDES.some(side => runs[side]?.best.text);
+  byId("race").hidden = !SIDES.some(side => runs[side]?.best.text || runs[side]?.best.tentative);
 }
 
-export function show(race, notes) {
+export function show(race, notes, file) {
   showText(race);
   byId("race").hidden = false;
   byId("notes").replaceChildren(...notes.map(note => element("li", {}, note)));
-  listAlternatives(race.plain.choices);
+  if (file) listSegments((race.drafted ?? race.plain).best.transcript, file);
+  else listAlternatives(race.plain.choices);
   if (race.drafted?.hasWritten) byId("drafted-share").textContent = `${race.drafted.percent}% of the text`;
   if (!isContest(race)) return;
 
   const end = Math.max(race.drafted.ms, race.plain.ms);
   shown = { ...race, end, speed: SPEEDS.find(speed => end / speed <= MAX_REPLAY_MS) ?? SPEEDS.at(-1) };
-  byId("method").textContent = method(race.times);
+  byId("method").textContent = method(race);
   byId("pace").textContent = pace(shown.speed);
   byId("timing").hidden = byId("method").hidden = false;
   if (matchMedia("(prefers-reduced-motion: reduce)").matches) seek(end);
@@ -68,7 +70,7 @@ function seek(ms) {
 }
 
 /** Write the first `length` characters. In a long stream the spans may end before the text does. */
-function write(side, { text, spans = [] }, length = text.length) {
+function write(side, { text, spans = [], tentative = "" }, length = text.length) {
   const nodes = [];
   let start = 0;
   for (const span of spans) {
@@ -78,7 +80,8 @@ function write(side, { text, spans = [] }, length = text.length) {
     start += written.length;
   }
   const unwritten = element("span", { className: "unwritten" }, text.slice(length));
-  byId(`${side}-text`).replaceChildren(...nodes, text.slice(start, length), unwritten);
+  const pending = tentative && element("span", { className: "muted" }, text ? " " : "", tentative);
+  byId(`${side}-text`).replaceChildren(...nodes, text.slice(start, length), unwritten, pending);
 }
 
 function listAlternatives(choices) {

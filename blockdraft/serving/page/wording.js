@@ -13,6 +13,8 @@ export function languageName(code) {
 }
 
 export function taskName({ kind, source, target, prefix }) {
+  if (kind === "transcription") return "Transcribe";
+  if (kind === "speech_translation") return "Translate to English";
   if (kind === "summary") return "Summarise";
   if (target) return `Translate ${source ? `${languageName(source)} ` : ""}to ${languageName(target)}`;
   if (kind === "instruction") return "Your own instruction";
@@ -20,6 +22,8 @@ export function taskName({ kind, source, target, prefix }) {
 }
 
 export function purpose({ kind, source, target, prefix }, languages) {
+  if (kind === "transcription") return "This model writes down what is said in a recording.";
+  if (kind === "speech_translation") return "This model translates a recording into English text.";
   if (kind === "summary") return "This model summarises a text.";
   if (kind === "instruction") return "This model follows the instruction that your text starts with.";
   if (kind === "other") {
@@ -34,11 +38,17 @@ export function purpose({ kind, source, target, prefix }, languages) {
 
 export function facts(model) {
   const parameters = model.parameters.toLocaleString("en", { notation: "compact" });
+  const reach = model.speech ? "speech" : `up to ${model.max_source_tokens.toLocaleString("en")} tokens`;
   return (
     `${model.checkpoint} has ${parameters} parameters and runs in ${model.precision}. ` +
-    `It reads up to ${model.max_source_tokens.toLocaleString("en")} tokens, ` +
-    `and has ${model.has_trained_drafter ? "a" : "no"} trained drafter.`
+    `It reads ${reach}, and has ${model.has_trained_drafter ? "a" : "no"} trained drafter.`
   );
+}
+
+export function uploadLimits({ max_upload_bytes: bytes, max_audio_seconds: seconds }) {
+  const size = bytes < 1e6 ? `${bytes.toLocaleString("en")} bytes` : `${Math.floor(bytes / 1e6)} MB`;
+  const length = seconds % 60 || seconds === 60 ? `${seconds} seconds` : `${seconds / 60} minutes`;
+  return `Choose or drop an audio or video file, or record. This server takes up to ${size} and ${length}.`;
 }
 
 export function duration(ms) {
@@ -50,7 +60,7 @@ export function pace(speed) {
   return speed < 1 ? `at 1/${Math.round(1 / speed)} speed` : `at ${speed}× speed`;
 }
 
-export function method({ drafted, plain }) {
+export function method({ times: { drafted, plain }, plain: { best } }) {
   const range = times => `${duration(times[0])} to ${duration(times.at(-1))}`;
   const runs =
     plain.length === 1
@@ -58,8 +68,9 @@ export function method({ drafted, plain }) {
       : `${plain.length} times. These are the median runs, of ${range(drafted)} with drafting and ` +
         `${range(plain)} without`;
   return (
-    "The race is a replay on one clock. Run together, the two would slow each other, so after a warm-up " +
-    `each was timed alone, ${runs}. Times include the network and any other load on the server.`
+    "The race is a replay on one clock. Run together, the two would slow each other, so " +
+    `${best.transcript ? "" : "after a warm-up "}each was timed alone, ${runs}. ` +
+    "Times include the network and any other load on the server."
   );
 }
 
@@ -68,9 +79,11 @@ export function progress({ first, current, seconds }, expected) {
   if (!current) return `Warming up, for ${seconds} s so far.`;
   const { run, side, round } = current, written = run.best.text.length;
   const whole = first.drafted?.ms ? first.drafted.best.text.length : expected;
-  const done = whole
-    ? `about ${Math.min(Math.floor(100 * written / whole), 99)}% done`
-    : `${written.toLocaleString("en")} characters written`;
+  const share = run.best.progress ?? (whole ? written / whole : null);
+  const done =
+    share === null
+      ? `${written.toLocaleString("en")} characters written`
+      : `about ${Math.min(Math.floor(100 * share), 99)}% done`;
   const name = side === "drafted" ? "With drafting" : "Plain";
   return `${name}${round > 1 ? `, round ${round}` : ""}: ${done}, after ${seconds} s in all.`;
 }

@@ -34,4 +34,4 @@ def page(browser, site):
         page.add_init_script(SLOW_CLOCK)
         yield page
     site.gate.set()
-    assert all(url.startswith("http://127.0.0.1:") for url in requests)
+    assert all(url.removeprefix("blob:").startswith("http://127.0.0.1:") for url in requests)
