@@ -10,13 +10,15 @@ from blockdraft.calibration.findings import Fidelity
 from blockdraft.calibration.quality import METRICS
 from blockdraft.calibration.samples import Sample, for_seconds
 from blockdraft.errors import CalibrationError
-from blockdraft.export.precision.instrumented import Example, as_example
+from blockdraft.export.precision.instrumented import Example, as_example, heard_example
 from blockdraft.generator import Generator
 from blockdraft.options import Options
-from blockdraft.results import Result
+from blockdraft.results import Result, Transcript
 from blockdraft.runtime.scoring import Scorer
+from blockdraft.timing import decode
 
 _GROUP_CHARACTERS = 2000  # This much text is decoded between checks of the deadline.
+_GROUP_RECORDINGS = 4
 _MAX_SAMPLES = 500
 
 
@@ -32,17 +34,21 @@ class Baseline:
         cls, generator: Generator, samples: list[Sample], options: Options, seconds: float
     ) -> "Baseline":
         size = max(1, round(_GROUP_CHARACTERS / mean(len(sample.source) for sample in samples)))
+        size = _GROUP_RECORDINGS if generator.bundle.manifest.speech else size
         results: list[Result] = []
         samples = samples[:_MAX_SAMPLES]
         for start in for_seconds(range(0, len(samples), size), seconds):
-            results += generator.generate(
-                [sample.source for sample in samples[start : start + size]], options
-            )
+            results += decode(generator, [sample.input for sample in samples[start : start + size]], options)
         if error := next((result.error for result in results if result.error), None):
             raise CalibrationError(f"A sample failed in {generator.precision}. {error}")
         samples = samples[: len(results)]
-        prompts = [generator.prompter.build(sample.source, options) for sample in samples]
-        return cls(generator.precision, samples, results, list(map(as_example, prompts, results)))
+        examples = [
+            heard_example(generator, sample.audio, result, options)
+            if sample.audio is not None and isinstance(result, Transcript)
+            else as_example(generator.prompter.build(sample.source, options), result)
+            for sample, result in zip(samples, results, strict=True)
+        ]
+        return cls(generator.precision, samples, results, examples)
 
     @property
     def references(self) -> list[str]:
@@ -66,18 +72,18 @@ def measure_fidelity(
     seconds: float,
 ) -> Fidelity:
     """Compare a precision with the baseline, whose `forced_choices` for the first examples are `choices`."""
-    texts, results, ours = [sample.source for sample in baseline.samples], baseline.results, choices
+    inputs, results, ours = [sample.input for sample in baseline.samples], baseline.results, choices
     if generator.precision != baseline.precision:
-        results, ours, examples = generator.generate(texts, options), [], iter(baseline.examples)
+        results, ours, examples = list(decode(generator, inputs, options)), [], iter(baseline.examples)
         while len(ours) < len(choices):
             ours += forced_choices(generator, [next(examples)])
     plain = replace(options, drafter="none")
-    alone = [generator.generate(text, plain)[0].token_ids for text in for_seconds(texts, seconds)]
+    alone = [decode(generator, [each], plain)[0].token_ids for each in for_seconds(inputs, seconds)]
     ids, outputs = [result.token_ids for result in results], [result.text for result in results]
     tuning = generator.bundle.manifest.calibration.tunings.get(generator.precision, Tuning())
     return Fidelity(
         precision=generator.precision,
-        samples=len(texts),
+        samples=len(inputs),
         token_agreement=mean(map(eq, ours, choices)),
         same_outputs=mean(map(eq, ids, (result.token_ids for result in baseline.results))),
         steady_samples=len(alone),

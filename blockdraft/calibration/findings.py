@@ -48,9 +48,7 @@ class Drafting(Struct, kw_only=True):
     @property
     def verdict(self) -> str:
         if (speed_up := self.trials[1].speed_up) < MIN_SPEED_UP:
-            return (
-                f"Drafting does not pay on this text ({speed_up:.2f}x). A drafter trained on such text may."
-            )
+            return f"Drafting does not pay on these samples ({speed_up:.2f}x). Another drafter may."
         return f"Drafting is {speed_up:.2f}x as fast as plain decoding, with exact verification."
 
 

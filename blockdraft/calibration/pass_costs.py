@@ -7,6 +7,7 @@ import numpy as np
 
 from blockdraft.bundle.manifest import Costs
 from blockdraft.calibration.samples import Sample, for_seconds
+from blockdraft.engines.rows import Source
 from blockdraft.generator import Generator
 from blockdraft.options import Options
 from blockdraft.runtime.scoring import Scorer
@@ -19,14 +20,12 @@ _ROUNDS = 15
 
 def measure_costs(generator: Generator, samples: list[Sample], options: Options, seconds: float) -> Costs:
     """Time the verifier and the drafter, with a source of median length in every row."""
-    prompt = generator.prompter.build(
-        sorted((sample.source for sample in samples), key=len)[len(samples) // 2], options
-    )
-    max_rows = max(2, _SOURCE_TOKENS // len(prompt.source_ids))
-    max_rows = min(
-        max_rows,
-        generator.runtime.capabilities.max_rows,
-    )
+    if (manifest := generator.bundle.manifest).speech:  # Every window costs the same.
+        source = Source.of_probe([1], manifest)
+    else:
+        text = sorted((sample.source for sample in samples), key=len)[len(samples) // 2]
+        source = Source.of_ids(generator.prompter.build(text, options).source_ids)
+    max_rows = min(max(2, _SOURCE_TOKENS // source.length), generator.runtime.capabilities.max_rows)
     rows, passes, runs = sorted({min(size, max_rows) for size in _ROWS}), [], []
 
     def measure(time_pass: Callable[[int], float], time_drafter: Callable[[], float]) -> None:
@@ -38,7 +37,7 @@ def measure_costs(generator: Generator, samples: list[Sample], options: Options,
         passes.append(1000 * np.median(rounds, axis=0))
 
     for count in rows:
-        Scorer(generator).with_timers(prompt.source_ids, prompt.rules, count, measure)
+        Scorer(generator).with_timers(source, generator.prompter.rules(options), count, measure)
     # More work is never cheaper, whatever the noise says.
     table = np.maximum.accumulate(np.maximum.accumulate(passes, axis=1), axis=0)
     return Costs(rows, _WIDTHS, table.round(4).tolist(), np.round(runs, 4).tolist() or None)

@@ -19,7 +19,7 @@ from blockdraft.calibration.findings import Drafting, Fidelity, Findings, Search
 from blockdraft.calibration.options import CalibrationOptions
 from blockdraft.calibration.pass_costs import measure_costs
 from blockdraft.calibration.quality import default_metrics
-from blockdraft.calibration.samples import Sample, decodable, for_seconds, read_samples
+from blockdraft.calibration.samples import Sample, decodable, for_seconds, read_recordings, read_samples
 from blockdraft.calibration.search import MIN_SAMPLES, search_relaxation
 from blockdraft.calibration.trials import try_drafting
 from blockdraft.calibration.tuning import tune
@@ -36,6 +36,8 @@ from blockdraft.export.precision.ranges import highest_peak
 from blockdraft.export.upgrade import upgraded, writers_for
 from blockdraft.files.input_file import InputFile
 from blockdraft.generator import Generator
+from blockdraft.options import SPEECH_OPTIONS, TEXT_OPTIONS, require_unset
+from blockdraft.speech.features import POSITION
 
 logger = logging.getLogger(__name__)
 
@@ -55,13 +57,19 @@ def calibrate_bundle(
     before_publishing: Callable[[Findings], None] = lambda findings: None,
 ) -> Findings:
     started, options = time.monotonic(), options or CalibrationOptions()
-    options = replace(options, decoding=replace(options.decoding, raw=True, truncate=True))
-    folder = Bundle.open(bundle).folder
+    folder, manifest = (opened := Bundle.open(bundle)).folder, opened.manifest
     require_backend(options.backend, options.device_index)
-    lines = read_samples(InputFile.of(samples), None if references is None else InputFile.of(references))
+    files = InputFile.of(samples), None if references is None else InputFile.of(references)
+    if manifest.speech:
+        require_unset(options.decoding, TEXT_OPTIONS, "text")
+        lines = read_recordings(*files, manifest.model.max_source_tokens * POSITION)
+    else:
+        require_unset(options.decoding, SPEECH_OPTIONS, "speech")
+        options = replace(options, decoding=replace(options.decoding, raw=True, truncate=True))
+        lines = read_samples(*files)
     if options.max_quality_loss is not None and len(lines) < MIN_SAMPLES:
         raise CalibrationError(
-            f"{samples} has {len(lines)} different lines, too few to search and then confirm a setting. "
+            f"{samples} has {len(lines)} different samples, too few to search and then confirm a setting. "
             f"Give at least {MIN_SAMPLES}; hundreds are better."
         )
     with staged(folder) as staging:
@@ -71,7 +79,7 @@ def calibrate_bundle(
         findings = Findings(
             model=job.manifest.origin.name,
             baseline=fidelities[0].precision,
-            has_references=references is not None,
+            has_references=lines[0].reference is not None,
             precisions=fidelities,
             drafting=drafting,
             search=search,
@@ -200,7 +208,7 @@ class _Job:
             logger.info("Writing %s", precision)
             self._add(writers, Numerics(precision, tuning))
         if "fp16" in low:
-            longest = max(baseline.examples, key=lambda example: len(example[0]))
+            longest = max(baseline.examples, key=lambda example: example[0].length)
             if not (peak := highest_peak(self._staging.preview(self.manifest), [longest])).is_safe:
                 raise CalibrationError(
                     f"This model may still overflow in FP16: {peak}. Use --precision fp32."

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from blockdraft.calibration.findings import MIN_SPEED_UP, Relaxation, Search
 from blockdraft.calibration.options import CalibrationOptions
-from blockdraft.calibration.quality import METRICS
+from blockdraft.calibration.quality import METRICS, quality_loss
 from blockdraft.calibration.samples import Sample
 from blockdraft.calibration.trials import run_interleaved
 from blockdraft.generator import Generator
@@ -40,7 +40,7 @@ def search_relaxation(
                 tau=tau,
                 samples=len(references),
                 speed_up=exact.seconds / run.seconds,
-                loss=scores[_EXACT] - scores[beta, tau],
+                loss=quality_loss(metric, scores[_EXACT], scores[beta, tau]),
             )
             for (beta, tau), run in runs.items()
             if beta > 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from blockdraft.calibration.findings import Drafting, Findings, Search
 
-METRIC_NAMES = {"bleu": "BLEU", "chrf": "chrF", "rouge": "ROUGE-L"}
+METRIC_NAMES = {"bleu": "BLEU", "chrf": "chrF", "rouge": "ROUGE-L", "wer": "WER"}
 
 
 class Table(NamedTuple):

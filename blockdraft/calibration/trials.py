@@ -15,7 +15,7 @@ from blockdraft.generator import Generator
 from blockdraft.options import Options
 from blockdraft.results import Result
 from blockdraft.text.streaming import Span, SpanSplitter
-from blockdraft.text.tokenizer import Tokenizer
+from blockdraft.timing import decode
 
 _FIXED_BLOCKS = (2, 5, 8, 15)
 _MAX_SAMPLES = 100
@@ -46,7 +46,7 @@ def run_interleaved(
         first = index % len(names)
         for name in names[first:] + names[:first]:
             start = time.perf_counter()
-            runs[name].results += generator.generate(sample.source, settings[name])
+            runs[name].results += decode(generator, [sample.input], settings[name])
             runs[name].seconds += time.perf_counter() - start
     return runs
 
@@ -55,12 +55,16 @@ def try_drafting(
     generator: Generator, costs: Costs, samples: list[Sample], options: Options, seconds: float
 ) -> Drafting:
     settings = {"plain": replace(options, drafter="none"), "adaptive": options}
-    if generator.bundle.manifest.drafter is not None:
-        settings |= {f"adaptive, {name} alone": replace(options, drafter=name) for name in ("model", "copy")}
-    settings |= {f"block {size}": replace(options, block_size=size) for size in _FIXED_BLOCKS}
+    if (manifest := generator.bundle.manifest).drafter is not None:
+        names = ("model",) if manifest.speech else ("model", "copy")  # Speech has nothing to copy.
+        settings |= {f"adaptive, {name} alone": replace(options, drafter=name) for name in names}
+    fixed = options
+    if manifest.speech and "int4" in generator.runtime.drafters:  # It is the only built-in one that hears.
+        generator.runtime.prepare_drafters(options)
+        fixed = options if manifest.drafter else replace(options, drafter="int4")
+    settings |= {f"block {size}": replace(fixed, block_size=size) for size in _FIXED_BLOCKS}
     runs = run_interleaved(generator, samples[:_MAX_SAMPLES], settings, seconds)
     results = runs["adaptive"].results
-    tokenizer = generator.tokenizer.variant(pretokenized=options.pretokenized)
     return Drafting(
         setup=generator.setup,
         costs=costs,
@@ -77,14 +81,17 @@ def try_drafting(
         ],
         accepted_lengths=_accepted_lengths(results),
         outputs=[
-            SampleOutput(sample.source, _spans(result, tokenizer))
+            SampleOutput(sample.source, _spans(result, generator, options))
             for sample, result in zip(samples, results[:_SHOWN_OUTPUTS], strict=False)
         ],
     )
 
 
-def _spans(result: Result, tokenizer: Tokenizer) -> list[Span]:
-    (splitter := SpanSplitter(tokenizer)).add(result.token_ids, result.drafted)
+def _spans(result: Result, generator: Generator, options: Options) -> list[Span]:
+    splitter = SpanSplitter(generator.tokenizer.variant(pretokenized=options.pretokenized))
+    for token, is_drafted in zip(result.token_ids, result.drafted, strict=False):
+        if not generator.bundle.manifest.speech or generator.speech.whisper.text_ids([token]):
+            splitter.add([token], [is_drafted])
     return splitter.spans(result.text)
 
 

@@ -10,6 +10,7 @@ from blockdraft.engines.rows import Source
 from blockdraft.export.graphs.graph import CACHE, INPUT_PEAK, OUTPUT_PEAK, Numerics
 from blockdraft.export.graphs.writing import Writers
 from blockdraft.export.precision.instrumented import Example, open_instrumented
+from blockdraft.export.precision.low_precision import CONVOLUTIONS
 from blockdraft.export.precision.ranges import SAFE_PEAK
 from blockdraft.export.precision.sensitivity import sensitive_sites
 
@@ -26,7 +27,7 @@ def tune(
     precisions: list[str], writers: Writers, examples: list[Example], staging: Staging, seconds: float
 ) -> dict[str, Tuning]:
     """Return a tuning for each low precision. Each search that this takes may run for `seconds`."""
-    tunings = {}
+    tunings, always = {}, () if examples[0][0].features is None else CONVOLUTIONS
     if {"fp16", GPU_INT8}.intersection(precisions):
         logger.info("Recording activation ranges")
     for precision in precisions:
@@ -37,8 +38,9 @@ def tune(
         unquantised: tuple[str, ...] = ()
         if precision != "fp16":
             logger.info("Looking for layers that are too sensitive for %s", precision)
-            numerics, deadline = Numerics(precision, Tuning(peaks=scales)), time.monotonic() + seconds
-            unquantised = sensitive_sites(writers, numerics, _small_batch(examples), staging.folder, deadline)
+            numerics = Numerics(precision, Tuning(unquantised=always, peaks=scales))
+            batch, deadline = _small_batch(examples), time.monotonic() + seconds
+            unquantised = (*always, *sensitive_sites(writers, numerics, batch, staging.folder, deadline))
         tunings[precision] = Tuning(fp32_sites=overflowing(peaks), unquantised=unquantised, peaks=scales)
     return tunings
 
@@ -67,6 +69,8 @@ def overflowing(peaks: Peaks) -> tuple[str, ...]:
 
 
 def _small_batch(examples: list[Example]) -> list[Example]:
+    if examples[0][0].features is not None:  # A window cannot be cut, so the one with most speech serves.
+        return [max(examples, key=lambda example: len(example[1]))]
     chosen: list[Example] = []
     for source, tokens in examples:
         ids = source.ids[:-1][:_MAX_SOURCE_TOKENS] + source.ids[-1:]

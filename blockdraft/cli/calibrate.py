@@ -18,12 +18,24 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_DECODING = ("source_lang", "target_lang", "max_new_tokens", "min_new_tokens", "pretokenized")
+_DECODING: tuple[str, ...] = (
+    "source_lang",
+    "target_lang",
+    "max_new_tokens",
+    "min_new_tokens",
+    "pretokenized",
+)
+_DECODING += ("language", "translate", "prompt")
 
 
 @click.command(cls=Command)
 @click.argument("bundle")
-@click.option("--samples", required=True, metavar="FILE", help="Measure on this file of typical inputs.")
+@click.option(
+    "--samples",
+    required=True,
+    metavar="PATH",
+    help="Measure on this file of typical inputs, or for Whisper, this folder or table of recordings.",
+)
 @click.option("--references", metavar="FILE", help="Score against this file of a good output for each input.")
 @click.option("--precision", help="Measure these of fp32,fp16,int8,int8-qdq, and add any that are missing.")
 @click.option("--minutes", type=float, help="Aim to take this long. The default is 3.5; a search adds half.")
@@ -43,8 +55,8 @@ _DECODING = ("source_lang", "target_lang", "max_new_tokens", "min_new_tokens", "
 )
 @Section.PRESETS.option(
     "--metric",
-    type=click.Choice(["bleu", "chrf", "rouge"]),
-    help="Judge a preset by this metric. The default is chrf, or rouge for summaries.",
+    type=click.Choice(["bleu", "chrf", "rouge", "wer"]),
+    help="Judge a preset by this metric. The default is chrf, or rouge for summaries and wer for speech.",
 )
 @Section.PRESETS.option("--preset", metavar="NAME", help="Store the preset under this name instead of fast.")
 @checkpoint_flag
@@ -60,10 +72,11 @@ def calibrate(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Tune a bundle's precisions and drafting to your text and this machine.
+    """Tune a bundle's precisions and drafting to your inputs and this machine.
 
     \b
     blockdraft calibrate en-de --samples sentences.txt --precision fp32,int8 --report report.html
+    blockdraft calibrate whisper --samples recordings --precision fp32,int8
     """
     source = replace(reading, path=samples)
     paired = paired_source(source, references, reference_field)

@@ -19,6 +19,7 @@ from blockdraft.training.recordings import Recordings
 from tests import backends
 from tests.drafters import Recorded, accepted_tokens
 from tests.tiny_whisper import POSITIONS, RATE, save_wav, sound
+from tests.training.hearing import hears_speech  # noqa: F401
 
 QUICK = TrainingOptions(epochs=6, width=32, layers=1, block_size=4, language="de", device="cpu", threads=1)
 
