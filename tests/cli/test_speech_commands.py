@@ -13,6 +13,7 @@ from tests.backends import simulated
 from tests.doubles.cuda import Machine
 from tests.tiny import edit_json
 from tests.tiny_whisper import save_wav, save_whisper, sound
+from tests.training.hearing import hears_speech  # noqa: F401
 
 
 @pytest.fixture(scope="module")

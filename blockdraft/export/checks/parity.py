@@ -108,6 +108,8 @@ def compare_windows(
         generator.prompter.rules(options),
     )
     size, runs = max(each.batch_size for each in settings.values()), {}
+    for each in settings.values():  # Otherwise the first windows would hardly be drafted.
+        generator.runtime.prepare_drafters(each)
     for index, samples in enumerate(progress(windows)):
         if index % size == 0:
             batch = windows[index : index + size]
