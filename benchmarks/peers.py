@@ -43,7 +43,7 @@ for line in sys.stdin:
     results = translator.translate_batch(**json.loads(line))
     print(json.dumps([result.hypotheses[0] for result in results]), flush=True)
 """
-_DTYPES = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
+DTYPES = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Blockdraft:
         ]
 
 
-class _Worker:
+class Worker:
     """A script in a process of its own, which answers lines of JSON and ends with the stack."""
 
     def __init__(self, stack: ExitStack, script: str, settings: object, folder: Path = ROOT) -> None:
@@ -92,7 +92,7 @@ class Process:
     def __init__(
         self, stack: ExitStack, code: Path, bundle: Path, precision: str, options: dict[str, object]
     ) -> None:
-        self._worker = _Worker(stack, _BLOCKDRAFT, [str(bundle.resolve()), precision, options], code)
+        self._worker = Worker(stack, _BLOCKDRAFT, [str(bundle.resolve()), precision, options], code)
 
     def __call__(self, texts: list[str]) -> list[Output]:
         return [Output(*row) for row in self._worker.ask(texts)]
@@ -113,7 +113,7 @@ def installed(stack: ExitStack, revision: str) -> Path:
 class Transformers:
     def __init__(self, checkpoint: Checkpoint, like: Generator, options: Options) -> None:
         torch.set_num_threads(like.threads)
-        manifest, dtype = like.bundle.manifest, getattr(torch, _DTYPES[like.precision])
+        manifest, dtype = like.bundle.manifest, getattr(torch, DTYPES[like.precision])
         # Loaded again rather than cast, so that `transformers` keeps in FP32 what it knows to overflow.
         model = type(checkpoint.model).from_pretrained(
             checkpoint.name, revision=checkpoint.revision, dtype=dtype
@@ -140,7 +140,7 @@ def converted(checkpoint: Checkpoint, like: Generator) -> Path:
     folder = cache_folder() / "ctranslate2" / f"{like.bundle.manifest.model.fingerprint}-{like.precision}"
     if not (folder / "model.bin").exists():
         converter = ctranslate2.converters.TransformersConverter(checkpoint.name)
-        converter.convert(str(folder), quantization=_DTYPES[like.precision], force=True)
+        converter.convert(str(folder), quantization=DTYPES[like.precision], force=True)
     return folder
 
 
@@ -152,10 +152,10 @@ class CTranslate2:
         translator = {
             "model_path": str(converted(checkpoint, like)),
             "device": "cuda" if like.runtime.backend.gpu else "cpu",
-            "compute_type": _DTYPES[like.precision],
+            "compute_type": DTYPES[like.precision],
             "intra_threads": like.threads,
         }
-        self._worker = _Worker(stack, _CTRANSLATE2, translator)
+        self._worker = Worker(stack, _CTRANSLATE2, translator)
         self._reference = Reference(checkpoint, manifest, options)
         self._tokenizer = checkpoint.tokenizer
         self._rules, self._batch_size = manifest.rules, options.batch_size

@@ -61,8 +61,8 @@ def built_in_sounds(options: Options) -> tuple[list[Samples], Options]:
 def time_drafting(generator: Generator, batches: Iterable[list[Any]], options: Options) -> Comparison:
     """Decode each batch both ways in turn, so that a busy machine slows both alike."""
     is_speech = bool(generator.bundle.manifest.speech)
-    checked = (generator.speech if is_speech else generator.tasks).checked(options)
-    options = replace(checked, language=options.language)  # A preset excludes a choice of drafter.
+    tasks = generator.speech if is_speech else generator.tasks
+    options = tasks.checked(options)  # A preset excludes a choice of drafter.
     if options.samples and options.seed is None:  # so that both sides decode the same text
         options = replace(options, seed=0)
     sides, brief = (

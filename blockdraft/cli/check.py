@@ -8,11 +8,11 @@ import click
 
 from blockdraft.cli.flags import (
     Loader,
-    _not_files,
     checkpoint_flag,
     decoding_flags,
     input_flag,
     limit_flag,
+    not_files,
     reading_flags,
 )
 from blockdraft.cli.help import Command
@@ -89,7 +89,7 @@ def check(
             named, unreadable = _read_windows(paths, generator.speech.whisper.window, limit)
         else:
             context = click.get_current_context()
-            lines = [*_not_files(context, context.command.params[1], inputs)]
+            lines = [*not_files(context, context.command.params[1], inputs)]
             lines += read_texts(replace(reading, path=input_path), limit) if input_path else []
             named = _numbered("Line", lines)
         settings = {

@@ -167,7 +167,7 @@ target_field_flag = Section.FILES.option(
 )
 
 
-def _not_files(context: click.Context, argument: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+def not_files(context: click.Context, argument: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
     for text in texts:
         if text == "-" or InputFile(text).names_a_file:
             raise click.UsageError(
@@ -176,7 +176,7 @@ def _not_files(context: click.Context, argument: click.Parameter, texts: tuple[s
     return texts
 
 
-texts_argument = click.argument("texts", nargs=-1, metavar="[TEXT]...", callback=_not_files)
+texts_argument = click.argument("texts", nargs=-1, metavar="[TEXT]...", callback=not_files)
 
 
 def input_flag(**settings: Any) -> Decorator:

@@ -85,9 +85,9 @@ class Model:
             raise
         room = generator.runtime.capabilities.max_new_tokens
         self.max_tokens = generator.prompter.token_limit = min(max(settings.max_tokens, default_length), room)
-        # A recording keeps its window's encoding between requests, so no more run than a batch holds.
-        rows = self.options.batch_tokens // bundle.manifest.model.max_source_tokens
-        self.recordings = asyncio.Semaphore(min(self.options.batch_size, rows) or 1)
+        self.windows = asyncio.Semaphore(
+            generator.speech.width(self.options)
+        )  # Recordings take turns at these.
 
     @property
     def has_failed(self) -> bool:

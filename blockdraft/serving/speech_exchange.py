@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import aclosing, closing
+from contextlib import AsyncExitStack, aclosing, closing
 from typing import BinaryIO
 
 import msgspec
@@ -28,18 +28,21 @@ class SpeechExchange(Exchange[TranscriptionAdapter]):
 
     async def _complete(self, adapter: TranscriptionAdapter) -> None:
         service, model, is_streamed = self._service, adapter.model, adapter.request.stream
-        checked = await asyncio.to_thread(model.generator.speech.checked, options := adapter.options())
+        options = await asyncio.to_thread(model.generator.speech.checked, adapter.options())
         self._require_no_warning(adapter, options)
-        require_inputs(beams := int(checked.num_beams), service.settings, "num_beams")
+        require_inputs(beams := int(options.num_beams), service.settings, "num_beams")
         with service.input_slots(beams - 1):
             duration = self._entry.audio_seconds = await _duration(
                 self._file, service.settings.max_audio_seconds
             )
             self._allow(service.settings.timeout + duration, adapter)
             submission = model.generator.speech.submission(self._file, options, live=adapter.is_live)
-            async with model.recordings, aclosing(submission.achunks()) as chunks:
+            async with aclosing(submission.achunks()) as chunks, AsyncExitStack() as turn:
+                await turn.enter_async_context(model.windows)
                 queued, first = time.perf_counter() - self._arrived, None
                 async for _, chunk in chunks:
+                    if not chunk.tentative:  # A window is done, so another recording may have the turn.
+                        await turn.aclose()
                     if first is None and (chunk.segments or chunk.tentative):
                         first = time.perf_counter() - self._arrived
                     if chunk.result:
@@ -48,6 +51,8 @@ class SpeechExchange(Exchange[TranscriptionAdapter]):
                         await self._begin_stream()
                         for event in adapter.events(chunk, duration):
                             await self._event(msgspec.json.encode(event))
+                    if not (chunk.tentative or chunk.result or chunk.seconds == duration):
+                        await turn.enter_async_context(model.windows)
         tokens = self._entry.completion_tokens = transcript.generated_tokens
         service.metrics.of(model.name).audio.inc(duration)
         if first is not None:

@@ -4,6 +4,8 @@ The thresholds were set on telephone prompts in five languages, synthetic noise 
 """
 
 import math
+from dataclasses import replace
+from itertools import filterfalse
 from statistics import fmean
 
 from blockdraft.speech.pauses import Loudness
@@ -17,7 +19,7 @@ _MIN_EVIDENCE = -4.2
 _MIN_LOGPROB = -1.0
 _LIKELY_SILENCE = 0.6
 _RUN = 10  # Text is a loop if most of its runs of this many characters have occurred before.
-_SWITCHING_PROB, _SWITCHING_POSITIONS = 0.8, 150
+_SWITCHING_PROB, _SWITCHING_POSITIONS = 0.8, 250
 
 
 def opens_as_speech(opening: Opening) -> bool | None:
@@ -37,7 +39,7 @@ def reads_as_speech(opening: Opening, trial: Attempt) -> bool:
 
 def is_sure_of(opening: Opening, loudness: Loudness) -> bool:
     """Return whether a later window's language may replace that of the windows before it."""
-    return opening.language_prob > _SWITCHING_PROB and bool(loudness.is_loud.sum() > _SWITCHING_POSITIONS)
+    return opening.language_prob > _SWITCHING_PROB and len(loudness.loud) > _SWITCHING_POSITIONS
 
 
 def is_sound(attempt: Attempt, earlier: list[Attempt]) -> bool:
@@ -48,8 +50,10 @@ def is_sound(attempt: Attempt, earlier: list[Attempt]) -> bool:
     return is_confirmed or not _is_loop(attempt)
 
 
-def merit(attempt: Attempt) -> tuple[bool, float]:
-    return not _is_loop(attempt), attempt.avg_logprob
+def least_bad(attempts: list[Attempt]) -> Attempt:
+    """Return the likeliest that is no loop. If all are loops, the window has no text."""
+    empty = replace(attempts[0], ids=[], drafted=[], text="", is_cut_short=False)
+    return max(filterfalse(_is_loop, attempts), key=lambda attempt: attempt.avg_logprob, default=empty)
 
 
 def _is_loop(attempt: Attempt) -> bool:

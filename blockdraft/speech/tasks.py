@@ -14,7 +14,7 @@ from blockdraft.runtime.core import Runtime
 from blockdraft.speech.audio import Audio, Recording
 from blockdraft.speech.submission import SpeechSubmission
 from blockdraft.speech.transcription import Transcription
-from blockdraft.speech.whisper import Whisper
+from blockdraft.speech.whisper import AUTO, Whisper
 from blockdraft.text.language_codes import Tag, closest
 from blockdraft.text.prompt import Prompter, require_text
 from blockdraft.text.tokenizer import Tokenizer
@@ -65,18 +65,19 @@ class SpeechTasks:
             Transcription(whisper, Recording(cast(Audio, each), max_seconds), options, live=live).run()
             for each in ([audio] if is_one or not isinstance(audio, Iterable) else audio)
         )
-        # A recording keeps its window's encoding between requests, so no more are open than a batch holds.
-        width = min(options.batch_size, options.batch_tokens // whisper.positions) or 1
-        return SpeechSubmission(tasks, self._runtime, width, live=live)
+        return SpeechSubmission(tasks, self._runtime, self.width(options), live=live)
 
-    def _language(self, given: str | None) -> str | None:
-        """Return the model's code for a code in any spelling or an English name, or None to detect it."""
+    def width(self, options: Options) -> int:
+        """Return how many windows to decode at once. Each keeps its encoding between its requests."""
+        positions = self._runtime.bundle.manifest.model.max_source_tokens
+        return min(options.batch_size, options.batch_tokens // positions) or 1
+
+    def _language(self, given: str | None) -> str:
+        """Return the model's code for a code in any spelling or an English name, or else `AUTO`."""
         speech = self.whisper.speech
         codes = list(speech.languages) or ["en"]
-        if given is None:
-            return speech.default_language if speech.languages else "en"
-        if (wanted := given.strip().lower()) == "auto":
-            return None if speech.languages else "en"
+        if (wanted := (given or speech.default_language or AUTO).strip().lower()) == AUTO:
+            return AUTO if speech.languages else "en"
         wanted = {"jv": "jw"}.get(wanted, wanted)  # Whisper has a retired code for Javanese.
         found = closest(wanted, codes) or closest(Tag.of(wanted).language, codes)
         if found := found or next((code for code in codes if Tag.of(code).name.lower() == wanted), None):

@@ -18,18 +18,27 @@ class Timestamps:
     def __init__(self, manifest: Manifest, speech: Speech) -> None:
         self._first, self._stop = speech.first_timestamp, manifest.model.target_vocabulary
         self._eos, self._no_timestamps = min(manifest.rules.eos_tokens), speech.no_timestamps
-        latest = speech.max_initial_timestamp
-        self._initial_stop = self._stop if latest is None else min(self._first + latest + 1, self._stop)
+        self._latest_start = (
+            self._stop if speech.max_initial_timestamp is None else speech.max_initial_timestamp
+        )
 
-    def allowed(self, tokens: list[int]) -> Ranges:
-        """A segment is text between two timestamps. Times rise, but one may start where the last ended."""
+    def allowed(self, tokens: list[int], heard: range = range(0)) -> Ranges:
+        """A segment is text between two timestamps. Times rise, but one may start where the last ended.
+
+        Two rules are ours, and depend on the positions at which something is `heard`. The first segment may
+        wait for those. And one that opens among them must have text: Whisper would stop if it thought that
+        the window cut that segment off, but our windows end at pauses.
+        """
         if not tokens:
-            return Ranges(0, 0, self._first, self._initial_stop)
+            return Ranges(
+                0, 0, self._first, min(self._first + heard.start + self._latest_start + 1, self._stop)
+            )
         if tokens[-1] < self._first:
             opening = next((token for token in reversed(tokens) if token >= self._first), self._first - 1)
             return Ranges(0, self._no_timestamps, opening + 1, self._stop)
         if len(tokens) == 1 or tokens[-2] >= self._first:
-            return Ranges(0, self._no_timestamps)
+            must_speak = len(tokens) > 1 and tokens[-1] - self._first < heard.stop
+            return Ranges(0, self._eos if must_speak else self._no_timestamps)
         return Ranges(self._eos, self._no_timestamps, tokens[-1], self._stop)
 
     def spans(self, tokens: list[int]) -> list[Span]:

@@ -1,9 +1,10 @@
-"""What Whisper can be asked about one window: who speaks, what is said, and when."""
+"""What Whisper can be asked about one window: its language, its text, and the times of its tokens."""
 
 import math
 import zlib
 from collections.abc import Generator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 
 from blockdraft.bundle.manifest import Rules, Speech
 from blockdraft.engines.rows import Ranges, Source
-from blockdraft.errors import InputError
 from blockdraft.options import Options
 from blockdraft.results import TranscriptChunk
 from blockdraft.runtime.core import Runtime
@@ -27,6 +27,8 @@ from blockdraft.text.tokenizer import Tokenizer
 Value = TypeVar("Value")
 # A task yields a request to wait for its next report, or a chunk for its caller.
 Task = Generator[Request | TranscriptChunk, None, Value]
+
+AUTO = "auto"  # As a language, this asks for detection.
 
 _OPENING_CHOICES = 16  # This is more than the tokens between the languages and `no_speech`.
 
@@ -74,6 +76,12 @@ class Whisper:
     def text_ids(self, ids: list[int]) -> list[int]:
         return [token for token in ids if token < self.eos]
 
+    def text(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(self.text_ids(ids))
+
+    def translates(self, options: Options) -> bool:
+        return options.translate or self.speech.translates
+
     def prompt_ids(self, prompt: str | None) -> list[int]:
         return self.text_ids(self.tokenizer.encode(f" {prompt.strip()}")) if prompt and prompt.strip() else []
 
@@ -83,7 +91,7 @@ class Whisper:
         tokens = [speech.previous_text, *context] if context else []
         tokens.append(self._manifest.rules.start_token or 0)
         if speech.languages:
-            task = speech.tasks["translate" if options.translate or speech.translates else "transcribe"]
+            task = speech.tasks["translate" if self.translates(options) else "transcribe"]
             tokens += [speech.languages[language], task]
         return tokens if timestamps else [*tokens, speech.no_timestamps]
 
@@ -102,7 +110,13 @@ class Whisper:
         return Opening(language, probs.get(language, 1 - no_speech), no_speech)
 
     def text_request(
-        self, source: Source, prefix: list[int], options: Options, *, timestamps: bool
+        self,
+        source: Source,
+        prefix: list[int],
+        options: Options,
+        *,
+        timestamps: bool,
+        heard: range = range(0),
     ) -> Request:
         """As in `transformers`, lengths count what follows the prefix."""
         rules, forced = self._prompter.rules(options), len(prefix) - 1
@@ -111,7 +125,8 @@ class Whisper:
             max_new_tokens=min(forced + rules.max_new_tokens, self._room),
             min_new_tokens=rules.min_new_tokens and forced + rules.min_new_tokens,
         )
-        return self._request(source, prefix, rules, options, self.timestamps.allowed if timestamps else None)
+        grammar = partial(self.timestamps.allowed, heard=heard) if timestamps else None
+        return self._request(source, prefix, rules, options, grammar)
 
     def attempt(self, request: Request) -> Attempt:
         """Return what a request has written so far."""
@@ -121,7 +136,7 @@ class Whisper:
         return Attempt(
             ids,
             sequence.drafted[forced : forced + len(ids)],
-            self.tokenizer.decode(self.text_ids(ids)),
+            self.text(ids),
             sum(each.logprob for each in logprobs) / max(len(logprobs), 1),
             [each.logprob for each in logprobs if each.token < self.eos],
             request.finish_reason == "length",
@@ -155,13 +170,6 @@ class Whisper:
         return self._runtime.request(
             source, rules, options, self._manifest, forced, grammar=grammar, aligned=aligned
         )
-
-
-def raise_if_failed(request: Request) -> None:
-    if request.exception:
-        raise request.exception
-    if request.error:
-        raise InputError(request.error)
 
 
 def plain(options: Options) -> Options:

@@ -8,7 +8,18 @@ from blockdraft.errors import Message
 from blockdraft.text.documents import find_marks
 
 Kind = Literal[
-    "untranslated", "gap", "span", "unreadable", "empty", "short", "cut", "truncated", "parts", "options"
+    "untranslated",
+    "gap",
+    "span",
+    "unreadable",
+    "empty",
+    "short",
+    "cut",
+    "truncated",
+    "parts",
+    "options",
+    "unsure",
+    "damaged",
 ]
 
 _NAMED, _MAX_SHOWN = 8, 100  # A warning names this many things, and shows this many characters of each.

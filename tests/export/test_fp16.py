@@ -13,6 +13,7 @@ import transformers
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import Bundle
 from blockdraft.calibration import CalibrationOptions, calibrate_bundle
+from blockdraft.engines.rows import Source
 from blockdraft.engines.tensorrt.build import build_engines
 from blockdraft.export import export_bundle
 from blockdraft.export.precision.ranges import highest_peak
@@ -80,7 +81,7 @@ def test_t5_may_overflow_in_its_residual_stream(tmp_path):
     model = scaled_model(tmp_path, "encoder.block.0.layer.1.DenseReluDense.wo.weight", 6e4)
     assert model.encoder(torch.tensor([SOURCE]), output_hidden_states=True).hidden_states[1].abs().max() > 1e5
     bundle = export_bundle(tmp_path, tmp_path / "bundle", precision="fp16")
-    assert highest_peak(bundle, [(SOURCE, TOKENS)]).is_safe
+    assert highest_peak(bundle, [(Source.of_ids(SOURCE), TOKENS)]).is_safe
 
 
 @pytest.mark.parametrize(("factor", "cause"), [(4e4, "may overflow in FP16"), (1e6, "too large for FP16")])
@@ -108,7 +109,7 @@ def test_calibration_keeps_in_fp32_just_what_would_overflow(tmp_path, sources, w
     assert set(findings.precisions[1].fp32_sites) == kept
     assert findings.precisions[1].token_agreement > 0.9
     again = export_bundle(tmp_path, bundle, precision="fp16")  # which the findings now make possible
-    assert highest_peak(again, [(SOURCE, TOKENS)]).is_safe
+    assert highest_peak(again, [(Source.of_ids(SOURCE), TOKENS)]).is_safe
 
 
 def test_the_production_path_from_an_fp16_export(cli, tiny, bundle_copy, sources):

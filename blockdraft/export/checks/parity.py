@@ -17,6 +17,7 @@ from blockdraft.generator import Generator
 from blockdraft.options import Options
 from blockdraft.results import Result
 from blockdraft.speech.audio import Samples
+from blockdraft.speech.whisper import AUTO
 from blockdraft.text.directions import with_direction
 from blockdraft.text.prompt import with_any_language
 from blockdraft.text.sentences import has_words
@@ -118,7 +119,7 @@ def compare_windows(
             }
         results = {name: run[index % size] for name, run in runs.items()}
         source, language = whisper.source(samples), next(iter(results.values())).language or "en"
-        if not options.language:
+        if options.language == AUTO:
             logits = checkpoint.logits(source, [rules.start_token or 0])[0]
             scores = {code: float(logits[token]) for code, token in whisper.speech.languages.items()}
             if margin := scores[theirs := max(scores, key=scores.__getitem__)] - scores[language]:
