@@ -1,8 +1,9 @@
-"""Every benchmark runs on t5-small, and its sides give the same output. No speed is asserted."""
+"""Every benchmark runs on a small model, and its sides give the same output. No speed is asserted."""
 
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from blockdraft.export import export_bundle
+from tests.speech.reference import recording
 
 pytestmark = [pytest.mark.real, pytest.mark.large]
 
@@ -115,3 +117,15 @@ def test_the_breakdown_accounts_for_the_whole_request(benchmark, every_precision
 def test_all_sides_agree(benchmark, every_precision, name, arguments, agreement, times):
     printed = benchmark(*name.split(), every_precision, *arguments)
     assert len(re.findall(agreement, printed)) == times, printed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+def test_both_sides_hear_the_same_speech(benchmark, tmp_path):
+    row = json.loads(recording("transcripts.jsonl").read_text(encoding="utf-8").splitlines()[0])
+    (folder := tmp_path / "data/speech/ljspeech").mkdir(parents=True)
+    shutil.copy(recording(row["audio"]), folder)
+    (folder.parent / "transcripts.jsonl").write_text(json.dumps(row))
+    printed = benchmark(
+        "speech", "openai/whisper-tiny", "--precisions=fp32", "--workloads", "joined", "clips"
+    )
+    assert printed.count("| 0.0 : 0.0 |") == 2

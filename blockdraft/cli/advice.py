@@ -9,8 +9,6 @@ from blockdraft.bundle.manifest import Manifest
 _SIBLINGS = {
     r"(google-t5/)?t5-(base|large|3b|11b)": "google-t5/t5-small",
     r"google/flan-t5-(base|large|xl|xxl)": "google/flan-t5-small",
-    r"openai/whisper-(small|medium|large|large-v2)": "openai/whisper-tiny",
-    r"openai/whisper-(small|medium)\.en": "openai/whisper-tiny.en",
 }
 _GOOD_SPEED_UP = 2.0  # A trained drafter is faster than this on text like its training text.
 _MAX_BATCH_SIZE = 4  # in larger batches on a CPU, no drafter gains much

@@ -223,7 +223,8 @@ def _require_same_vocabulary(drafter: Checkpoint, network: Network, verifier: Bu
 
 def _spellings(drafter: Checkpoint, verifier: Manifest) -> dict[int, str]:
     if drafter.fairseq is None:
-        tokens = range(min(len(drafter.tokenizer), verifier.model.target_vocabulary))
+        spelt = verifier.speech.first_timestamp if verifier.speech else verifier.model.target_vocabulary
+        tokens = range(min(len(drafter.tokenizer), spelt))
         return {
             token: drafter.tokenizer.decode([token], skip_special_tokens=True).strip() for token in tokens
         }

@@ -21,11 +21,13 @@ Audio = str | os.PathLike[str] | bytes | BinaryIO | NDArray[Any]
 
 _MAX_LOST_SECONDS = 1.0  # Ordinary files have a bad frame or two, as where a tag or a cut lies.
 _MAX_CHANNELS = 64
-_MAX_LEVEL = 1e4  # Floats reach about 1, unless they are unscaled 16-bit integers.
+_CANCELLED = 0.1  # A mix under this share of its channels' levels has cancelled.
+_MAX_LEVEL = 32  # Floats reach about 1, unless they are integers that were not scaled.
 # A playlist names other files and URLs. With no protocol allowed, FFmpeg cannot open them.
 _OWN_BYTES_ONLY = {"protocol_whitelist": "none"}
 # These state their exact length, so a shorter stream has been cut off. For others it may be an estimate.
 _EXACT_FORMATS = ("flac", "mov")
+_SUSPECT_SHARE = 0.9  # One of the others is taken to be cut off if it has less than this of its length.
 _REMEDY = "Give an audio or video file that a player can open"
 
 
@@ -35,7 +37,7 @@ class Recording:
     def __init__(self, audio: Audio, max_seconds: float | None = None) -> None:
         self.position = 0  # So many samples have been skipped.
         self.seconds: float | None = None  # This is the length that the file states, until its end is read.
-        self.lost_seconds = 0.0  # So much could not be decoded, and was taken as silence.
+        self.lost_seconds = 0.0  # So much could not be decoded, or seems to be missing.
         self._max_seconds, self._held = max_seconds, np.zeros(0, np.float32)
         self._pieces = self._from_array(audio) if isinstance(audio, np.ndarray) else self._from_file(audio)
 
@@ -69,19 +71,19 @@ class Recording:
             raise SourceTooLongError(f"The recording is over the limit of {self._max_seconds:g} s. Split it.")
 
     def _from_array(self, array: NDArray[Any]) -> Generator[Samples, None, None]:
-        if array.ndim == 2 and min(array.shape) <= _MAX_CHANNELS:
+        if array.ndim == 2 and 0 < min(array.shape) <= _MAX_CHANNELS:
             array = array.T if array.shape[0] < array.shape[1] else array
-        elif array.ndim != 1:
+        elif array.ndim != 1 and array.size:
             raise InputError(f"The array has the shape {array.shape}. Give [samples] or [samples, channels].")
         if array.dtype.kind != "f" and array.dtype != np.int16:
             raise InputError(f"The array holds {array.dtype}. Give floats or int16, at {RATE:,} Hz.")
-        self.seconds, scale = len(array) / RATE, 2**-15 if array.dtype == np.int16 else 1
+        self.seconds, scale = array.size and len(array) / RATE, 2**-15 if array.dtype == np.int16 else 1
         self._require_short(self.seconds)
-        for start in range(0, len(array), RATE):
+        for start in range(0, array.size and len(array), RATE):
             piece = array[start : start + RATE].astype(np.float32) * np.float32(scale)
-            yield piece if piece.ndim == 1 else piece.mean(1)
+            yield _mono(piece.reshape(len(piece), -1))
 
-    def _from_file(self, audio: Audio) -> Generator[Samples, None, None]:
+    def _from_file(self, audio: Any) -> Generator[Samples, None, None]:
         require_extra("speech")
         import av
 
@@ -94,16 +96,18 @@ class Recording:
                     kind = type(audio).__name__
                     raise InputError(f"The recording is of type {kind}. Give a path, bytes or a NumPy array.")
                 file = io.BytesIO(audio) if isinstance(audio, bytes) else audio
-                container = av.open(file, "r", options=_OWN_BYTES_ONLY, metadata_errors="replace")
+                readable = _Seekable(file) if getattr(file, "seekable", bool)() else file
+                container = av.open(readable, "r", options=_OWN_BYTES_ONLY, metadata_errors="replace")
                 yield from _resampled(self._frames(stack.enter_context(container)))
         except av.FFmpegError as error:
             raise InputError(
                 f"The file is empty, damaged or not audio ({error.strerror}). {_REMEDY}."
             ) from error
-        except OSError as error:
-            raise InputError(
-                f"The file cannot be read: {error.strerror or error}. Check its path."
-            ) from error
+        except InputError:
+            raise
+        except (OSError, ValueError) as error:  # The second is for a name that no file can have.
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(f"The file cannot be read: {cause}. Check its path.") from error
 
     def _frames(self, container: Any) -> Iterator[Any]:
         import av
@@ -124,10 +128,26 @@ class Recording:
                 raise InputError(f"The file is damaged near {seconds:.0f} s. Copy or convert it again.")
             seconds += sum(frame.samples / frame.sample_rate for frame in frames)
             yield from frames
-        if is_exact and stated and seconds < stated - _MAX_LOST_SECONDS:
+        if stated and seconds < stated - _MAX_LOST_SECONDS and not is_exact:
+            self.lost_seconds += (stated - seconds) * (seconds < _SUSPECT_SHARE * stated)
+        elif stated and seconds < stated - _MAX_LOST_SECONDS:
             raise InputError(
                 f"The file is damaged: it has {seconds:.0f} of its {stated:.0f} s. Copy it again."
             )
+
+
+class _Seekable:
+    """A damaged file can make FFmpeg seek before its start. PyAV would print a traceback if that raised."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.read, self.tell = file, file.read, file.tell
+        self.name = str(getattr(file, "name", ""))  # Formats without a header are known by their suffix.
+
+    def seek(self, offset: int, whence: int) -> int:
+        try:
+            return self._file.seek(offset, whence)
+        except (OSError, ValueError, OverflowError):
+            return -1
 
 
 def _resampled(frames: Iterator[Any]) -> Iterator[Samples]:
@@ -138,4 +158,11 @@ def _resampled(frames: Iterator[Any]) -> Iterator[Samples]:
         resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE)
         for frame in chain(alike, [None]):  # None flushes it.
             for piece in resampler.resample(frame):
-                yield piece.to_ndarray().reshape(piece.samples, -1).mean(1)
+                yield _mono(piece.to_ndarray().reshape(piece.samples, -1))
+
+
+def _mono(channels: NDArray[Any]) -> Samples:
+    """Average [samples, channels]. If they cancel, as when one is wired the wrong way, take the loudest."""
+    mean: Samples = channels.mean(1)
+    peaks = np.abs(channels).max(0)
+    return channels[:, peaks.argmax()] if np.abs(mean).max() < _CANCELLED * peaks.mean() else mean

@@ -15,8 +15,12 @@ _FRAME = 400
 _RANGE = 8  # Powers of ten below the window's peak, at which the spectrum is floored.
 
 
-def log_mel(samples: Samples, positions: int, mel_bins: int) -> NDArray[np.float32]:
-    """Return [positions, 2 * mel_bins] for a window, which is padded with silence to that length."""
+def log_mel(samples: Samples, positions: int, mel_bins: int, *, blank: bool = False) -> NDArray[np.float32]:
+    """Return [positions, 2 * mel_bins] for a window, which is padded to that length.
+
+    `transformers` pads with silence. With `blank`, the padding's features are 0, as in OpenAI's own decoding
+    of recordings. Whisper is then much less apt to finish a sentence that the sound breaks off.
+    """
     padded = np.pad(np.pad(samples, (0, positions * POSITION - len(samples))), _FRAME // 2, "reflect")
     heard = min(2 * positions, (len(samples) + _FRAME) // HOP)  # The later frames hold only padding.
     frames = sliding_window_view(padded, _FRAME)[::HOP][:heard]
@@ -27,6 +31,8 @@ def log_mel(samples: Samples, positions: int, mel_bins: int) -> NDArray[np.float
         mel[:heard, index] = np.einsum("tf,f->t", power[:, first : first + len(weights)], weights)
     logs = np.log10(np.maximum(mel, 1e-10))
     features: NDArray[np.float32] = (np.maximum(logs, logs.max() - _RANGE) + 4) / 4
+    if blank:
+        features[-(-len(samples) // HOP) :] = 0
     return features.reshape(positions, -1)
 
 

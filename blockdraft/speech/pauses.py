@@ -13,7 +13,7 @@ _NOISE_DB = 10  # It is distinct if it is also this far over the quiet ones.
 _LEAD = 25  # So many silent positions stay before a sound.
 _TRIM_DB = 30  # What is this far under the peak of a word or a segment is a pause.
 _FLOOR_DB = 40  # A pause this far under the usual peaks is as good as any that is quieter.
-_WORD = 15  # So many loud positions may be a word.
+_SYLLABLE, _WORD = 4, 15  # So many loud positions may be each of these.
 
 
 class Loudness:
@@ -26,7 +26,7 @@ class Loudness:
         self._power = np.square(frames).mean(1, dtype=float) + 1e-12
         self.levels = _decibels(self._power)
         floor, self._peaks = np.percentile(self.levels, [10, 90])
-        is_loud = self.levels > max(self._peaks - _VOICE_DB, _SILENT_DB)
+        is_loud = self._is_loud = self.levels > max(self._peaks - _VOICE_DB, _SILENT_DB)
         # Any speech lies within the first. The second leaves out steady noise, and what that drowns.
         self.loud, self.distinct = _extent(is_loud), _extent(is_loud & (self.levels > floor + _NOISE_DB))
 
@@ -36,6 +36,9 @@ class Loudness:
         if not len(audible := np.flatnonzero(self.levels > _SILENT_DB)):
             return len(self.levels)
         return int(audible[0]) - _LEAD if audible[0] > 2 * _LEAD else 0
+
+    def is_quiet(self, start: int, stop: int) -> bool:
+        return bool(self._is_loud[start:stop].sum() < _SYLLABLE)
 
     def pause(self, start: int, stop: int, near: int, cost: float) -> int:
         """Return the quietest place in a range. Each position's distance from `near` adds `cost` decibels."""

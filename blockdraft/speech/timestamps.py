@@ -26,8 +26,8 @@ class Timestamps:
         """A segment is text between two timestamps. Times rise, but one may start where the last ended.
 
         Two rules are ours, and depend on the positions at which something is `heard`. The first segment may
-        wait for those. And one that opens among them must have text: Whisper would stop if it thought that
-        the window cut that segment off, but our windows end at pauses.
+        wait for those. And one that opens among them must have text: Whisper would leave it out if it ran
+        past the window's end, but the words before the cut are wanted.
         """
         if not tokens:
             return Ranges(

@@ -12,14 +12,15 @@ from blockdraft.speech import checks
 from blockdraft.speech.audio import RATE, Recording
 from blockdraft.speech.features import POSITION
 from blockdraft.speech.pauses import Loudness
+from blockdraft.speech.timestamps import Span
 from blockdraft.speech.whisper import AUTO, Attempt, Task, Whisper
 from blockdraft.speech.window_decoder import WindowDecoder
-from blockdraft.speech.windows import finished_spans, next_window
-from blockdraft.speech.words import split_words
+from blockdraft.speech.windows import next_window, spans_before_cut, words_before_cut
 from blockdraft.text.notices import Notice
 from blockdraft.text.streaming import StreamDecoder
 
 _CONTEXT = 100  # So many of the last tokens keep the style and spelling from one window to the next.
+_MIN_PROGRESS = 0.1  # A window that covers less of its length has stalled.
 
 
 class Transcription:
@@ -30,6 +31,7 @@ class Transcription:
         self._segments, self._warnings, self._context = list[SpeechSegment](), list[Notice](), list[int]()
         self._languages, self._passes = Counter[str](), 0  # The first counts the tokens in each language.
         self._raw: Attempt | None = None
+        self._is_stalled = False
 
     def run(self) -> Task[None]:
         """Yield chunks, of which the last has the result."""
@@ -47,7 +49,7 @@ class Transcription:
         if len(samples := self._recording.peek(whisper.window + 1)) > whisper.window:
             limit = f"{whisper.window / RATE:g} s"
             raise SourceTooLongError(f"A raw recording may last {limit}. Shorten it, or leave out raw.")
-        window = WindowDecoder(whisper, samples, self._options, self._show)
+        window = WindowDecoder(whisper, samples, len(samples), self._options, self._show)
         self._language = self._language or (yield from window.opening()).language
         self._raw = yield from window.raw_attempt(self._language)
         segments = [self._segment(self._raw, slice(None), 0, len(samples))]
@@ -55,15 +57,15 @@ class Transcription:
 
     def _window_by_window(self) -> Task[None]:
         whisper, recording = self._whisper, self._recording
-        while len(samples := next_window(recording, whisper.window)):
-            segments = []
+        while (window := next_window(recording, whisper.window))[1]:
+            samples, segments = window[0], []
             if silence := Loudness(samples).leading_silence:
                 recording.skip(min(silence * POSITION, len(samples)))
             else:
-                segments = yield from self._decode(WindowDecoder(whisper, samples, self._options, self._show))
+                segments = yield from self._decode(WindowDecoder(whisper, *window, self._options, self._show))
             yield self._chunk(segments)  # The encoding is gone by now, however long the caller takes.
         if lost := recording.lost_seconds:
-            self._warnings.append(Notice("damaged", f"{lost:.2f} s of the file could not be decoded."))
+            self._warnings.append(Notice("damaged", f"{lost:.2f} s of the file is damaged or missing."))
 
     def _decode(self, window: WindowDecoder) -> Task[list[SpeechSegment]]:
         opening = yield from window.opening()
@@ -73,12 +75,21 @@ class Transcription:
         if self._language is None or (may_switch and opening.language != self._language):
             self._language, self._context = opening.language, []
         attempt, is_sound = yield from window.best_attempt(self._language, self._context)
-        spans = self._whisper.timestamps.spans(attempt.ids)
-        spans, covered = finished_spans(spans, attempt.is_cut_short, window.loudness)
-        where, length = f"the speech from {self._seconds(0):.0f} s on", min(covered * POSITION, window.length)
+        spans, covered = yield from self._before_cut(window, attempt, self._language)
+        # If the model keeps stopping after a word, decoding the rest each time would take very long.
+        was_stalled, self._is_stalled = self._is_stalled, covered < _MIN_PROGRESS * window.cut
+        if was_stalled and self._is_stalled:
+            covered, is_sound, self._is_stalled = window.cut, False, False
+        where = f"the speech from {self._seconds(0):.0f} s on"
+        length = window.length if covered == window.cut else covered * POSITION
         if not is_sound:
             self._warnings.append(Notice("unsure", f"The model is unsure of {where}."))
-        elif attempt.is_cut_short and all(span.end is None for span in spans):
+        elif (
+            attempt.is_cut_short
+            and covered >= window.cut
+            and spans
+            and spans[-1].tokens.stop == len(attempt.ids)
+        ):
             self._warnings.append(Notice("cut", f"The text of {where} reached the limit on tokens."))
         segments = []
         for tokens, start, end in spans:
@@ -86,6 +97,19 @@ class Transcription:
             segment = self._segment(attempt, tokens, *(min(each * POSITION, length) for each in times))
             segments += [replace(segment, no_speech_prob=opening.no_speech_prob)] * bool(segment.text)
         return (yield from self._kept(window, segments, length))
+
+    def _before_cut(
+        self, window: WindowDecoder, attempt: Attempt, language: str
+    ) -> Task[tuple[list[Span], int]]:
+        """Return the spans that stand, and the positions that they cover. The next window has the rest."""
+        spans_of, ids = self._whisper.timestamps.spans, attempt.ids
+        if attempt.is_cut_short and len(spans := spans_of(ids)) > 1 and spans[-1].end is None:
+            ids = ids[: spans[-1].tokens.start + 1]  # Its last word may be incomplete.
+        if (standing := spans_before_cut(spans_of(ids), window.loudness, window.cut)) is not None:
+            return standing, window.cut
+        [words] = yield from window.timed_words(language, [ids], len(window.loudness.levels))
+        count, covered = words_before_cut(words, window.loudness, window.cut)
+        return spans_of(ids[: words[count].token] if count < len(words) else ids), covered
 
     def _kept(
         self, window: WindowDecoder, segments: list[SpeechSegment], length: int
@@ -105,20 +129,19 @@ class Transcription:
     def _with_words(
         self, window: WindowDecoder, segments: list[SpeechSegment], language: str, length: int
     ) -> Task[list[SpeechSegment]]:
-        whisper, timed = self._whisper, []
-        starts = yield from window.token_starts(
-            language, whisper.text_ids(_ids(segments)), -(-length // POSITION)
-        )
-        written = "en" if whisper.translates(self._options) else language
-        for segment in segments:
-            ids, words = whisper.text_ids(segment.token_ids), []
-            for text, first, last in split_words(ids, whisper.tokenizer, written):
-                times = window.loudness.trimmed(starts[first], starts[last])
-                start, end = (self._seconds(min(each * POSITION, length)) for each in times)
-                words.append(Word(start, end, text))
+        parts, timed = [segment.token_ids for segment in segments], []
+        aligned = yield from window.timed_words(language, parts, -(-length // POSITION))
+        for segment, own in zip(segments, aligned, strict=True):
+            words = [
+                Word(
+                    self._seconds(min(start * POSITION, length)),
+                    self._seconds(min(end * POSITION, length)),
+                    text,
+                )
+                for text, _, start, end in own
+            ]
             start, end = (words[0].start, words[-1].end) if words else (segment.start, segment.end)
             timed.append(replace(segment, words=words, start=start, end=end))
-            starts = starts[len(ids) :]
         return timed
 
     def _segment(self, attempt: Attempt, tokens: slice, start: int, end: int) -> SpeechSegment:

@@ -69,9 +69,11 @@ class Whisper:
         self._room = min(self._manifest.model.decoder_positions - 1, runtime.capabilities.max_new_tokens)
         self.max_context = self._room // 2  # The other half is for the output.
 
-    def source(self, samples: Samples) -> Source:
+    def source(self, samples: Samples, *, blank: bool = False) -> Source:
         """The requests of a window follow one another, so they can share its encoding."""
-        return Source(self.positions, [], log_mel(samples, self.positions, self.speech.mel_bins), {})
+        return Source(
+            self.positions, [], log_mel(samples, self.positions, self.speech.mel_bins, blank=blank), {}
+        )
 
     def text_ids(self, ids: list[int]) -> list[int]:
         return [token for token in ids if token < self.eos]

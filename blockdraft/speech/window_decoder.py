@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 from blockdraft.errors import InputError
 from blockdraft.options import Options
@@ -9,26 +10,35 @@ from blockdraft.results import TranscriptChunk
 from blockdraft.runtime.request import Request
 from blockdraft.speech import checks
 from blockdraft.speech.audio import Samples
+from blockdraft.speech.features import POSITION
 from blockdraft.speech.pauses import Loudness
 from blockdraft.speech.whisper import Attempt, Opening, Task, Whisper, plain
-from blockdraft.speech.words import token_starts
+from blockdraft.speech.words import TimedWord, split_words, token_starts
 
 _TEMPERATURES = (0.2, 0.5, 0.8, 1.0)
 
 
 class WindowDecoder:
-    """It holds the window's encoding, which is large. `show` makes a chunk of an unfinished attempt."""
+    """It holds the window's encoding, which is large.
+
+    `length` counts the samples before the cut, and `show` makes a chunk of an unfinished attempt.
+    """
 
     def __init__(
         self,
         whisper: Whisper,
         samples: Samples,
+        length: int,
         options: Options,
         show: Callable[[Attempt], TranscriptChunk] | None,
     ) -> None:
         self._whisper, self._options, self._show = whisper, options, show
-        self._source, self._prompt = whisper.source(samples), whisper.prompt_ids(options.prompt)
-        self.loudness, self.length, self.passes = Loudness(samples), len(samples), 0
+        self._source, self._prompt = (
+            whisper.source(samples, blank=not options.raw),
+            whisper.prompt_ids(options.prompt),
+        )
+        self.loudness, self.length, self.passes = Loudness(samples), length, 0
+        self.cut = -(-length // POSITION)
 
     def opening(self) -> Task[Opening]:
         request = yield from self._decoded(self._whisper.opening_request(self._source, self._options))
@@ -58,16 +68,32 @@ class WindowDecoder:
             attempts.append(attempt)
         return checks.least_bad(attempts), False
 
-    def token_starts(self, language: str, ids: list[int], positions: int) -> Task[list[int]]:
-        """Return the position at which each of these text tokens starts, and that at which the last ends."""
-        prefix = self._whisper.prefix(language, self._options, [], timestamps=False)
-        request = yield from self._decoded(
-            self._whisper.alignment_request(self._source, prefix, ids, self._options)
+    def timed_words(
+        self, language: str, parts: list[list[int]], positions: int
+    ) -> Task[list[list[TimedWord]]]:
+        """Return the words of each part of an output, which was spoken within so many positions."""
+        whisper = self._whisper
+        indices = [[index for index, token in enumerate(part) if token < whisper.eos] for part in parts]
+        ids, prefix = (
+            whisper.text_ids([*chain(*parts)]),
+            whisper.prefix(language, self._options, [], timestamps=False),
         )
-        starts = token_starts(self._whisper.alignment(request, prefix)[:, :positions])
-        return starts + [positions] * (
-            len(ids) + 1 - len(starts)
-        )  # The decoder may have had no room for all.
+        request = yield from self._decoded(
+            whisper.alignment_request(self._source, prefix, ids, self._options)
+        )
+        starts = token_starts(whisper.alignment(request, prefix)[:, :positions])
+        starts += [positions] * (len(ids) + 1 - len(starts))  # The decoder may have had no room for them all.
+        written, timed = "en" if whisper.translates(self._options) else language, []
+        for part, own in zip(parts, indices, strict=True):
+            words = split_words(whisper.text_ids(part), whisper.tokenizer, written)
+            timed.append(
+                [
+                    TimedWord(text, own[first], *self.loudness.trimmed(starts[first], starts[last]))
+                    for text, first, last in words
+                ]
+            )
+            starts = starts[len(own) :]
+        return timed
 
     def _searches(self, context: list[int]) -> Iterator[tuple[Options, list[int]]]:
         """Yield the caller's search, and then its fallbacks, each with the text that came before."""
@@ -83,8 +109,9 @@ class WindowDecoder:
         self, language: str, options: Options, before: list[int], *, timestamps: bool
     ) -> Task[Attempt]:
         prefix = self._whisper.prefix(language, options, before, timestamps=timestamps)
+        heard = range(self.loudness.distinct.start, min(self.loudness.distinct.stop, self.cut))
         request = self._whisper.text_request(
-            self._source, prefix, options, timestamps=timestamps, heard=self.loudness.distinct
+            self._source, prefix, options, timestamps=timestamps, heard=heard
         )
         return self._whisper.attempt((yield from self._decoded(request, self._show)))
 

@@ -1,6 +1,7 @@
 """Word times, from where the decoder looks as it writes each token."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +9,13 @@ from numpy.typing import NDArray
 from blockdraft.text.tokenizer import Tokenizer
 
 _WITHOUT_SPACES = ("zh", "yue", "ja", "th", "lo", "my", "km", "bo")
+
+
+class TimedWord(NamedTuple):
+    text: str
+    token: int  # This is the index of its first token. Its times count positions of the window.
+    start: int
+    end: int
 
 
 def token_starts(attention: NDArray[np.float32]) -> list[int]:
@@ -30,15 +38,18 @@ def token_starts(attention: NDArray[np.float32]) -> list[int]:
 
 def split_words(ids: list[int], tokenizer: Tokenizer, language: str | None) -> Iterator[tuple[str, int, int]]:
     """Yield each word with its punctuation, the index of its first token, and that after its last letter."""
-    start = spoken = 0
-    for index, token in enumerate(ids):
-        piece = tokenizer.piece(token, None)
-        is_spoken = any(character.isalnum() or character == "\ufffd" for character in piece)
-        if spoken > start and (piece.startswith(" ") or (is_spoken and language in _WITHOUT_SPACES)):
-            word = tokenizer.decode(ids[start:index])
-            if piece.startswith(" ") or not word.endswith("\ufffd"):  # A character may take several tokens.
-                yield word, start, spoken
-                start = index
-        spoken = index + 1 if is_spoken else spoken
+    start = spoken = stop = 0
+    while (index := stop) < len(ids):
+        # A character may take a token for each of its four bytes.
+        stops = range(index + 1, min(index + 4, len(ids)) + 1)
+        stop = next(
+            (end for end in stops if not tokenizer.decode(ids[index:end]).endswith("\ufffd")), index + 1
+        )
+        is_spoken = any(map(str.isalnum, tokenizer.decode(ids[index:stop])))
+        is_spaced = tokenizer.piece(ids[index], None).startswith(" ")
+        if spoken > start and (is_spaced or (is_spoken and language in _WITHOUT_SPACES)):
+            yield tokenizer.decode(ids[start:index]), start, spoken
+            start = index
+        spoken = stop if is_spoken else spoken
     if word := tokenizer.decode(ids[start:]):
         yield word, start, spoken if spoken > start else len(ids)

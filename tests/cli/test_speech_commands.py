@@ -4,7 +4,6 @@ import json
 import shutil
 
 import pytest
-from msgspec.structs import replace
 
 from blockdraft.bundle.folder import Bundle
 from blockdraft.cli.advice import after_bench, after_export
@@ -139,9 +138,6 @@ def test_report_tests_a_gpu_with_its_own_sounds_and_a_cpu_with_given_ones(cli, t
     assert "with 1 of 1 equal" in cli("report", bundle, "--backend=cpu", "-i", folder, "--limit=1").stdout
 
 
-def test_the_advice_names_a_sibling_with_the_same_vocabulary_and_no_training(model):
+def test_the_advice_names_no_training_since_the_4_bit_drafter_is_better(model):
     manifest = Bundle.open(model.bundle).manifest
-    for name, siblings in {"small": ["tiny"], "medium.en": ["tiny.en"], "large-v3": [], "tiny": []}.items():
-        named = replace(manifest, origin=replace(manifest.origin, name=f"openai/whisper-{name}"))
-        for lines in (after_export("b", named), after_bench("b", named, 1.2, 1)):
-            assert [line.rpartition("attach b openai/whisper-")[2] for line in lines] == siblings
+    assert after_export("b", manifest) == after_bench("b", manifest, 1.2, 1) == []

@@ -48,7 +48,7 @@ def merged(model: Any, name: str, revision: str | None) -> Any:
                 "`export` with --base, or save it again."
             )
         ids = torch.tensor([[*trained, *range(8)][-_PROBED_TOKENS:]])
-        expected = _logits(adapted, ids)
+        expected = _logits(adapted.get_base_model(), ids)  # Its wrapper may assume a source of text.
         _untie(adapted)
         model = adapted.merge_and_unload(safe_merge=True)
     if (_logits(model, ids) - expected).abs().max() > _TOLERANCE * expected.abs().max():

@@ -13,7 +13,7 @@ import numpy as np
 from blockdraft import Generator
 from blockdraft.engines.native import _kernels
 from blockdraft.engines.rows import Row, Source, Tree
-from tests.engines.native import heads, trials
+from tests.engines.native import heads, speech, trials
 
 SAVED_SEEDS = 2
 
@@ -57,9 +57,8 @@ def assert_same_bits(bundle, precision, instruction_set, settings=((2, 40, 0), (
                 nodes.append(len(tree.tokens) - 1)
             trees = {other: trials.random_tree(rng, rng.randint(1, 20)) for other in others}
             scores = verifier.score(trees | {row: tree}, trials.EVERYTHING)[row]
-            passes.append(
-                np.hstack([part[nodes[1:]] for part in scores._replace(named_logits=scores.log_sum_exp)])
-            )
+            parts = scores._replace(named_logits=scores.log_sum_exp, alignment=scores.log_sum_exp)
+            passes.append(np.hstack([part[nodes[1:]] for part in parts]))
             verifier.keep(row, nodes[-1:])
         return np.vstack(passes)
 
@@ -99,6 +98,8 @@ def main(output, *bundles):
             assert_same_bits(bundle, precision, best, settings=((2, 40, 0), (3, 7, 2)))
             scores[bundle, precision] = random_scores(trials.load(bundle, precision, best), SAVED_SEEDS)
     assert_nibbles_multiply(best)
+    speech.assert_int8_attention_is_near(best, 150, 64)
+    speech.assert_ranges_are_kept(best)
     for spoil in heads.SCREENED:
         assert heads.assert_screen_is_exact(spoil, 0, best)[0]
     Path(output).write_bytes(pickle.dumps((_kernels.__file__, best, scores)))

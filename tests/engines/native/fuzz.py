@@ -29,6 +29,8 @@ REGION = 1 << 19  # The weight file has a region of this many bytes for each kin
 EXTREMES = [0, 1, 2, 3, 5, 64, 1023, 1024, 2**24 - 1, 2**24, 2**31, 2**32, 2**61, 2**62, 2**63 - 1, 2**64]
 EXTREMES += [-1, -2, -4, -(2**31), -(2**62), -(2**63)]
 FLOATS = [1.0, 0.5, 1e-6, 0.0, -1.0, 1e38, float("inf"), float("nan")]
+ZEROS = 5 * REGION
+SOURCE_LENGTHS = {}
 SIZES = [1, 2, 3, 7, 16, 33, 65]
 
 
@@ -79,7 +81,7 @@ class Writer:
         }
         copies = choose.below(3) if choose.is_wrong() else 1
         self.operations += [{"kind": kind, "arguments": given}] * copies
-        self.widths += [value_width] * (kind not in ("masks", "pointer"))
+        self.widths += [value_width] * (kind not in ("masks", "pointer", "timestamps"))
         return len(self.widths) - 1
 
     def value(self, width=None):
@@ -123,13 +125,17 @@ class Writer:
         choose, source = self.choose, self.linear(heads * size * (1 if is_cross else 3))
         bias = choose.of([None, choose.weight(heads, 2 * choose.below(9) + 1)])
         shape = {"layer": layer, "heads": heads, "is_cross": is_cross, "relative_bias": bias}
+        if not bias and (is_cross or layer is None or choose.is_wrong()):
+            shape["in_int8"] = choose.of([False, True])
+        if is_cross and choose.below(2):
+            shape["alignment_heads"] = choose.weight(1, dtype="int64") | {"offset": choose.number(ZEROS)}
         self.add("attention", heads * size, input=source, scale=choose.of(FLOATS), **shape)
 
     def body(self, cache_layers, cross):
         choose = self.choose
         for _ in range(choose.below(5)):
             source = self.value()
-            match choose.below(6):
+            match choose.below(7):
                 case 0:
                     self.linear(choose.of(SIZES))
                 case 1:
@@ -140,6 +146,15 @@ class Writer:
                     self.attention(0, *cross, is_cross=True)
                 case 4:
                     self.add("masks", 0, token=choose.below(4))
+                case 5:
+                    before, after = (choose.below(self.widths[source] + 1) for _ in range(2))
+                    self.add(
+                        "unfold",
+                        before + self.widths[source] + after,
+                        input=source,
+                        before=before,
+                        after=after,
+                    )
                 case _:
                     heads, size = choose.of([1, 2]), choose.of(SIZES)
                     self.attention(choose.of(cache_layers), heads, size, is_cross=False)
@@ -172,7 +187,15 @@ def encoder_call(choose, vocabulary, cross, hidden):
     writer.body([None], None)
     for layer, (heads, size) in enumerate([cross, (1, hidden)]):
         keys = writer.linear(heads * size)
-        writer.add("store", 0, keys=keys, values=writer.value(heads * size), layer=layer, heads=heads)
+        writer.add(
+            "store",
+            0,
+            keys=keys,
+            values=writer.value(heads * size),
+            layer=layer,
+            heads=heads,
+            in_int8=choose.below(8) == 1,
+        )
     if choose.below(2):
         widths["encoder_states"] = writer.widths[source := writer.value()]
         writer.add("output", 0, input=source)
@@ -197,6 +220,9 @@ def decoder_call(choose, vocabulary, cross, hidden):
         lists = {"shortlist": vocabulary, "slots": choose.of(SIZES)}
         lists = {name: choose.weight(size, dtype="int64") for name, size in lists.items()}
         writer.add("pointer", 0, layer=1, follow_bonus=choose.of(FLOATS), max_token=vocabulary - 1, **lists)
+    timestamps = min(choose.of([0, 1, 33]), vocabulary) * (kind == "logits")
+    if timestamps:
+        writer.add("timestamps", 0, weight=choose.weight(timestamps, hidden))
     program = writer.load()
 
     def decode(rows, lengths):
@@ -219,8 +245,15 @@ def decoder_call(choose, vocabulary, cross, hidden):
             if choose.below(2)
         }
         inputs |= {"wanted": tensor(choose, [count, 2], np.int64)} if choose.below(2) else {}
+        if choose.below(2):
+            first = vocabulary - timestamps
+            bounds = [
+                choose.number(bound) % 2**63 for bound in (choose.below(first + 1), first, first, vocabulary)
+            ]
+            inputs["allowed_ranges"] = np.tile(bounds, (count, columns, 1))
         optional = {"log_sum_exp": 1, "hidden_states": hidden, "logits": vocabulary}
         wanted = {name: size for name, size in optional.items() if choose.below(2)}
+        wanted |= {"alignment": SOURCE_LENGTHS.get(rows[0], 1)} if count == 1 and choose.below(2) else {}
         wanted["best_scores" if kind == "logits" else "best_chances"] = best
         wanted |= {"named_logits": 2} if "named_ids" in inputs else {}
         outputs = {name: tensor(choose, [count, columns, size], "f") for name, size in wanted.items()}
@@ -259,9 +292,13 @@ def run_one(data):
         # A second decoder meets the caches that the first has written.
         encode = encoder_call(choose, vocabulary, cross, hidden)
         decoders = [decoder_call(choose, vocabulary, cross, hidden) for _ in range(choose.of([1, 1, 2]))]
-        sources = [ids(choose, choose.of([*SIZES, 130]), vocabulary) for _ in range(choose.of([1, 2, 3]))]
+        sources = [
+            ids(choose, choose.of([*SIZES, 130, 260]), vocabulary) for _ in range(choose.of([1, 2, 3]))
+        ]
         outcome = "refused in a call"
         rows = [_kernels.Row(source) for source in sources]
+        SOURCE_LENGTHS.clear()
+        SOURCE_LENGTHS.update(zip(rows, map(len, sources), strict=True))
         encode(rows, sum(map(len, sources)))
         lengths = dict.fromkeys(rows, 0)
         for _ in range(1 + choose.below(4)):
@@ -279,12 +316,12 @@ def run_one(data):
 
 
 def write_weights():
-    """The regions hold FP32, values that BF16 and FP16 hold exactly, arbitrary bits, and ids."""
+    """The regions hold FP32, values that BF16 and FP16 hold exactly, arbitrary bits, ids and zeros."""
     rng, path = np.random.default_rng(0), Path("weights.bin")
     normal = rng.standard_normal(REGION // 4, np.float32)
     exact = [normal.view(np.uint32) & 0xFFFF0000, normal.astype(np.float16).astype(np.float32)]
     tokens = rng.choice([*range(8), 600, -1, 2**62, -(2**63)], REGION // 8)
-    path.write_bytes(b"".join([normal, *exact, rng.bytes(REGION), tokens]))
+    path.write_bytes(b"".join([normal, *exact, rng.bytes(REGION), tokens, bytes(64)]))
     return File(path.name, path.stat().st_size, checksum(path))
 
 

@@ -12,15 +12,16 @@ import pytest
 from blockdraft import Generator, Options
 from blockdraft.bundle.folder import checksum
 from blockdraft.engines.native import _kernels
-from blockdraft.engines.rows import Row, Source
+from blockdraft.engines.rows import Head, Row, Source, Tree
 from blockdraft.errors import BundleError, EngineError
 from blockdraft.export import export_bundle
 from tests.drafters import Recorded
-from tests.engines.native import comparison, trials
+from tests.engines.native import comparison, speech, trials
 from tests.engines.native.conftest import ODD
 from tests.servers import eventually
 from tests.tiny import CORPUS
 from tests.tiny_fairseq import save_translator
+from tests.tiny_whisper import sound
 
 every_set = pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
 every_family = pytest.mark.parametrize("family", ODD)
@@ -47,6 +48,36 @@ def test_a_tokens_bits_depend_on_neither_its_block_its_branch_its_batch_nor_the_
 @every_set
 def test_a_product_in_4_bits_is_as_near_as_they_allow(instruction_set):
     comparison.assert_nibbles_multiply(instruction_set)
+
+
+@every_set
+@pytest.mark.parametrize(("length", "size"), [(1, 8), (128, 70), (333, 21), (1500, 64)])
+def test_attention_in_int8_is_near_and_depends_on_no_other_row(instruction_set, length, size):
+    speech.assert_int8_attention_is_near(instruction_set, length, size)
+
+
+@every_set
+def test_ranges_and_the_timestamps_sum_choose_the_candidates(instruction_set):
+    speech.assert_ranges_are_kept(instruction_set)
+
+
+@every_set
+def test_whisper_in_int8_is_near_fp32_and_the_same_in_any_block(tiny, instruction_set):
+    bundle, tokens = tiny("whisper", precision="fp32,int8").bundle, list(range(40, 70))
+
+    def scored(precision, width):
+        generator = trials.load(bundle, precision, instruction_set)
+        verifier, passes = generator.runtime.backend.engines["verifier"], []
+        verifier.encode([row := Row(generator.speech.whisper.source(sound(2)))])
+        for start in range(0, len(tokens), width):
+            tree = Tree.chain(tokens[start : start + width])
+            passes.append(verifier.score({row: tree}, Head(logits=True, alignment=True))[row])
+            verifier.keep(row, [width - 1])
+        return [np.vstack([getattr(each, name) for each in passes]) for name in ("logits", "alignment")]
+
+    for exact, whole, stepwise in zip(scored("fp32", 30), scored("int8", 30), scored("int8", 1), strict=True):
+        np.testing.assert_array_equal(whole, stepwise)
+        assert np.corrcoef(exact.ravel(), whole.ravel())[0, 1] > 0.95
 
 
 @pytest.mark.parametrize(("family", "size"), [("t5", 2), ("bart", 2), ("t5-1.1", 4)])
