@@ -27,7 +27,8 @@ _MAX_LEVEL = 32  # Floats reach about 1, unless they are integers that were not 
 _OWN_BYTES_ONLY = {"protocol_whitelist": "none"}
 # These state their exact length, so a shorter stream has been cut off. For others it may be an estimate.
 _EXACT_FORMATS = ("flac", "mov")
-_SUSPECT_SHARE = 0.9  # One of the others is taken to be cut off if it has less than this of its length.
+_SUSPECT_SHARE = 0.1  # One of the others seems to be cut off if this much of it is missing.
+_MIN_GAP, _MAX_GAP = 0.1, 600  # A jump in a stream's times outside these seconds is rounding, or a new clock.
 _REMEDY = "Give an audio or video file that a player can open"
 
 
@@ -115,7 +116,8 @@ class Recording:
         if (stream := container.streams.best("audio")) is None or stream.codec_context is None:
             raise InputError(f"The file has no sound that can be decoded. {_REMEDY}.")
         own = stream.duration and float(stream.duration * stream.time_base)
-        stated = self.seconds = own or (container.duration and container.duration / av.time_base) or None
+        origin, whole = ((time or 0) / av.time_base for time in (container.start_time, container.duration))
+        stated = self.seconds = own or whole or None
         is_exact, seconds = container.format.name.startswith(_EXACT_FORMATS), 0.0
         self._require_short(stated if stated and is_exact else 0)
         for packet in container.demux(stream):
@@ -126,14 +128,21 @@ class Recording:
                 self.lost_seconds += float((packet.duration or 0) * (packet.time_base or 0))
             if self.lost_seconds > _MAX_LOST_SECONDS:
                 raise InputError(f"The file is damaged near {seconds:.0f} s. Copy or convert it again.")
-            seconds += sum(frame.samples / frame.sample_rate for frame in frames)
-            yield from frames
-        if stated and seconds < stated - _MAX_LOST_SECONDS and not is_exact:
-            self.lost_seconds += (stated - seconds) * (seconds < _SUSPECT_SHARE * stated)
-        elif stated and seconds < stated - _MAX_LOST_SECONDS:
-            raise InputError(
-                f"The file is damaged: it has {seconds:.0f} of its {stated:.0f} s. Copy it again."
-            )
+            for frame in frames:
+                # Silence fills a gap, as where a call was muted, so that times stay true.
+                gap = (frame.time or 0) - origin - seconds
+                if _MIN_GAP < gap < (min(whole - seconds, _MAX_GAP) if whole else _MAX_GAP):
+                    yield from _silence(gap)
+                    seconds += gap
+                seconds += frame.samples / frame.sample_rate
+                yield frame
+        if stated and (missing := stated - seconds) > _MAX_LOST_SECONDS:
+            if is_exact:
+                raise InputError(
+                    f"The file is damaged: it has {seconds:.0f} of its {stated:.0f} s. Copy it again."
+                )
+            if missing > _SUSPECT_SHARE * stated and (own or not container.streams.video):
+                self.lost_seconds += missing
 
 
 class _Seekable:
@@ -148,6 +157,15 @@ class _Seekable:
             return self._file.seek(offset, whence)
         except (OSError, ValueError, OverflowError):
             return -1
+
+
+def _silence(seconds: float) -> Iterator[Any]:
+    import av
+
+    for left in range(round(seconds * RATE), 0, -RATE):
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, min(left, RATE)), np.float32), "flt", "mono")
+        frame.sample_rate = RATE
+        yield frame
 
 
 def _resampled(frames: Iterator[Any]) -> Iterator[Samples]:

@@ -24,7 +24,9 @@ _SWITCHING_PROB, _SWITCHING_POSITIONS = 0.8, 250
 
 def opens_as_speech(opening: Opening) -> bool | None:
     """Return None in doubt. The probability of no speech is not enough, since quiet speech raises it too."""
-    return None if _NO_SPEECH <= opening.language_prob < _SPEECH else opening.language_prob >= _SPEECH
+    if opening.language_prob < _NO_SPEECH and opening.no_speech_prob > _LIKELY_SILENCE:
+        return False
+    return opening.language_prob >= _SPEECH or None
 
 
 def reads_as_speech(opening: Opening, trial: Attempt) -> bool:
@@ -33,7 +35,7 @@ def reads_as_speech(opening: Opening, trial: Attempt) -> bool:
         return False
     if len(set(trial.ids)) > _FEW_TOKENS:
         return opening.no_speech_prob < _LIKELY_SILENCE or trial.avg_logprob >= _MIN_LOGPROB
-    evidence = math.log(opening.language_prob) + logprobs[0] + fmean(logprobs)
+    evidence = math.log(max(opening.language_prob, _NO_SPEECH)) + logprobs[0] + fmean(logprobs)
     return evidence >= _MIN_EVIDENCE and not _is_loop(trial)
 
 

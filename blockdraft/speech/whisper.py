@@ -30,7 +30,7 @@ Task = Generator[Request | TranscriptChunk, None, Value]
 
 AUTO = "auto"  # As a language, this asks for detection.
 
-_OPENING_CHOICES = 16  # This is more than the tokens between the languages and `no_speech`.
+_OPENING_CHOICES = 16  # This is more than the tokens from the last language to `no_timestamps`.
 
 
 class Opening(NamedTuple):
@@ -99,7 +99,7 @@ class Whisper:
 
     def opening_request(self, source: Source, options: Options) -> Request:
         """The first token is a language or `no_speech`, so one pass gives the probabilities of both."""
-        ids = [*self.speech.languages.values(), self.speech.no_speech]
+        ids = [*self.speech.languages.values(), self.speech.no_speech, self.speech.no_timestamps]
         ranges, start = Ranges(min(ids), max(ids) + 1), self._manifest.rules.start_token or 0
         scored = replace(plain(options), logprobs=True, top_logprobs=_OPENING_CHOICES)
         return self._request(source, [start], self._no_rules(1), scored, lambda tokens: ranges)
@@ -109,7 +109,11 @@ class Whisper:
         probs = {code: math.exp(top[token]) for code, token in self.speech.languages.items() if token in top}
         language = max(probs, key=probs.__getitem__, default="en")
         no_speech = math.exp(top.get(self.speech.no_speech, -math.inf))
-        return Opening(language, probs.get(language, 1 - no_speech), no_speech)
+        if not probs:  # An English model cannot spread its doubt over languages, so it counts twice.
+            return Opening(language, (1 - no_speech) ** 2, no_speech)
+        # A model that was fine-tuned without a language in its labels goes straight on to `no_timestamps`.
+        unnamed = math.exp(top.get(self.speech.no_timestamps, -math.inf))
+        return Opening(language, probs[language] + unnamed, no_speech)
 
     def text_request(
         self,

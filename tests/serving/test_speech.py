@@ -17,6 +17,7 @@ from benchmarks.workload import shared_folder
 from blockdraft import Options
 from blockdraft.serving.exchange import Exchange
 from blockdraft.speech.subtitles import document
+from blockdraft.speech.whisper import Whisper
 from tests.servers import clients, eventually, exchange, posted, running, wav_bytes
 from tests.serving.conftest import RAW, TEXT
 from tests.serving.protocols.test_exchange import PROTOCOLS
@@ -323,9 +324,27 @@ def test_no_more_recordings_run_than_a_batch_holds(whisper, site):
     with running(whisper, options=Options(batch_size=2)) as small, ThreadPoolExecutor(3) as pool:
         small.gate.clear()
         answers = [pool.submit(post, small, audio) for audio in (SHORT, LONG, SHORT)]
-        eventually(lambda: small.model.recordings._waiters)
+        eventually(lambda: small.model.windows._waiters)
         small.gate.set()
         assert [answer.result().json()["text"] for answer in answers] == texts
+
+
+def test_a_short_recording_does_not_wait_for_a_long_one_to_end(whisper, monkeypatch):
+    lengths, source = [], Whisper.source
+    monkeypatch.setattr(
+        Whisper,
+        "source",
+        lambda own, samples, **padding: lengths.append(len(samples)) or source(own, samples, **padding),
+    )
+    with running(whisper, options=Options(batch_size=1)) as small, ThreadPoolExecutor(2) as pool:
+        small.gate.clear()
+        answers = [pool.submit(post, small, LONG)]
+        eventually(lambda: lengths)
+        answers.append(pool.submit(post, small, SHORT))
+        eventually(lambda: small.model.windows._waiters)
+        small.gate.set()
+        assert [answer.result().status_code for answer in answers] == [200, 200]
+    assert lengths[1] < lengths[0] == lengths[2]  # The long one's windows are whole.
 
 
 def test_each_route_finds_the_model_of_its_kind(mixed, alone):

@@ -89,6 +89,23 @@ def test_channels_in_opposite_phase_do_not_cancel(tmp_path):
     assert_is_the_tone(read(samples))
 
 
+@pytest.mark.parametrize("name", ["a.mkv", "a.mp4"])
+def test_sound_keeps_its_place_in_a_video_that_has_gaps(tmp_path, name):
+    with av.open(str(tmp_path / name), "w") as container:
+        pictures, stream = (
+            container.add_stream("mpeg4", 1, width=16, height=16),
+            container.add_stream("aac", RATE, layout="mono"),
+        )
+        container.mux([*pictures.encode(av.VideoFrame(16, 16, "yuv420p")), *pictures.encode()])
+        frame = av.AudioFrame.from_ndarray(tone(RATE)[None], "fltp", "mono")
+        frame.sample_rate, frame.pts = RATE, 0
+        for packet in (*stream.encode(frame), *stream.encode()):
+            packet.pts = packet.dts = packet.pts + RATE * (2 if packet.pts < 3 * RATE else 7)
+            container.mux(packet)
+    seconds = read(tmp_path / name)[: 13 * RATE].reshape(13, RATE)
+    assert np.flatnonzero(seconds.std(1) > 0.2).tolist() == [2, 3, 4, 10, 11, 12]
+
+
 def test_a_pipe_and_files_that_were_joined(tmp_path):
     first, second = (
         encode(tmp_path / f"{rate}.mp3", "libmp3lame", rate, write_xing="0") for rate in (44_100, 22_050)

@@ -14,6 +14,7 @@ from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 from blockdraft import Generator, Options
 from blockdraft.export import attach_drafter
 from blockdraft.speech.audio import RATE, Recording
+from blockdraft.speech.whisper import Whisper
 from tests.drafters import tokens_per_pass
 from tests.engines.test_tensorrt_build import build
 from tests.speech.reference import features, generated, recording, with_timestamps
@@ -66,6 +67,22 @@ def test_silence_and_noise_give_no_text_and_do_not_hide_speech(model):
     assert [(result.text, result.error) for result in others] == [("", None)] * 4
     assert normalised(speech.text).split() == ["in", "being", "comparatively", "modern"]
     assert 99.5 < speech.segments[0].start < 100.3
+
+
+def test_a_model_that_was_tuned_without_language_tokens_is_still_heard(model, monkeypatch):
+    whisper, read = model.generator.speech.whisper, Whisper.opening
+
+    def tuned(whisper, request):
+        top = request.sequence.logprobs[0].top
+        top.update(
+            {token: logprob - 15 for token, logprob in top.items()} | {whisper.speech.no_timestamps: -1e-3}
+        )
+        return read(whisper, request)
+
+    monkeypatch.setattr(Whisper, "opening", tuned)
+    assert "comparatively modern" in model.generator.transcribe(clip(2))[0].text
+    request = whisper.opening_request(whisper.source(clip(2)), Options())
+    assert request.sequence.rules.ranges([0]).allow(whisper.speech.no_timestamps)
 
 
 def test_word_times_are_near_those_of_transformers(model):

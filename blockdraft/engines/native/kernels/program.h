@@ -51,7 +51,7 @@ struct Attention {
     Size heads, head_size;
     float scale;
     Table relative_bias;  // [heads, 2 * reach + 1], by key position minus query position
-    bool in_int8;  // A decoder then reads a source in INT8 if it is stored so, or is long.
+    bool in_int8;         // A decoder then reads a source in INT8 if it is stored so, or is long.
     std::vector<Size> alignment_heads = {};
 };
 
