@@ -338,6 +338,7 @@ def test_a_short_recording_does_not_wait_for_a_long_one_to_end(whisper, monkeypa
     )
     with running(whisper, options=Options(batch_size=1)) as small, ThreadPoolExecutor(2) as pool:
         small.gate.clear()
+        lengths.clear()  # The server has warmed up on a sound of its own.
         answers = [pool.submit(post, small, LONG)]
         eventually(lambda: lengths)
         answers.append(pool.submit(post, small, SHORT))
