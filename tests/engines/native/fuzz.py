@@ -293,7 +293,7 @@ def run_one(data):
         encode = encoder_call(choose, vocabulary, cross, hidden)
         decoders = [decoder_call(choose, vocabulary, cross, hidden) for _ in range(choose.of([1, 1, 2]))]
         sources = [
-            ids(choose, choose.of([*SIZES, 130, 260]), vocabulary) for _ in range(choose.of([1, 2, 3]))
+            ids(choose, choose.of([*SIZES, 130, 130, 1200]), vocabulary) for _ in range(choose.of([1, 2, 3]))
         ]
         outcome = "refused in a call"
         rows = [_kernels.Row(source) for source in sources]

@@ -13,7 +13,9 @@
 namespace blockdraft {
 
 constexpr Size kNone = -1;
-constexpr Size kLongSource = 256;  // From this length on, a copy of the cache in INT8 pays for a drafter.
+// From this length on, the 4-bit drafter reads a copy of the cache in INT8. That pays for speech, but it did
+// not for articles, of up to 1,024 tokens.
+constexpr Size kLongSource = 1200;
 
 enum class Activation : uint8_t { none, relu, gelu, gelu_tanh, silu };
 
