@@ -5,14 +5,17 @@ import json
 import numpy as np
 import pytest
 
+from blockdraft import Options
 from blockdraft.bundle.folder import Bundle
 from blockdraft.calibration import CalibrationOptions, search
 from blockdraft.calibration.quality import METRICS
 from blockdraft.calibration.samples import Sample, read_recordings
 from blockdraft.calibration.trials import Run
+from blockdraft.export.precision.instrumented import decoded_examples
 from blockdraft.export.precision.low_precision import CONVOLUTIONS
 from blockdraft.files.input_file import InputFile
 from blockdraft.results import Result
+from blockdraft.speech.whisper import Whisper
 from tests.tiny_whisper import RATE, save_wav, sound
 from tests.training.hearing import hears_speech  # noqa: F401
 
@@ -107,3 +110,16 @@ def test_refusals(cli, tiny, family, flags, message):
     done = cli("calibrate", tiny(family).bundle, "--samples", __file__, *flags)
     assert done.exit_code == 1
     assert message in done.stderr
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_an_example_has_the_features_that_were_decoded(tiny, monkeypatch, raw):
+    generator, decoded, source = tiny("whisper").generator, [], Whisper.source
+
+    def watched(whisper, samples, **padding):
+        decoded.append(own := source(whisper, samples, **padding))
+        return own
+
+    monkeypatch.setattr(Whisper, "source", watched)
+    [(example, _)] = decoded_examples(generator, [sound(1)], Options(raw=raw))
+    assert (example.features == decoded[0].features).all()
