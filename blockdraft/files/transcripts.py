@@ -44,6 +44,7 @@ class TranscriptWriter:
         """Take the chunks of one recording after another."""
         result, content = chunk.result, ""
         if self._format == "txt":
+            # The full stop is there only so that a final line break becomes a space too.
             content = " ".join(f"{chunk.text}.".splitlines())[:-1] + "\n" * bool(result)
         elif self._format in HEADERS:
             numbered = enumerate(chunk.segments, self._cues + 1)

@@ -85,9 +85,8 @@ class Model:
             raise
         room = generator.runtime.capabilities.max_new_tokens
         self.max_tokens = generator.prompter.token_limit = min(max(settings.max_tokens, default_length), room)
-        self.windows = asyncio.Semaphore(
-            generator.speech.width(self.options)
-        )  # Recordings take turns at these.
+        # Recordings take turns at these.
+        self.windows = asyncio.Semaphore(generator.speech.width(self.options))
 
     @property
     def has_failed(self) -> bool:

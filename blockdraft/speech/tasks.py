@@ -51,18 +51,12 @@ class SpeechTasks:
         return self._runtime.checked(options, self._prompter.rules(options), self._runtime.bundle)
 
     def submission(
-        self,
-        audio: Audio | Iterable[Audio],
-        options: Options | None,
-        *,
-        live: bool = False,
-        max_seconds: float | None = None,
+        self, audio: Audio | Iterable[Audio], options: Options | None, *, live: bool = False
     ) -> SpeechSubmission:
-        """A recording that lasts over `max_seconds` fails."""
         options, whisper = self.checked(options), self.whisper
         is_one = isinstance(audio, str | bytes | os.PathLike | np.ndarray) or hasattr(audio, "read")
         tasks = (
-            Transcription(whisper, Recording(cast(Audio, each), max_seconds), options, live=live).run()
+            Transcription(whisper, Recording(cast(Audio, each)), options, live=live).run()
             for each in ([audio] if is_one or not isinstance(audio, Iterable) else audio)
         )
         return SpeechSubmission(tasks, self._runtime, self.width(options), live=live)

@@ -49,7 +49,7 @@ class Transcription:
         if len(samples := self._recording.peek(whisper.window + 1)) > whisper.window:
             limit = f"{whisper.window / RATE:g} s"
             raise SourceTooLongError(f"A raw recording may last {limit}. Shorten it, or leave out raw.")
-        window = WindowDecoder(whisper, samples, len(samples), self._options, self._show)
+        window = WindowDecoder(whisper, samples, Loudness(samples), len(samples), self._options, self._show)
         self._language = self._language or (yield from window.opening()).language
         self._raw = yield from window.raw_attempt(self._language)
         segments = [self._segment(self._raw, slice(None), 0, len(samples))]
@@ -58,11 +58,14 @@ class Transcription:
     def _window_by_window(self) -> Task[None]:
         whisper, recording = self._whisper, self._recording
         while (window := next_window(recording, whisper.window))[1]:
-            samples, segments = window[0], []
-            if silence := Loudness(samples).leading_silence:
+            samples, length = window
+            loudness, segments = Loudness(samples), []
+            if silence := loudness.leading_silence:
                 recording.skip(min(silence * POSITION, len(samples)))
             else:
-                segments = yield from self._decode(WindowDecoder(whisper, *window, self._options, self._show))
+                segments = yield from self._decode(
+                    WindowDecoder(whisper, samples, loudness, length, self._options, self._show)
+                )
             yield self._chunk(segments)  # The encoding is gone by now, however long the caller takes.
         if lost := recording.lost_seconds:
             self._warnings.append(Notice("damaged", f"{lost:.2f} s of the file is damaged or missing."))

@@ -28,16 +28,15 @@ class WindowDecoder:
         self,
         whisper: Whisper,
         samples: Samples,
+        loudness: Loudness,
         length: int,
         options: Options,
         show: Callable[[Attempt], TranscriptChunk] | None,
     ) -> None:
         self._whisper, self._options, self._show = whisper, options, show
-        self._source, self._prompt = (
-            whisper.source(samples, blank=not options.raw),
-            whisper.prompt_ids(options.prompt),
-        )
-        self.loudness, self.length, self.passes = Loudness(samples), length, 0
+        self._source = whisper.source(samples, blank=not options.raw)
+        self._prompt = whisper.prompt_ids(options.prompt)
+        self.loudness, self.length, self.passes = loudness, length, 0
         self.cut = -(-length // POSITION)
 
     def opening(self) -> Task[Opening]:
@@ -74,10 +73,8 @@ class WindowDecoder:
         """Return the words of each part of an output, which was spoken within so many positions."""
         whisper = self._whisper
         indices = [[index for index, token in enumerate(part) if token < whisper.eos] for part in parts]
-        ids, prefix = (
-            whisper.text_ids([*chain(*parts)]),
-            whisper.prefix(language, self._options, [], timestamps=False),
-        )
+        ids = whisper.text_ids([*chain(*parts)])
+        prefix = whisper.prefix(language, self._options, [], timestamps=False)
         request = yield from self._decoded(
             whisper.alignment_request(self._source, prefix, ids, self._options)
         )

@@ -46,9 +46,8 @@ def words_before_cut(words: list[TimedWord], loudness: Loudness, cut: int) -> tu
     """Return how many words stand, and the positions that they cover. The cut moves out of a word."""
     if not words:
         return 0, cut
-    if (
-        last := words[-1]
-    ).end - last.start > _LONGEST_WORD:  # It has absorbed speech that the model left out.
+    last = words[-1]
+    if last.end - last.start > _LONGEST_WORD:  # It has absorbed speech that the model left out.
         last = last._replace(
             end=loudness.pause(last.start + _SNAP // 2, last.start + _LONGEST_WORD, last.start, _SNAP_COST)
         )
