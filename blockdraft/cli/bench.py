@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from blockdraft.cli.advice import after_bench
-from blockdraft.cli.flags import Loader, decoding_flags, input_flag, limit_flag, reading_flags
+from blockdraft.cli.flags import Loader, decoding_flags, input_flag, limit_flag, reading_flags, require_input
 from blockdraft.cli.help import Command
 from blockdraft.cli.progress import with_progress
 from blockdraft.errors import InputError
@@ -47,6 +47,7 @@ def bench(
     """
     from blockdraft.timing import time_drafting
 
+    require_input(input_path)
     with load(bundle) as generator:
         opened, size = generator.bundle, options.batch_size
         inputs: list[Any] = (

@@ -14,6 +14,7 @@ from blockdraft.cli.flags import (
     limit_flag,
     not_files,
     reading_flags,
+    require_input,
 )
 from blockdraft.cli.help import Command
 from blockdraft.cli.progress import with_progress
@@ -69,6 +70,7 @@ def check(
         )
     if options.samples and options.seed is None:
         options = replace(options, seed=0)
+    require_input(input_path)
     with load(bundle) as generator:
         from blockdraft.export.checks import parity  # This imports torch.
         from blockdraft.export.precision import instrumented, ranges

@@ -1,5 +1,6 @@
 """Flags that several commands share, gathered into the objects that the library takes."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 from functools import wraps
@@ -9,7 +10,7 @@ import click
 
 from blockdraft.cli.help import Callback, Decorator, Section
 from blockdraft.engines.names import BACKENDS
-from blockdraft.errors import as_flag
+from blockdraft.errors import FileError, as_flag
 from blockdraft.files.input_file import FORMATS, UNITS, InputFile
 from blockdraft.options import DRAFTERS, MAX_COUNT, MAX_THREADS, SPEECH_OPTIONS, Options, overridden
 
@@ -182,6 +183,12 @@ texts_argument = click.argument("texts", nargs=-1, metavar="[TEXT]...", callback
 def input_flag(**settings: Any) -> Decorator:
     path = click.Path(allow_dash=True)
     return click.option("-i", "--input", "input_path", type=path, metavar="FILE", **settings)
+
+
+def require_input(path: str | None) -> None:
+    """Report a mistyped path before the model is loaded, which decides whether it is text or speech."""
+    if path and path != "-" and not os.path.exists(path):  # noqa: PTH110
+        raise FileError(f"Cannot read {path}: there is no such file or folder. Check the path.")
 
 
 def decoding_flags(

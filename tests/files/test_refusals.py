@@ -107,6 +107,13 @@ def test_generate_refuses_before_it_loads_or_writes(cli, saved, tmp_path, name, 
     assert list(tmp_path.iterdir()) == [output]
 
 
+@pytest.mark.parametrize("command", ["bench", "check"])
+def test_a_missing_input_is_reported_before_the_model_is_loaded(cli, tmp_path, command):
+    done = cli(command, "no such model", "-i", tmp_path / "absent.txt")
+    assert done.exit_code == 1
+    assert "absent.txt: there is no such file" in done.stderr
+
+
 @pytest.mark.parametrize(("name", "cause"), [("a.md", "only `blockdraft generate`"), ("a.txt", "--unit")])
 def test_the_other_commands_refuse_documents_and_wrapped_text(cli, tiny, bundle_copy, saved, name, cause):
     bundle, path = bundle_copy(tiny("t5", calm=True, max_length=14).bundle), saved(WRAPPED, name).path
