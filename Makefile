@@ -32,7 +32,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS)/* tests/engines/native/*.cpp
-	$(BIN)/clang-tidy --quiet $(KERNELS)/avx512.cpp $(KERNELS)/module.cpp -- -std=c++20 -Wall -Wextra \
+	$(BIN)/clang-tidy --quiet $(KERNELS)/amx.cpp $(KERNELS)/module.cpp -- -DCAN_ASSEMBLE_AMX -std=c++20 -Wall -Wextra \
 	    $$($(BIN)/python -c 'import nanobind, sysconfig; print("-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include"))')
 
 # After a change of dependencies: pin whatever .venv holds, without local tags such as +cpu.

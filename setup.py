@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -48,9 +49,17 @@ def find_compiler() -> str | None:
     return next((command for command in candidates if shutil.which(shlex.split(command)[0])), None)
 
 
+def can_assemble_amx(compiler: str) -> bool:
+    """Some systems pair GCC 11 with an assembler that predates AMX."""
+    command = [*shlex.split(compiler), "-x", "c++", "-c", "-", "-o", os.devnull]
+    trial = subprocess.run(command, input=b'asm("tilerelease");', capture_output=True, check=False)
+    return sys.platform == "linux" and trial.returncode == 0
+
+
 is_wanted = sys.platform != "win32" and os.environ.get("BLOCKDRAFT_NO_ENGINE", "") in ("", "0")
 if is_wanted and (compiler := find_compiler()):
     os.environ["CXX"] = compiler
+    amx_flags = ["-DCAN_ASSEMBLE_AMX"] if can_assemble_amx(compiler) else []
     engine = Extension(
         "blockdraft.engines.native._kernels",
         [*map(str, sorted(KERNELS.glob("*.cpp")))],
@@ -58,7 +67,7 @@ if is_wanted and (compiler := find_compiler()):
         include_dirs=[str(NANOBIND / part) for part in ("include", "src", "ext/robin_map/include")],
         define_macros=[("Py_LIMITED_API", "0x030C0000")] if STABLE_ABI else [],
         py_limited_api=STABLE_ABI,
-        extra_compile_args=[*COMPILE_FLAGS, *PLATFORM_FLAGS],
+        extra_compile_args=[*COMPILE_FLAGS, *PLATFORM_FLAGS, *amx_flags],
         extra_link_args=["-pthread", *PLATFORM_FLAGS],
     )
     options = {"bdist_wheel": {"py_limited_api": "cp312"}} if STABLE_ABI else {}

@@ -5,6 +5,7 @@ from blockdraft.engines.native.program import NativeGraph
 
 # A token's cost with weights of 16 bits, and of 8. Arm's are estimates, from its counts of instructions.
 _TOKEN_COSTS = {
+    "amx": (0.12, 0.102),
     "avx512": (0.12, 0.102),
     "avx2": (0.18, 0.153),
     "neon-dotprod": (0.27, 0.13),

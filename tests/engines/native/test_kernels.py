@@ -50,6 +50,27 @@ def test_a_product_in_4_bits_is_as_near_as_they_allow(instruction_set):
     comparison.assert_nibbles_multiply(instruction_set)
 
 
+@pytest.mark.skipif("amx" not in _kernels.instruction_sets(), reason="it needs a processor with AMX")
+@pytest.mark.parametrize("is_rectified", [False, True])
+def test_amx_gives_the_bits_of_avx512_for_any_number_of_tokens(is_rectified):
+    rng = np.random.default_rng(0)
+    inputs, weight = rng.standard_normal((400, 200), np.float32), rng.standard_normal((70, 200), np.float32)
+    inputs = np.maximum(inputs, 0) if is_rectified else inputs
+
+    def products(instruction_set):
+        program = _kernels.Program(_kernels.Pool(2), instruction_set, bits=8)
+        program.lookup(table=inputs)
+        program.linear(0, weight, is_rectified=is_rectified)
+        program.output(1)
+        outputs = [np.zeros((1, count, 70), np.float32) for count in range(1, 401)]
+        for output in outputs:
+            program.encode([_kernels.Row(list(range(output.shape[1])))], {"encoder_states": output})
+        return np.hstack(outputs)[0]
+
+    np.testing.assert_array_equal(actual := products("amx"), products("avx512"))
+    np.testing.assert_allclose(actual[-400:], inputs @ weight.T, atol=1)
+
+
 @every_set
 @pytest.mark.parametrize(("length", "size"), [(1, 8), (128, 70), (333, 21), (1500, 64)])
 def test_attention_in_int8_is_near_and_depends_on_no_other_row(instruction_set, length, size):

@@ -10,11 +10,26 @@
 #ifdef __linux__
 #include <sys/auxv.h>
 #endif
+#ifdef CAN_ASSEMBLE_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#endif
 
 #include "drafts.h"
 
 namespace blockdraft {
 namespace {
+
+#ifdef CAN_ASSEMBLE_AMX
+// Linux lets a process use AMX's registers only once it has asked. A sandbox or an old kernel refuses.
+bool may_use_amx() {
+    constexpr long kRequestPermission = 0x1023, kTileData = 18;
+    constexpr unsigned kAmxInt8 = 1U << 25;
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kAmxInt8) &&
+           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 // Those that this processor has, the fastest first.
 std::vector<const Kernels*> supported() {
@@ -23,6 +38,9 @@ std::vector<const Kernels*> supported() {
     if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
         found.push_back(&kAvx512);
+#ifdef CAN_ASSEMBLE_AMX
+    if (!found.empty() && may_use_amx()) found.insert(found.begin(), &kAmx);
+#endif
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2);
 #elif defined(__aarch64__)
 #ifdef __ARM_FEATURE_DOTPROD  // Every Mac has it.

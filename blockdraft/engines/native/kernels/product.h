@@ -188,8 +188,16 @@ constexpr std::array kTiles = {tiles_of<Format::fp32>(kHeights), tiles_of<Format
                                tiles_of<Format::fp16>(kHeights), tiles_of<Format::int8>(kHeights),
                                tiles_of<Format::int4>(kHeights)};
 
+#ifdef USES_AMX
+#include "amx.h"
+#endif
+
 // Writes [tokens, kPanel] to `out`. Each tile prefetches its share, so memory is busy all the while.
 inline void multiply(Block& block, Panel panel, float* out, Size stride) {
+#ifdef USES_AMX
+    if (block.format == Format::int8 && block.tokens >= kAmxTokens)
+        return multiply_with_amx(block, panel, out, stride);
+#endif
     const Size ahead_step = ceil_div(line_bytes(block.format), kSteps * block.tiles);
     for (Size first = 0; first < block.tokens; first += block.height) {
         const Size height = std::min(block.height, block.tokens - first);

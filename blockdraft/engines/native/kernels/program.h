@@ -143,6 +143,6 @@ struct Kernels {
     void (*run)(const std::vector<Step>&, const Batch&, Threads);
 };
 
-extern const Kernels kAvx512, kAvx2, kNeonDotprod, kNeon, kPortable;
+extern const Kernels kAmx, kAvx512, kAvx2, kNeonDotprod, kNeon, kPortable;
 
 }  // namespace blockdraft
