@@ -12,7 +12,8 @@ struct alignas(kLine) RegisterShapes {
     uint8_t rows[16];
 };
 
-inline thread_local std::pair<Size, Size> shaped_heights;  // Shaping is slow, so it is done only on a change.
+constexpr std::pair<Size, Size> kUnshaped;
+inline thread_local auto shaped_heights = kUnshaped;  // Shaping is slow, so it is done only on a change.
 
 inline void shape_registers(Size upper, Size lower) {
     if (std::exchange(shaped_heights, {upper, lower}) == std::pair(upper, lower)) return;
@@ -27,7 +28,7 @@ class BorrowedRegisters {
   public:
     BorrowedRegisters() { asm volatile("sttilecfg %0" : "=m"(found_)); }
     ~BorrowedRegisters() {
-        if (std::exchange(shaped_heights, {}).first) asm volatile("ldtilecfg %0" ::"m"(found_));
+        if (std::exchange(shaped_heights, kUnshaped).first) asm volatile("ldtilecfg %0" ::"m"(found_));
     }
 
   private:
