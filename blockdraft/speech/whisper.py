@@ -69,11 +69,10 @@ class Whisper:
         self._room = min(self._manifest.model.decoder_positions - 1, runtime.capabilities.max_new_tokens)
         self.max_context = self._room // 2  # The other half is for the output.
 
-    def source(self, samples: Samples, *, blank: bool = False) -> Source:
-        """The requests of a window follow one another, so they can share its encoding."""
-        return Source(
-            self.positions, [], log_mel(samples, self.positions, self.speech.mel_bins, blank=blank), {}
-        )
+    def source(self, samples: Samples, *, raw: bool) -> Source:
+        """A `raw` window is padded as `transformers` pads it. A window's requests share its encoding."""
+        features = log_mel(samples, self.positions, self.speech.mel_bins, blank=not raw)
+        return Source(self.positions, [], features, {})
 
     def text_ids(self, ids: list[int]) -> list[int]:
         return [token for token in ids if token < self.eos]

@@ -34,7 +34,7 @@ class WindowDecoder:
         show: Callable[[Attempt], TranscriptChunk] | None,
     ) -> None:
         self._whisper, self._options, self._show = whisper, options, show
-        self._source = whisper.source(samples, blank=not options.raw)
+        self._source = whisper.source(samples, raw=options.raw)
         self._prompt = whisper.prompt_ids(options.prompt)
         self.loudness, self.length, self.passes = loudness, length, 0
         self.cut = -(-length // POSITION)

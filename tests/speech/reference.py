@@ -32,7 +32,8 @@ def with_timestamps(generator, sounds, options):
     whisper, options = generator.speech.whisper, generator.speech.checked(options)
     prefix = whisper.prefix(options.language, options, [], timestamps=True)
     requests = [
-        whisper.text_request(whisper.source(each), prefix, options, timestamps=True) for each in sounds
+        whisper.text_request(whisper.source(each, raw=True), prefix, options, timestamps=True)
+        for each in sounds
     ]
     tasks = [(each for each in [request]) for request in requests]
     list(SpeechSubmission(tasks, generator.runtime, len(tasks), live=False).chunks())

@@ -31,7 +31,8 @@ def oracle(model, expected, right):
     """Drafts each sound's answer, of which only the first `right` tokens are correct."""
     whisper = model.generator.speech.whisper
     rows = {
-        whisper.source(samples).features.tobytes(): ids for samples, ids in zip(SOUNDS, expected, strict=True)
+        whisper.source(samples, raw=True).features.tobytes(): ids
+        for samples, ids in zip(SOUNDS, expected, strict=True)
     }
 
     def script(sequence):
@@ -118,7 +119,7 @@ def test_a_drafter_changes_no_raw_id(tiny):
 
 def test_the_alignment_is_the_mean_attention_of_the_checkpoints_heads(tiny):
     model, tokens = tiny("whisper"), [321, 322, 327, 331, 40, 50, 60]
-    loop, row = model.generator.runtime.loop, Row(model.generator.speech.whisper.source(SOUNDS[0]))
+    loop, row = model.generator.runtime.loop, Row(model.generator.speech.whisper.source(SOUNDS[0], raw=True))
 
     def score():
         loop.verifier.encode([row])

@@ -7,6 +7,7 @@ from functools import cache
 
 import jiwer
 import numpy as np
+import psutil
 import pytest
 import torch
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
@@ -84,7 +85,7 @@ def test_a_model_that_was_tuned_without_language_tokens_is_still_heard(model, mo
 
     monkeypatch.setattr(Whisper, "opening", tuned)
     assert "comparatively modern" in model.generator.transcribe(clip(2))[0].text
-    request = whisper.opening_request(whisper.source(clip(2)), Options())
+    request = whisper.opening_request(whisper.source(clip(2), raw=True), Options())
     assert request.sequence.rules.ranges([0]).allow(whisper.speech.no_timestamps)
 
 
@@ -109,6 +110,30 @@ def test_other_checkpoints_greedy_and_with_beams(published, name):
             assert [each.token_ids for each in results] == [
                 generated(model, each, num_beams=beams) for each in sounds
             ]
+
+
+@pytest.mark.large
+def test_onnx_runtime_gives_the_ids_of_transformers_and_the_fused_engines_transcript(model):
+    sounds, path = [clip(2), clip(3)], recording("librivox/de.mp3")
+    with Generator.load(model.bundle, backend="onnxruntime", precision="fp32") as generator:
+        for beams in (1, 5):
+            results = generator.transcribe(sounds, Options(raw=True, num_beams=beams))
+            assert [each.token_ids for each in results] == [
+                generated(model, each, num_beams=beams) for each in sounds
+            ]
+        assert generator.transcribe(path)[0].text == model.generator.transcribe(path)[0].text != ""
+
+
+@pytest.mark.large
+@pytest.mark.skipif(psutil.cpu_count() < 2, reason="two replicas need two CPUs")
+def test_ray_transcribes_as_one_process_does(model):
+    paths = [recording(f"ljspeech/LJ001-{number:04}.flac") for number in range(1, 5)]
+    command = [sys.executable, "-m", "blockdraft", "transcribe", model.bundle, *paths]
+    alone, spread = (
+        subprocess.check_output([*command, *flags], encoding="utf-8") for flags in ([], ["--replicas=2"])
+    )
+    assert spread == alone
+    assert "comparatively modern" in spread.splitlines()[1]
 
 
 @pytest.mark.large

@@ -118,7 +118,7 @@ def compare_windows(
                 name: generator.transcribe(batch, replace(each, raw=True)) for name, each in settings.items()
             }
         results = {name: run[index % size] for name, run in runs.items()}
-        source, language = whisper.source(samples), next(iter(results.values())).language or "en"
+        source, language = whisper.source(samples, raw=True), next(iter(results.values())).language or "en"
         if options.language == AUTO:
             logits = checkpoint.logits(source, [rules.start_token or 0])[0]
             scores = {code: float(logits[token]) for code, token in whisper.speech.languages.items()}

@@ -59,7 +59,7 @@ def _require_features(generator: Generator, checkpoint: Checkpoint) -> None:
         return
     chirp = np.sin(np.arange(whisper.window // 2) ** 2 / whisper.window).astype(np.float32)
     theirs = extractor(chirp, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
-    ours = checkpoint.encoder_inputs(whisper.source(chirp))["input_features"]
+    ours = checkpoint.encoder_inputs(whisper.source(chirp, raw=True))["input_features"]
     if ours.shape != theirs.shape or not (ours - theirs).abs().max() < _FEATURE_TOLERANCE:
         raise _refusal(checkpoint, "its preprocessor_config.json asks for other features than Whisper's")
 

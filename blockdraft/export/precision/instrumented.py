@@ -43,7 +43,7 @@ def heard_example(generator: Generator, samples: Samples, result: Transcript, op
     tokens += [
         token for each in result.segments if each.end * RATE <= whisper.window for token in each.token_ids
     ]
-    source = whisper.source(samples[: whisper.window], blank=not options.raw)._replace(encodings=None)
+    source = whisper.source(samples[: whisper.window], raw=options.raw)._replace(encodings=None)
     return source, tokens[: 2 * whisper.max_context]
 
 

@@ -89,7 +89,7 @@ def test_whisper_in_int8_is_near_fp32_and_the_same_in_any_block(tiny, instructio
     def scored(precision, width):
         generator = trials.load(bundle, precision, instruction_set)
         verifier, passes = generator.runtime.backend.engines["verifier"], []
-        verifier.encode([row := Row(generator.speech.whisper.source(sound(2)))])
+        verifier.encode([row := Row(generator.speech.whisper.source(sound(2), raw=True))])
         for start in range(0, len(tokens), width):
             tree = Tree.chain(tokens[start : start + width])
             passes.append(verifier.score({row: tree}, Head(logits=True, alignment=True))[row])
